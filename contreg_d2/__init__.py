@@ -1,0 +1,1 @@
+"""Continuity-regularised surface defect detection on Detectron2."""

@@ -1,0 +1,63 @@
+"""The `contreg` command. Each module here imports its heavy dependencies late, so `--help` is quick."""
+
+import argparse
+import importlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Sequence
+
+from contreg_d2.errors import UserError
+
+COMMANDS = {
+    "train": "train or evaluate a detector",
+    "inspect": "check a data set and advise on settings",
+    "ablate": "compare settings over several seeds, with error bars",
+    "visualize": "picture two checkpoints side by side",
+    "predict": "run a trained model on new images",
+    "export": "write a trained model as ONNX or as a slim checkpoint",
+}
+_NO_DETECTRON2 = """this command needs Detectron2, which is not on PyPI. Get it from conda-forge:
+  conda create -n contreg -c conda-forge python=3.12 detectron2=0.6 torchvision scipy pip
+  conda activate contreg
+then pip-install contreg_d2 again there. Without conda, `make env` in a clone does the same."""
+
+
+def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    """Run the module `name`: its docstring is the help, with `add_arguments(parser)` and `run(args)`."""
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(
+        prog=prog, description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    command.add_arguments(parser)
+    args = parser.parse_intermixed_args(argv)
+    log_to_console()
+    try:
+        if importlib.util.find_spec("detectron2") is None:
+            raise UserError(_NO_DETECTRON2)
+        return command.run(args) or 0
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def log_to_console() -> None:
+    logger = logging.getLogger("contreg_d2")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [logging.StreamHandler(sys.stdout)]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="contreg",
+        usage="contreg COMMAND [--help] ...",
+        description="\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items()),
+        epilog="example:\n  contreg train --config-file dense/r18_baseline.yaml DATASETS.PATH my_folder",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
+    name = parser.parse_args(argv[:1]).command
+    return run_command(name, argv[1:], prog=f"contreg {name}")

@@ -1,0 +1,1 @@
+"""Reading, splitting, tiling and augmenting a folder of labelled images."""

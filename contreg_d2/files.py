@@ -1,0 +1,37 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a stream whose content takes the place of `path` once it is all on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any, indent: int | None = None) -> None:
+    # ASCII escapes, because pycocotools opens files in the locale's encoding.
+    with replacing(path) as stream:
+        stream.write(json.dumps(content, indent=indent, allow_nan=False).encode() + b"\n")
+
+
+def spreadsheet_text(text: str) -> str:
+    """Keep a spreadsheet from running a user's text in a CSV cell as a formula."""
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,46 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXTRAS = {
+    "yolo": ["ultralytics-opencv-headless>=8.4,<8.5"],
+    "transformers": ["transformers>=5,<6"],
+    "onnx": ["onnx", "onnxruntime"],
+    "slurm": ["submitit"],
+}
+EXTRAS["all"] = [requirement for extra in EXTRAS.values() for requirement in extra]
+EXTRAS["dev"] = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML"]
+
+setup(
+    name="contreg_d2",
+    version="0.1.0",
+    description="Continuity-regularised surface defect detection on Detectron2",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["contreg_d2*"]), "contreg_d2.configs"],
+    package_dir={"contreg_d2.configs": "configs"},
+    package_data={"contreg_d2.configs": ["**/*.yaml"], "contreg_d2.report": ["templates/*"]},
+    # Detectron2 is not on PyPI. It comes from environment.yml and brings fvcore and pycocotools.
+    install_requires=[
+        "torch>=2.6",
+        "torchvision",
+        "defusedxml",
+        "filelock",
+        "huggingface_hub",
+        "jinja2",
+        "matplotlib",
+        "numpy",
+        "opencv-python-headless",
+        "pillow",
+        "pyyaml",
+        "safetensors",
+        "scipy",
+        "tabulate",
+        "timm",
+        "tqdm",
+    ],
+    extras_require=EXTRAS,
+    entry_points={"console_scripts": ["contreg = contreg_d2.commands:main"]},
+)
