@@ -1,0 +1,5 @@
+# The Multi-Continuity Loss as published.
+MODEL:
+  CONTINUITY:
+    METHOD: mc
+    WEIGHT: 64.0

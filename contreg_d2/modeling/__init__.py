@@ -1,0 +1,8 @@
+"""Importing this package registers its detectors and backbones with Detectron2."""
+
+from . import families, timm_backbone  # noqa: F401
+from .build import build_model
+from .detector import Detector, FeatureMap, InputSpec
+from .wrapper import ContinuityDetector
+
+__all__ = ["ContinuityDetector", "Detector", "FeatureMap", "InputSpec", "build_model"]

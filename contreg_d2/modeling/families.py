@@ -1,0 +1,1 @@
+"""Each import registers a family of detectors."""
