@@ -35,3 +35,4 @@ class Dataset:
     categories: list[Category]
     splits: dict[str, list[ImageRecord]]  # a key for each of SPLITS
     notes: list[str] = field(default_factory=list)  # what was repaired, dropped or looks wrong
+    split_origin: str = ""  # how the splits came about, in words

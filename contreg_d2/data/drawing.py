@@ -1,0 +1,142 @@
+"""Pictures of boxes on images."""
+
+import colorsys
+import importlib.util
+import math
+import zlib
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+Colour = tuple[int, int, int]
+
+_SMALLEST_OUTLINE = 10  # pixels across, so that a speck on a line-scan image can be found
+_PAPER = (255, 255, 255)
+_GAP = 8
+_CAPTION_SIZE = 13
+# Fonts that systems ship for scripts which DejaVu lacks. Pillow looks them up by file name.
+_SYSTEM_FONTS = ("NotoSansCJK-Regular.ttc", "NanumGothic.ttf", "Arial Unicode.ttf", "malgun.ttf", "msyh.ttc")
+
+
+def class_colour(index: int) -> Colour:
+    """Bright colours, far apart for neighbouring indices."""
+    red, green, blue = colorsys.hsv_to_rgb((0.14 + index * 0.381966) % 1, 0.8, 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def draw_boxes(
+    image: np.ndarray,
+    boxes: np.ndarray,
+    labels: Sequence[str],
+    colours: Sequence[Colour] | None = None,
+    longest_side: int = 1024,
+) -> Image.Image:
+    """An RGB picture of the uint8 `image`, resized to `longest_side`, with its N×4 pixel corner `boxes`.
+
+    `labels` and `colours` have one item for each box. An empty label draws no tag.
+    """
+    picture = _resized(image, longest_side)
+    scale = np.array([picture.width / image.shape[1], picture.height / image.shape[0]])
+    if colours is None:
+        colours = [class_colour(zlib.crc32(label.encode(errors="replace")) % 64) for label in labels]
+    thickness = max(2, longest_side // 500)
+    corners = np.asarray(boxes, np.float64).reshape(-1, 2, 2) * scale
+    centres = corners.mean(1)
+    halves = np.maximum(np.abs(corners[:, 1] - corners[:, 0]), _SMALLEST_OUTLINE) / 2
+    last = [picture.width - 1, picture.height - 1] * 2
+    outlines = np.hstack([centres - halves, centres + halves]).round().clip(0, last).tolist()
+    draw = ImageDraw.Draw(picture)
+    # Tags first: none may hide a box.
+    for outline, label, colour in zip(outlines, labels, colours, strict=True):
+        if label:
+            _draw_tag(draw, picture.size, outline, label, colour, max(12, longest_side // 64))
+    for outline, colour in zip(outlines, colours, strict=True):
+        draw.rectangle(outline, outline=tuple(colour), width=thickness)
+    return picture
+
+
+def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str], columns: int) -> Image.Image:
+    """The pictures in rows of `columns`, each above its caption."""
+    columns = max(1, min(columns, len(pictures)))
+    width = max((picture.width for picture in pictures), default=0)
+    lines = max((caption.count("\n") + 1 for caption in captions), default=0)
+    line_height = _CAPTION_SIZE + 5
+    heights = [
+        max(picture.height for picture in pictures[start : start + columns]) + lines * line_height + _GAP
+        for start in range(0, len(pictures), columns)
+    ]
+    sheet = Image.new("RGB", (_GAP + columns * (width + _GAP), _GAP + sum(heights)), _PAPER)
+    draw = ImageDraw.Draw(sheet)
+    for index, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
+        row, column = divmod(index, columns)
+        left, top = _GAP + column * (width + _GAP), _GAP + sum(heights[:row])
+        sheet.paste(picture, (left, top))
+        for number, line in enumerate(caption.split("\n")):
+            text, font = _typeset(line, _CAPTION_SIZE, width)
+            draw.text((left, top + picture.height + 2 + number * line_height), text, (0, 0, 0), font)
+    return sheet
+
+
+def _resized(image: np.ndarray, longest_side: int) -> Image.Image:
+    height, width = image.shape[:2]
+    scale = longest_side / max(height, width)
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    # A channel at a time, since Pillow would copy a whole colour image at four bytes a pixel.
+    channels = [
+        Image.fromarray(np.ascontiguousarray(channel)).resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
+        for channel in np.atleast_3d(image).transpose(2, 0, 1)[:3]
+    ]
+    return Image.merge("RGB", channels if len(channels) == 3 else channels[:1] * 3)
+
+
+def _draw_tag(
+    draw: ImageDraw.ImageDraw,
+    room: tuple[int, int],
+    outline: list[float],
+    label: str,
+    colour: Colour,
+    size: int,
+) -> None:
+    text, font = _typeset(label, size, room[0] - 4)
+    width, height = math.ceil(font.getlength(text)) + 4, size + 3
+    left = max(0, min(outline[0], room[0] - width))
+    above, below = outline[1] - height, outline[3] + 1
+    is_small = outline[3] - outline[1] < 3 * height
+    top = above if above >= 0 else below if is_small and below + height <= room[1] else outline[1] + 1
+    draw.rectangle((left, top, left + width, top + height), fill=tuple(colour))
+    ink = (0, 0, 0) if np.dot(colour, (0.299, 0.587, 0.114)) > 110 else _PAPER
+    draw.text((left + 2, top + 1), text, ink, font)
+
+
+def _typeset(text: str, size: int, width: int) -> tuple[str, ImageFont.FreeTypeFont]:
+    """One line that fits `width`, and a font for it. A letter that no font has is spelled as its code."""
+    text = " ".join(text.encode(errors="replace").decode().split())[:300]
+    font = min(_fonts(size), key=lambda font: sum(not _has_glyph(font, letter) for letter in text))
+    full = "".join(letter if _has_glyph(font, letter) else f"\\u{ord(letter):04x}" for letter in text)
+    text, keep = full, min(len(full) // 2, width // 4)
+    while keep and font.getlength(text) > width:  # names differ at either end, so the middle goes
+        text, keep = f"{full[:keep]}…{full[-keep:]}", keep - 1
+    return text, font
+
+
+@cache
+def _fonts(size: int) -> list[ImageFont.FreeTypeFont]:
+    matplotlib = importlib.util.find_spec(
+        "matplotlib"
+    )  # not imported, which is slow: only its font is needed
+    assert matplotlib and matplotlib.origin
+    fonts = [ImageFont.truetype(Path(matplotlib.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)]
+    for name in _SYSTEM_FONTS:
+        try:
+            fonts.append(ImageFont.truetype(name, size))
+        except OSError:
+            continue
+    return fonts
+
+
+@cache
+def _has_glyph(font: ImageFont.FreeTypeFont, letter: str) -> bool:
+    return letter.isascii() or bytes(font.getmask(letter)) != bytes(font.getmask("\uffff"))
