@@ -8,7 +8,7 @@ from dataclasses import replace
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.readers import parsing
 from contreg_d2.data.readers.labels import Entry, Labels
-from contreg_d2.data.readers.names import folders, split_named, split_of_folder, stem
+from contreg_d2.data.readers.names import folders, names_a_mask, split_named, split_of_folder, stem
 from contreg_d2.data.readers.tree import Tree
 from contreg_d2.data.records import SPLITS
 
@@ -24,7 +24,7 @@ def entries_with_splits(
     a way to name an image without boxes, so that one it does not name is no part of the data.
     """
     sources = labels.split_sources or _list_files(tree, {entry.source for entry in labels.entries})
-    members = _members(tree, sources, findings)
+    members = _members(tree, sources, {entry.image for entry in labels.entries}, findings)
     entries = labels.entries + _unlabelled(tree, labels.entries, members, lists_every_image, findings)
     if members:
         return [
@@ -49,14 +49,16 @@ def _list_files(tree: Tree, label_files: set[str]) -> dict[str, list[str]]:
     return sources
 
 
-def _members(tree: Tree, sources: dict[str, list[str]], findings: Findings) -> dict[str, list[str | None]]:
+def _members(
+    tree: Tree, sources: dict[str, list[str]], labelled: set[str], findings: Findings
+) -> dict[str, list[str | None]]:
     """The splits of each image that a list file or a folder in `sources` holds."""
     held: dict[str, set[str]] = {split: set() for split in (*SPLITS, "trainval")}
     for split, places in sources.items():
         for place in places:
             if place.lower().endswith(".txt"):
                 is_union = split == "train" and "trainval" in stem(place).lower()
-                held["trainval" if is_union else split] |= _read_list(place, split, tree, findings)
+                held["trainval" if is_union else split] |= _read_list(place, split, tree, labelled, findings)
             else:
                 held[split] |= {image for image in tree.images if image.startswith(posixpath.join(place, ""))}
     held["train"] = held["train"] or held["trainval"] - held["val"]
@@ -67,16 +69,15 @@ def _members(tree: Tree, sources: dict[str, list[str]], findings: Findings) -> d
     return members
 
 
-def _read_list(file: str, split: str, tree: Tree, findings: Findings) -> set[str]:
+def _read_list(file: str, split: str, tree: Tree, labelled: set[str], findings: Findings) -> set[str]:
     images = set()
     with findings.reading(file):
         for number, line in parsing.read_lines(tree.root / file):
             with findings.reading(file, number):
                 # Some lists follow each image with its label file or a flag.
-                image = tree.image_named(line.strip('"'), file, split) or tree.image_named(
-                    line.split()[0], file, split
-                )
-                if image:
+                spellings = (line.strip('"'), line.split()[0])
+                found = (tree.image_named(spelling, file, split, labelled) for spelling in spellings)
+                if image := next(filter(None, found), None):
                     images.add(image)
                 elif not line.startswith("#"):
                     raise Malformed(f"the image {line[:200]} is missing")
@@ -92,6 +93,7 @@ def _unlabelled(
 ) -> list[Entry]:
     """Labelling tools write no file for an image without boxes. Masks and previews have none either."""
     labelled = {entry.image for entry in entries}
+    labelled_stems = {posixpath.splitext(image)[0] for image in labelled}
     labelled_folders = {posixpath.dirname(image) for image in labelled}
     labelled_splits = {split for image in labelled for split in members.get(image, [])}
     kept = []
@@ -100,10 +102,15 @@ def _unlabelled(
             continue
         if lists_every_image:
             findings.note("images left out because no annotation file lists them", image)
+        elif posixpath.splitext(image)[0] in labelled_stems or names_a_mask(stem(image)):
+            findings.note("images left out because they are named like masks", image)
         elif (
             posixpath.dirname(image) in labelled_folders
             or labelled_splits.intersection(members.get(image, []))
-            or any(map(_DEFECT_FREE.fullmatch, folders(image)))
+            or (
+                any(map(_DEFECT_FREE.fullmatch, folders(image)))
+                and not any(map(names_a_mask, folders(image)))
+            )
         ):
             findings.note("images without a label file, kept as free of defects", image)
             kept.append(Entry(image, ""))

@@ -37,5 +37,5 @@ def read_labels(tree: Tree, format: str, findings: Findings) -> tuple[str, Label
     raise UserError(
         f"{tree.root} holds no labels in a format that {_KEY} can name: COCO JSON, Pascal VOC XML, YOLO text "
         f"or LabelMe JSON. Files found: {contents}. Give the folder that holds both images and labels, "
-        "exported in one of these formats."
+        "exported in one of these formats: CVAT's own XML and Label Studio's own JSON are not among them."
     )

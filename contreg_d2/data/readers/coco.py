@@ -1,6 +1,5 @@
 """COCO JSON: one file, or one for each split."""
 
-import math
 import posixpath
 import re
 from collections import defaultdict
@@ -8,7 +7,8 @@ from typing import Any
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.readers import parsing
-from contreg_d2.data.readers.labels import Box, Corners, Entry, Labels, around_rotated, extent
+from contreg_d2.data.readers.coco_boxes import best_corners, read_geometry
+from contreg_d2.data.readers.labels import Box, Entry, Labels
 from contreg_d2.data.readers.names import split_named, split_of_folder, stem
 from contreg_d2.data.readers.tree import Tree
 from contreg_d2.data.records import SPLITS, Category
@@ -37,17 +37,28 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
         with findings.reading(file):
             content = parsing.mapping(parsing.read_json(tree.root / file), "a COCO file")
             file_entries, categories = _read_file(content, file, tree, findings)
-            in_splits = {entry.image for entry in entries if entry.split}
-            if in_splits and not _split_of(file) and in_splits <= {entry.image for entry in file_entries}:
+            trained = {entry.image for entry in entries if entry.split == "train"}
+            if trained and not _split_of(file) and trained <= {entry.image for entry in file_entries}:
                 findings.note("files ignored because the per-split files hold the same images", file)
                 continue
             entries += file_entries
             declared += categories
+    _refuse_borrowed_images(entries, findings)
     return Labels(entries, _merge_by_name(declared, findings))
 
 
 def _split_of(file: str) -> str | None:
     return split_named(stem(file)) or split_of_folder(file, strict=True)
+
+
+def _refuse_borrowed_images(entries: list[Entry], findings: Findings) -> None:
+    """When train/1.png is missing, val/1.png is all that matches its name, and must not stand in for it."""
+    at_home = {entry.image: entry.split for entry in entries if entry.split == split_of_folder(entry.image)}
+    with_a_folder = set(at_home.values()) - {None}
+    for entry in entries:
+        if entry.split in with_a_folder and at_home.get(entry.image) not in (None, entry.split):
+            name = posixpath.basename(entry.image)
+            findings.problem(entry.source, f"the image {name} is missing from the {entry.split} folder")
 
 
 def _read_file(
@@ -57,18 +68,12 @@ def _read_file(
     annotations = parsing.listed(content.get("annotations") or [], '"annotations"')
     names, parents = _read_categories(content.get("categories") or [])
     if "annotations" not in content:
-        findings.note('files ignored because they have no "annotations"', file)
+        if _split_of(file) != "test":
+            raise Malformed('"annotations" is missing')
+        findings.note("test files ignored because their labels are withheld", file)
         return [], []
     by_id = _read_images(images, file, tree, findings)
-    used = set()
-    for index, annotation in enumerate(annotations):
-        with findings.reading(file, part=f"annotations[{index}]"):
-            annotation = parsing.mapping(annotation, "an annotation")
-            entry = by_id[_known(annotation.get("image_id"), by_id, "image_id")]
-            category = _known(annotation.get("category_id"), names, "category_id")
-            used.add(category)
-            crowd = annotation.get("iscrowd") in (1, "1")
-            entry.boxes.append(Box(_corners(annotation), names[category], crowd))
+    used = _read_annotations(annotations, by_id, names, file, findings)
     categories = []
     next_id = max((id for id in names if isinstance(id, int)), default=0) + 1
     for id, name in names.items():
@@ -79,6 +84,31 @@ def _read_file(
             id, next_id = next_id, next_id + 1
         categories.append(Category(id, name))
     return [entry for entry in by_id.values() if entry.image], categories
+
+
+def _read_annotations(
+    annotations: list[Any],
+    by_id: dict[int | str, Entry],
+    names: dict[int | str, str],
+    file: str,
+    findings: Findings,
+) -> set[int | str]:
+    """Add the boxes to their entries, and return the ids of the categories in use."""
+    owners, geometries = [], []
+    for index, annotation in enumerate(annotations):
+        with findings.reading(file, part=f"annotations[{index}]"):
+            annotation = parsing.mapping(annotation, "an annotation")
+            entry = by_id[_known(annotation.get("image_id"), by_id, "image_id")]
+            category = _known(annotation.get("category_id"), names, "category_id")
+            geometries.append(read_geometry(annotation))
+            owners.append((entry, category, annotation.get("iscrowd") in (1, "1")))
+    for (entry, category, crowd), geometry, corners in zip(
+        owners, geometries, best_corners(geometries), strict=True
+    ):
+        if corners != geometry.bbox:
+            findings.note("boxes taken from their polygon because their bbox lies elsewhere", entry.image)
+        entry.boxes.append(Box(corners, names[category], crowd))
+    return {category for _, category, _ in owners}
 
 
 def _read_categories(categories: Any) -> tuple[dict[int | str, str], set[int | str]]:
@@ -142,24 +172,6 @@ def _known(value: Any, table: dict[int | str, Any], what: str) -> int | str:
     raise Malformed(
         f"{what} {id!r} is not among the file's {'images' if what == 'image_id' else 'categories'}"
     )
-
-
-def _corners(annotation: dict[str, Any]) -> Corners:
-    outline = annotation.get("segmentation")
-    if not annotation.get("bbox") and isinstance(outline, list) and any(outline):
-        polygons = outline if isinstance(outline[0], list) else [outline]
-        return extent([value for polygon in polygons for value in parsing.numbers(polygon, "segmentation")])
-    bbox = parsing.numbers(annotation.get("bbox"), "bbox")
-    if len(bbox) != 4:
-        raise parsing.wrong("bbox", "[x, y, width, height]", bbox)
-    x, y, width, height = bbox
-    if annotation.get("bbox_mode") == 0:  # Detectron2's mark for corners
-        return x, y, width, height
-    # CVAT stores a turned box unturned, with the angle beside it.
-    attributes = annotation.get("attributes")
-    degrees = attributes.get("rotation") if isinstance(attributes, dict) and not outline else 0
-    turn = math.radians(degrees) if isinstance(degrees, int | float) and abs(degrees) <= 360 else 0
-    return around_rotated((x, y, x + width, y + height), turn)
 
 
 def _merge_by_name(declared: list[Category], findings: Findings) -> list[Category]:

@@ -32,6 +32,11 @@ def folders(path: str) -> list[str]:
     return folded(path).split("/")[:-1]
 
 
+def names_a_mask(name: str) -> bool:
+    """Whether a folder or a stem, such as `SegmentationClass` or `a_mask`, says that it is no photograph."""
+    return bool(re.search(r"(^|[_. -])(masks?|gt|ground.?truth)$|^segmentation|[_.-]label$", name.lower()))
+
+
 def split_named(name: str, strict: bool = False) -> str | None:
     """The split in a name such as `valid`, `train2017` or `obj_Train_data`; unless strict, `pcb_test` too."""
     words = set(re.findall(r"[^\W\d_]+", name.lower()))

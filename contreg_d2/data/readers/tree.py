@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -14,6 +14,7 @@ from contreg_d2.data.readers.names import (
     LABEL_FOLDERS,
     folded,
     folders,
+    names_a_mask,
     split_of_folder,
     stem,
 )
@@ -51,15 +52,18 @@ class Tree:
         candidates = self._by_place.get(_place(label))
         if not candidates:
             namesakes = self._by_tail.get(folded(stem(label))) or self._matching(stated)
-            candidates = [c for c in namesakes if not split or split_of_folder(c, True) in (None, split)]
+            candidates = _not_in_another_split(namesakes, split)
         if not candidates:
             raise Malformed(f"its image ({posixpath.basename(stated) or stem(label) + '.*'}) is missing")
         return _closest(candidates, label, stated, split)
 
-    def image_named(self, stated: str, source: str, split: str | None) -> str | None:
+    def image_named(
+        self, stated: str, source: str, split: str | None, likely: Container[str] = ()
+    ) -> str | None:
         """The image that the file `source` calls `stated`, perhaps by its path on another machine."""
         stated = stated.replace("\\", "/")
-        candidates = self._matching(stated)
+        candidates = _not_in_another_split(self._matching(stated), split_of_folder(stated, strict=True))
+        candidates = [image for image in candidates if image in likely] or candidates
         return _closest(candidates, source, stated, split) if candidates else None
 
     def _matching(self, stated: str) -> list[str]:
@@ -83,6 +87,10 @@ def _place(path: str) -> tuple[str, ...]:
     return (*around, folded(stem(path)))
 
 
+def _not_in_another_split(images: list[str], split: str | None) -> list[str]:
+    return [image for image in images if not split or split_of_folder(image, strict=True) in (None, split)]
+
+
 def _closest(candidates: list[str], source: str, stated: str, split: str | None) -> str:
     if len(candidates) == 1:
         return candidates[0]
@@ -95,7 +103,8 @@ def _closest(candidates: list[str], source: str, stated: str, split: str | None)
             split is not None and split_of_folder(image) == split,
             len(hints.intersection(folders(image))),
             posixpath.basename(image) == posixpath.basename(stated),
-            stem(image) == stem(source),
+            stem(image) in (stem(source), posixpath.basename(stated)),
+            not any(map(names_a_mask, folders(image))),
             not IMAGE_FOLDERS.isdisjoint(folders(image)),
         )
 

@@ -6,19 +6,22 @@ import re
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.readers import parsing
 from contreg_d2.data.readers.labels import Box, Corners, Entry, Labels, around_centre, extent
-from contreg_d2.data.readers.names import split_named, stem
+from contreg_d2.data.readers.names import folders, split_named, stem
 from contreg_d2.data.readers.tree import Tree
 from contreg_d2.data.readers.yolo_project import Project, is_names_file, read_project
 from contreg_d2.data.records import Category
 
-_LABEL_LINE = re.compile(rb"^\W*\d[\d.e+]*([ \t,;]+[-+\d.eE]+){4}", re.MULTILINE)
+_LABEL_LINE = re.compile(rb"^[^\w\n]*\d[\d.e+]*([ \t,;]+[-+\d.eE]+){4}", re.MULTILINE)
 # Past this, a coordinate is not a little over the edge but in pixels or per cent.
 _LARGEST_COORDINATE = 2.0
 _MOST_CLASSES = 1_000_000
 
 
 def recognise(tree: Tree) -> list[str]:
-    return [file for file in _candidates(tree) if _LABEL_LINE.search(parsing.glimpse(tree.root / file))]
+    files = [file for file in _candidates(tree) if _LABEL_LINE.search(parsing.glimpse(tree.root / file))]
+    # A table of numbers with no image is a label only among labels; elsewhere it may be a log.
+    label_folders = {posixpath.dirname(file) for file in files if tree.has_image_for(file)}
+    return [file for file in files if posixpath.dirname(file) in label_folders or "labels" in folders(file)]
 
 
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:

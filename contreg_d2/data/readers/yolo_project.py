@@ -60,7 +60,7 @@ def read_project(tree: Tree, findings: Findings) -> Project:
                     id: parsing.class_name(line, "a line") for id, (_, line) in enumerate(lines)
                 }
     for file in tree.ending(".data"):
-        if re.search(rb"(?m)^\s*(train|names)\s*=", parsing.glimpse(tree.root / file)):
+        if re.search(rb"(?m)^[^\w\n]*(train|names) *=", parsing.glimpse(tree.root / file)):
             with findings.reading(file):
                 pairs = (line.partition("=") for _, line in parsing.read_lines(tree.root / file))
                 _add_splits(
@@ -73,7 +73,7 @@ def _yaml_files(tree: Tree, findings: Findings) -> list[str]:
     """In each folder, the YAML file that describes the data."""
     chosen: dict[str, str] = {}
     for file in sorted(tree.ending(".yaml", ".yml"), key=lambda file: stem(file) != "data"):
-        if stem(file) == "data" or re.search(rb"(?m)^\W*names\W*:", parsing.glimpse(tree.root / file)):
+        if stem(file) == "data" or re.search(rb"(?m)^[^\w\n]*names\W? *:", parsing.glimpse(tree.root / file)):
             first = chosen.setdefault(posixpath.dirname(file), file)
             if first != file:
                 findings.note(f"YAML files ignored in favour of {first}", file)

@@ -1,0 +1,94 @@
+"""Check a folder of labelled images as training will, describe it, and advise on settings.
+
+It reads COCO, Pascal VOC, YOLO and LabelMe folders, and changes nothing in them.
+
+example:
+  contreg inspect my_folder
+  contreg inspect my_folder --group-pattern '^(part[0-9]+)_' --to-coco output/all.json
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from contreg_d2.errors import UserError
+from contreg_d2.files import replacing, write_json
+
+_SHEET_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, metavar="PATH", help="the folder that holds images and labels")
+    parser.add_argument(
+        "--format",
+        default="auto",
+        choices=["auto", "coco", "voc", "yolo", "labelme"],
+        help="which labels to read if there are several kinds (in training: DATASETS.FORMAT)",
+    )
+    parser.add_argument(
+        "--group-pattern",
+        default="",
+        metavar="REGEX",
+        help="images whose file names give the same captures share a split (DATASETS.GROUP_PATTERN)",
+    )
+    parser.add_argument(
+        "--max-pixels", type=int, metavar="N", help="refuse larger images (DATASETS.MAX_PIXELS; 250 million)"
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="the contact sheet, .jpg or .png (default: output/inspect/<folder name>.png)",
+    )
+    parser.add_argument("--to-coco", type=Path, metavar="FILE", help="write all splits as one COCO file")
+
+
+def run(args: argparse.Namespace) -> None:
+    from contreg_d2.data.advice import advise
+    from contreg_d2.data.coco_export import to_coco
+    from contreg_d2.data.folder import load_dataset
+    from contreg_d2.data.images import DEFAULT_MAX_PIXELS, measure_intensity_range
+    from contreg_d2.data.preview import preview
+    from contreg_d2.data.summary import describe, every_image
+
+    folder = args.path.expanduser().resolve()
+    for flag, file in (("--output", args.output), ("--to-coco", args.to_coco)):
+        if file and _is_inside(file, folder):
+            raise UserError(
+                f"{flag} {file} is inside the data set, which is never changed; choose another place"
+            )
+        if file and file.is_dir():
+            raise UserError(f"{flag} {file} is a folder; give the name of a file")
+    if args.output and args.output.suffix.lower() not in _SHEET_FORMATS:
+        raise UserError(f"--output {args.output} must end in .jpg or .png")
+    max_pixels = DEFAULT_MAX_PIXELS if args.max_pixels is None else args.max_pixels
+
+    dataset = load_dataset(
+        args.path, format=args.format, group_pattern=args.group_pattern, max_pixels=max_pixels
+    )
+    advice = advise(dataset.splits["train"])
+    intensity_range = measure_intensity_range(dataset.splits["train"], max_pixels)
+    print(describe(dataset, advice, intensity_range), end="\n\n")
+
+    if args.to_coco:
+        records = every_image(dataset)
+        coco = to_coco(records, dataset.categories)
+        write_json(args.to_coco, coco)
+        changed = sum(image["id"] != record.id for image, record in zip(coco["images"], records, strict=True))
+        remark = f" ({changed:,} image ids changed, because the splits' ids clash)" if changed else ""
+        print(f"COCO file: {args.to_coco}{remark}")
+    sheet = args.output or _default_sheet(folder)
+    picture = preview(dataset, advice, intensity_range, max_pixels)
+    with replacing(sheet) as stream:
+        picture.save(stream, _SHEET_FORMATS[sheet.suffix.lower()], quality=92, subsampling=0)
+    print(f"Contact sheet: {sheet}")
+
+
+def _default_sheet(folder: Path) -> Path:
+    sheet = Path("output", "inspect", f"{folder.name}.png")
+    return Path(tempfile.mkdtemp(prefix="contreg_"), sheet.name) if _is_inside(sheet, folder) else sheet
+
+
+def _is_inside(file: Path, folder: Path) -> bool:
+    # The parent is resolved alone, because writing replaces a link and not the file that it points to.
+    return file.parent.resolve().is_relative_to(folder)
