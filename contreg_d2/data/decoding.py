@@ -76,7 +76,8 @@ def row_bands(height: int, width: int) -> Iterator[slice]:
 @contextmanager
 def _opened(path: Path, max_pixels: int) -> Iterator[Image.Image]:
     try:
-        with closing(Image.open(path, formats=_FORMATS)) as image:
+        # From a stream: given a path, Pillow maps the file into memory, and then garbles a turned TIFF.
+        with open(path, "rb") as stream, closing(Image.open(stream, formats=_FORMATS)) as image:
             if image.width * image.height > max_pixels:
                 raise BadImage(
                     path,

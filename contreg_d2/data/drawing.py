@@ -49,12 +49,15 @@ def draw_boxes(
     last = [picture.width - 1, picture.height - 1] * 2
     outlines = np.hstack([centres - halves, centres + halves]).round().clip(0, last).tolist()
     draw = ImageDraw.Draw(picture)
-    # Tags first: none may hide a box.
-    for outline, label, colour in zip(outlines, labels, colours, strict=True):
-        if label:
-            _draw_tag(draw, picture.size, outline, label, colour, max(12, longest_side // 64))
+    font_size = max(12, longest_side // 64)
     for outline, colour in zip(outlines, colours, strict=True):
         draw.rectangle(outline, outline=tuple(colour), width=thickness)
+    for outline, label, colour in zip(outlines, labels, colours, strict=True):
+        if label:
+            _draw_tag(draw, picture.size, outline, label, colour, font_size)
+    for outline, colour in zip(outlines, colours, strict=True):
+        if outline[3] - outline[1] < 2 * font_size:  # a neighbour's tag could hide all of it
+            draw.rectangle(outline, outline=tuple(colour), width=thickness)
     return picture
 
 

@@ -55,14 +55,12 @@ def read_json(path: Path) -> Any:
 def read_yaml(path: Path) -> Any:
     """Every scalar stays text, so that classes named `no` or `007` keep their names."""
     try:
-        return yaml.load(_text(_read(path, MAX_YAML_BYTES)), Loader=yaml.BaseLoader)
+        return yaml.load(_text(_read(path, MAX_YAML_BYTES)), Loader=_ShallowLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         raise Malformed(f"not valid YAML: {error.problem}", line) from error
     except yaml.YAMLError as error:
         raise Malformed(f"not valid YAML: {str(error).splitlines()[0]}") from error
-    except RecursionError as error:
-        raise Malformed(_TOO_DEEP) from error
 
 
 def read_xml(path: Path) -> Element:
@@ -137,6 +135,18 @@ def wrong(what: str, expected: str, value: Any) -> Malformed:
     if value is None:
         return Malformed(f"{what} is missing")
     return Malformed(f"{what} must be {expected}, not {reprlib.repr(value)}")
+
+
+class _ShallowLoader(yaml.BaseLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            raise Malformed(_TOO_DEEP, self.line + 1)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
 
 
 def _read(path: Path, limit: int) -> bytes:

@@ -1,0 +1,96 @@
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from contreg_d2.commands import main
+from contreg_d2.data.drawing import class_colour
+from contreg_d2.data.folder import load_dataset
+from tests.data.exports import SAMPLES, Sample, coco, contents, export, write, write_images
+
+
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def snapshot(root):
+    return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
+
+
+def test_describes_draws_and_converts_without_touching_the_folder(capsys):
+    root = Path("set")
+    for split in ("train", "val"):
+        write_images(root / split, SAMPLES)
+        write(root / split / "_annotations.coco.json", coco(SAMPLES, {"pit": 0, "scratch": 7}))
+    before = snapshot(root)
+    assert main(["inspect", "set", "--to-coco", "copy/all.json"]) == 0
+    assert snapshot(root) == before
+
+    report = re.sub(" +", " ", capsys.readouterr().out)
+    # (64 + 200 + 50) of 3 × 800 pixels
+    for line in (
+        "train 3 1 3 13 %",
+        "all 6 2 6 13 %",
+        "scratch 7 2 in 2 2 in 2 -",
+        "INPUT.SIZE 160",
+        "3 image ids",
+    ):
+        assert line in report
+    sheet = np.asarray(Image.open("output/inspect/set.png"))
+    assert all((sheet == class_colour(label)).all(2).any() for label in (0, 1))
+
+    assert len({image["id"] for image in json.loads(Path("copy/all.json").read_text())["images"]}) == 6
+    shutil.copytree(root, "copy", dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.json"))
+    assert contents(load_dataset("copy")) == contents(load_dataset(root))
+
+
+def test_a_large_deep_image_with_a_speck_and_an_odd_class_name(capsys):
+    root = export(Path("set"), "labelme", [Sample("a.png", [("\x1b[2J007", 900, 5, 910, 15)], (1000, 20))])
+    Image.fromarray(np.tile(np.array([1000, 4000], np.uint16), (20, 500))).save(root / "images/a.png")
+    assert main(["inspect", "set", "--output", "sheet.jpg"]) == 0
+    report = capsys.readouterr().out
+    for words in ("INPUT.TILING.MODE on", "1000 to 4000", "\\x1b[2J007"):
+        assert words in report
+    assert Image.open("sheet.jpg").format == "JPEG"
+
+
+def test_a_set_without_boxes(capsys):
+    export(Path("set"), "voc", [Sample("a.png")])
+    assert main(["inspect", "set"]) == 0
+    assert "the train split has no boxes" in capsys.readouterr().out
+
+
+def test_run_from_inside_the_folder_it_saves_elsewhere(tmp_path, monkeypatch):
+    root = export(tmp_path / "set", "voc")
+    before = snapshot(root)
+    monkeypatch.chdir(root)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert main(["inspect", "."]) == 0
+    assert snapshot(root) == before
+    assert list(tmp_path.glob("contreg_*/set.png"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--to-coco", "set/labels/a.json"], "inside the data set"),
+        (["--output", "set/images/a.png"], "inside the data set"),
+        (["--output", "sheet.pdf"], ".jpg or .png"),
+        (["--to-coco", "."], "is a folder"),
+        (["--max-pixels", "100"], "over the limit of 100"),
+        (["--format", "voc"], "holds coco"),
+        (["--group-pattern", "("], "regular expression"),
+    ],
+)
+def test_refusals(tmp_path, capsys, flags, cause):
+    export(Path("set"), "coco")
+    before = snapshot(tmp_path)
+    assert main(["inspect", "set", *flags]) == 1
+    assert cause in capsys.readouterr().err
+    assert snapshot(tmp_path) == before
