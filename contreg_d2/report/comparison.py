@@ -1,0 +1,174 @@
+"""A set of arms, each compared with the baseline of its condition."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .bootstrap import draw_images, image_groups, resampled_ap
+from .runs import Run
+from .statistics import Estimate, Interval, judge, percentile_interval
+
+FRACTION_KEY = "DATASETS.TRAIN_FRACTION"
+AVERAGE = "average"  # stands for an axis's value in a gain that is averaged over that axis
+
+Condition = tuple[tuple[str, Any], ...]  # a value for each axis of the study
+
+
+def short_key(key: str) -> str:
+    return key.removeprefix("MODEL.CONTINUITY.")
+
+
+def value_text(key: str, value: Any) -> str:
+    return f"{100 * value:g} %" if key == FRACTION_KEY else str(value)
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{short_key(key)} {value_text(key, value)}" for key, value in settings.items())
+
+
+def condition_text(condition: Condition) -> str:
+    return ", ".join(
+        f"{short_key(key)} {value}" if key.isupper() and key != FRACTION_KEY else value_text(key, value)
+        for key, value in condition
+    )
+
+
+def without_fraction(condition: Condition) -> Condition:
+    return tuple(pair for pair in condition if pair[0] != FRACTION_KEY)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate of a search."""
+
+    settings: Mapping[str, Any]
+    score: float | None  # on validation; None unless all its runs finished
+    chosen: bool = False
+    problem: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    name: str
+    runs: Mapping[int, Run]  # the finished ones, by seed
+    condition: Condition = ()
+    missing: Mapping[int, str] = field(default_factory=dict)  # why each other seed has no result
+    trials: Sequence[Trial] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({condition_text(self.condition)})" if self.condition else self.name
+
+    def scores(self, split: str, metric: str) -> list[float]:
+        values = (run.results[split][metric] for run in self.runs.values())
+        return [value for value in values if value is not None]
+
+
+@dataclass(frozen=True)
+class Gain:
+    name: str
+    condition: Condition
+    differences: list[float]  # one a seed
+    estimate: Estimate
+    image_interval: Interval | None
+    averaged: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    arms: Sequence[Arm]
+    baseline: str
+    metric: str = "AP50"
+
+    @cached_property
+    def split(self) -> str:
+        tested = all("test" in run.results for arm in self.arms for run in arm.runs.values())
+        return "test" if tested else "val"
+
+    @cached_property
+    def conditions(self) -> dict[Condition, list[Arm]]:
+        groups: dict[Condition, list[Arm]] = {}
+        for arm in self.arms:
+            groups.setdefault(arm.condition, []).append(arm)
+        return groups
+
+    @cached_property
+    def arm_names(self) -> list[str]:
+        return list(dict.fromkeys([self.baseline, *(arm.name for arm in self.arms)]))
+
+    @cached_property
+    def mismatched(self) -> list[Arm]:
+        """The arms whose runs, with their baseline's, were not all scored on the same images and boxes."""
+
+        def truths(arm: Arm) -> set[int]:
+            runs = [*arm.runs.values(), *self.baseline_of(arm).runs.values()]
+            return {run.evaluation(self.split).fingerprint for run in runs}
+
+        return [arm for arm in self.arms if len(truths(arm)) > 1]
+
+    @cached_property
+    def test_sets(self) -> dict[int, np.ndarray]:
+        """The groups of the images in each set that runs were scored on, by its fingerprint."""
+        runs = {run.evaluation(self.split).fingerprint: run for arm in self.arms for run in arm.runs.values()}
+        return {
+            truth: image_groups(
+                run.evaluation(self.split).image_names, run.config["DATASETS"]["GROUP_PATTERN"]
+            )
+            for truth, run in runs.items()
+        }
+
+    def baseline_of(self, arm: Arm) -> Arm:
+        return next(other for other in self.conditions[arm.condition] if other.name == self.baseline)
+
+    @cached_property
+    def gains(self) -> list[Gain]:
+        """Every comparison of the study: each arm in each condition, then its averages over conditions."""
+        rivals = [arm for arm in self.arms if arm.name != self.baseline]
+        pools: dict[tuple[str, Condition], list[Arm]] = {}
+        for arm in rivals:
+            pooled = tuple((key, value if key == FRACTION_KEY else AVERAGE) for key, value in arm.condition)
+            pools.setdefault((arm.name, pooled), []).append(arm)
+        groups = [(arm.condition, [arm]) for arm in rivals]
+        groups += [(condition, arms) for (_, condition), arms in pools.items() if len(arms) > 1]
+
+        pairs = [self._pairs(arms) for _, arms in groups]
+        # Conditions share their seeds, so an average over them is still one observation a seed.
+        differences = [
+            [float(np.mean([self._score(run) - self._score(base) for run, base in seed])) for seed in seeds]
+            for seeds in pairs
+        ]
+        return [
+            Gain(arms[0].name, condition, values, estimate, self._image_interval(seeds), len(arms) > 1)
+            for (condition, arms), seeds, values, estimate in zip(
+                groups, pairs, differences, judge(differences), strict=True
+            )
+        ]
+
+    def _pairs(self, arms: Sequence[Arm]) -> list[list[tuple[Run, Run]]]:
+        """For each seed that gave a score everywhere, each arm's run with its baseline's."""
+        if any(arm in self.mismatched for arm in arms):
+            return []
+        sides = [*arms, *map(self.baseline_of, arms)]
+        return [
+            [(arm.runs[seed], self.baseline_of(arm).runs[seed]) for arm in arms]
+            for seed in arms[0].runs
+            if all(seed in side.runs and self._score(side.runs[seed]) is not None for side in sides)
+        ]
+
+    def _score(self, run: Run) -> Any:
+        return run.results[self.split][self.metric]
+
+    def _image_interval(self, seeds: list[list[tuple[Run, Run]]]) -> Interval | None:
+        resampled = [self._resampled[run] - self._resampled[base] for seed in seeds for run, base in seed]
+        return percentile_interval(np.mean(resampled, axis=0)) if resampled else None
+
+    @cached_property
+    def _resampled(self) -> dict[Run, np.ndarray]:
+        """Runs that share a test set share its draws, which is what pairs them."""
+        draws = {truth: draw_images(groups, seed=truth) for truth, groups in self.test_sets.items()}
+        scored = {run: run.evaluation(self.split) for arm in self.arms for run in arm.runs.values()}
+        return {run: resampled_ap(e.matcher, draws[e.fingerprint], self.metric) for run, e in scored.items()}

@@ -1,0 +1,111 @@
+"""The numbers of a comparison as CSV, Markdown and LaTeX."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from contreg_d2.files import replacing, spreadsheet_text
+
+from .comparison import Arm, Comparison, settings_text
+from .statistics import mean_and_spread
+from .tables import METRICS, Table
+
+FORMAT_VERSION = 1
+_GAIN_COLUMNS = "pairs gain seeds_low seeds_high images_low images_high adjusted_p verdict"
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as stream:
+        stream.write(text.encode())
+
+
+def write_exports(comparison: Comparison, tables: Sequence[Table], folder: Path) -> None:
+    write_text(folder / "summary.csv", _csv(_summary_rows(comparison)))
+    write_text(folder / "runs.csv", _csv(_run_rows(comparison, folder)))
+    write_text(folder / "tables.md", "\n".join(map(markdown, tables)))
+    write_text(folder / "tables.tex", "\n".join(["% Needs \\usepackage{booktabs}.\n", *map(latex, tables)]))
+
+
+def markdown(table: Table) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
+
+    rows = [[escaped(cell) for cell in row] for row in [table.header, *table.rows]]
+    body = tabulate(rows, "firstrow", "pipe", colalign=_alignment(table), disable_numparse=True)
+    return f"**{escaped(table.title)}**\n\n{body}\n"
+
+
+def latex(table: Table) -> str:
+    symbols = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    symbols |= {"±": r"$\pm$", "<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}"}
+    symbols |= {symbol: "\\" + symbol for symbol in "&%$#_{}"}
+
+    def escaped(text: str) -> str:
+        return " ".join(text.split()).translate(str.maketrans(symbols))
+
+    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in [table.header, *table.rows])
+    columns = "".join(side[0] for side in _alignment(table))
+    lines = [r"\begin{table}", r"\centering", rf"\caption{{{escaped(table.title)}}}"]
+    lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
+
+
+def _alignment(table: Table) -> list[str]:
+    return ["left" if column < table.text_columns else "right" for column in range(len(table.header))]
+
+
+def _summary_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    """A row for each arm in each condition, then one for each average over conditions."""
+    shared = {"split": comparison.split, "metric": comparison.metric}
+    rows = {}
+    for arm in comparison.arms:
+        row = {**dict(arm.condition), "arm": arm.name, "settings": _chosen(arm), **shared}
+        row |= {"seeds": len(arm.runs), "missing": len(arm.missing)}
+        for metric in METRICS:
+            row[f"{metric}_mean"], row[f"{metric}_sd"] = mean_and_spread(arm.scores(comparison.split, metric))
+        rows[arm.name, arm.condition, False] = row | dict.fromkeys(_GAIN_COLUMNS.split())
+    for gain in comparison.gains:
+        estimate = gain.estimate
+        values = [len(gain.differences), estimate.mean, *(estimate.interval or (None, None))]
+        values += [*(gain.image_interval or (None, None)), estimate.adjusted_p]
+        row = {**dict(gain.condition), "arm": gain.name, **shared}
+        rows.setdefault((gain.name, gain.condition, gain.averaged), row).update(
+            zip(_GAIN_COLUMNS.split(), [*values, estimate.verdict], strict=True)
+        )
+    return list(rows.values())
+
+
+def _run_rows(comparison: Comparison, folder: Path) -> list[dict[str, Any]]:
+    rows = []
+    for arm in comparison.arms:
+        for seed in sorted({*arm.runs, *arm.missing}):
+            row = {**dict(arm.condition), "arm": arm.name, "seed": seed, "problem": arm.missing.get(seed, "")}
+            if run := arm.runs.get(seed):
+                row |= {f"{split}_{key}": run.results[split][key] for split in run.results for key in METRICS}
+                row["folder"] = os.path.relpath(run.folder, folder)
+            rows.append(row)
+    return rows
+
+
+def _chosen(arm: Arm) -> str:
+    return "".join(settings_text(trial.settings) for trial in arm.trials if trial.chosen)
+
+
+def _csv(rows: list[dict[str, Any]]) -> str:
+    def cell(value: Any) -> Any:
+        if isinstance(value, float):
+            return f"{value:.6g}"
+        return spreadsheet_text(value) if isinstance(value, str) else value
+
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*map(cell, columns), "format_version"])
+    writer.writerows([*(cell(row.get(column)) for column in columns), FORMAT_VERSION] for row in rows)
+    return text.getvalue()

@@ -1,0 +1,69 @@
+"""What a comparison shows, and what to beware of, in sentences."""
+
+from collections import Counter
+
+from .comparison import Comparison, Gain, condition_text
+from .statistics import CANNOT_TELL, HELPS, HURTS, NO_VERDICT
+from .tables import interval_text
+
+_MAX_SENTENCES = 8
+_FEW_GROUPS = 20
+
+
+def findings(comparison: Comparison) -> list[str]:
+    """A sentence for each comparison or, in a large study, a count and the clear cases."""
+    gains = comparison.gains
+    if len(gains) <= _MAX_SENTENCES:
+        return [_sentence(gain, comparison.metric) for gain in gains]
+    counts = Counter(gain.estimate.verdict for gain in gains)
+    tally = "; ".join(f"{v}, {counts[v]}" for v in (HELPS, HURTS, CANNOT_TELL, NO_VERDICT) if counts[v])
+    clear = [gain for gain in gains if gain.estimate.verdict in (HELPS, HURTS)]
+    sentences = [_sentence(gain, comparison.metric) for gain in clear if len(clear) < _MAX_SENTENCES]
+    return [f"Of {len(gains)} comparisons: {tally}.", *sentences]
+
+
+def cautions(comparison: Comparison) -> list[str]:
+    arms, notes = comparison.arms, []
+    if missing := sum(len(arm.missing) for arm in arms):
+        notes.append(
+            f"{missing} of {missing + sum(len(arm.runs) for arm in arms)} runs have no result. A gain rests "
+            "on the seeds that both arms finished, which flatters an arm that fails on its bad seeds."
+        )
+    if lost := sum(trial.score is None for arm in arms for trial in arm.trials):
+        notes.append(f"The search has no score for {lost} of its candidates.")
+    if comparison.split == "val":
+        notes.append("There is no test split. Val also chose each run's checkpoint, so its scores run high.")
+    fewest = min((groups.max() + 1 for groups in comparison.test_sets.values()), default=_FEW_GROUPS)
+    if fewest < _FEW_GROUPS:
+        notes.append(
+            f"Independent images or groups in {comparison.split}: only {fewest}, "
+            "so the intervals over images are too narrow."
+        )
+    if comparison.mismatched:
+        names = "; ".join(arm.label for arm in comparison.mismatched)
+        notes.append(f"Not compared, because the runs were scored on different images or boxes: {names}.")
+    collapsed = Counter(arm.name for arm in arms for run in arm.runs.values() if run.facts["collapsed"])
+    if collapsed:
+        totals = Counter(arm.name for arm in arms for _ in arm.runs)
+        names = "; ".join(f"{name}, {count} of {totals[name]} runs" for name, count in collapsed.items())
+        notes.append(f"The embedding collapsed, after which the loss teaches the detector little: {names}.")
+    return notes
+
+
+def _sentence(gain: Gain, metric: str) -> str:
+    estimate = gain.estimate
+    subject = f"{gain.name} ({condition_text(gain.condition)})" if gain.condition else gain.name
+    if estimate.mean is None:
+        return f"{subject}: no verdict, since no run pairs with one of the baseline."
+    size = f"{estimate.mean:+.1f} {metric}"
+    if estimate.verdict == NO_VERDICT:
+        return f"{subject}: no verdict from one seed. It differs by {size}, which may be seed noise."
+    if estimate.interval is None:
+        return f"{subject}: cannot tell. Every seed differs by {size}, so the noise cannot be estimated."
+    sentence = f"{subject}: {estimate.verdict}. {size}, 95 % interval {interval_text(estimate.interval)}."
+    if estimate.verdict == CANNOT_TELL and estimate.interval[0] * estimate.interval[1] > 0:
+        return f"{sentence} Among this many comparisons, that could be chance."
+    if estimate.verdict != CANNOT_TELL and gain.image_interval:
+        low, high = gain.image_interval
+        return f"{sentence} Other images might not show it." if low <= 0 <= high else sentence
+    return sentence

@@ -1,0 +1,129 @@
+"""Puts tables and plots together as self-contained HTML pages."""
+
+import base64
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from contreg_d2.errors import UserError
+
+from . import plots, tables
+from .bootstrap import RESAMPLES
+from .comparison import Arm, Comparison, condition_text, settings_text
+from .exports import write_exports, write_text
+from .findings import cautions, findings
+from .runs import Run
+
+
+def write_run_report(run_dir: Path) -> Path:
+    """Write `report.html` into the folder of a finished run."""
+    run = Run(run_dir)
+    split = "test" if "test" in run.results else "val"
+    arms, styles = [Arm("", {0: run})], {"": {"color": "#0072b2"}}
+    return _write_page(
+        run_dir,
+        "run.html",
+        title=f"Run {run_dir.resolve().name}",
+        run=run,
+        split=split,
+        config_text=(run_dir / "config.yaml").read_text(encoding="utf-8"),
+        tables=tables.run_tables(run),
+        confusion=tables.confusion_table(f"Confusion on {split}", [run], split),
+        curves=_curve_plots(arms, split, "AP50", styles),
+    )
+
+
+def write_comparison(runs: Mapping[str, Sequence[Path]], output_dir: Path, baseline: str) -> Path:
+    """Compare finished runs with those of the arm `baseline`. `runs` gives each arm's folders, one a seed."""
+    if baseline not in runs:
+        raise UserError(f"the baseline {baseline} is not one of the arms: {', '.join(runs)}")
+    arms = []
+    for name, folders in runs.items():
+        by_seed: dict[int, Run] = {}
+        for run in (Run(Path(folder)) for folder in folders):
+            first = by_seed.setdefault(run.config["SEED"], run)
+            if first is not run:
+                raise UserError(
+                    f"{first.folder} and {run.folder} have the same SEED; an arm needs one run a seed"
+                )
+        arms.append(Arm(name, by_seed))
+    return write_report(Comparison(f"Comparison with {baseline}", arms, baseline), output_dir)
+
+
+def write_report(comparison: Comparison, output_dir: Path) -> Path:
+    """Write `report.html`, with its tables and its plots of gains as files of their own."""
+    styles = plots.arm_styles(comparison.arm_names)
+    gain_table = tables.gain_table(comparison) if comparison.gains else None
+    score_tables = list(filter(None, [tables.overview_table(comparison), tables.score_table(comparison)]))
+    write_exports(comparison, [gain_table, *score_tables] if gain_table else score_tables, output_dir)
+    gain_plots = {
+        "gains": plots.gains(comparison, styles),
+        "gain_against_fraction": plots.gain_against_fraction(comparison, styles),
+    }
+    for name, svg in gain_plots.items():
+        if svg:
+            write_text(output_dir / f"{name}.svg", svg)
+        else:
+            (output_dir / f"{name}.svg").unlink(missing_ok=True)
+    searched = [arm for arm in comparison.arms if arm.trials]
+    return _write_page(
+        output_dir,
+        "comparison.html",
+        title=comparison.title,
+        comparison=comparison,
+        findings=findings(comparison),
+        cautions=cautions(comparison),
+        resamples=RESAMPLES,
+        gain_table=gain_table,
+        gain_plots=gain_plots,
+        score_tables=score_tables,
+        searches=[(arm, tables.search_table(arm, comparison.metric)) for arm in searched],
+        conditions=[
+            _condition_section(comparison, arms, styles)
+            for arms in comparison.conditions.values()
+            if any(arm.runs for arm in arms)
+        ],
+    )
+
+
+def _condition_section(comparison: Comparison, arms: list[Arm], styles: plots.Styles) -> dict[str, Any]:
+    split, metric = comparison.split, comparison.metric
+    return {
+        "name": condition_text(arms[0].condition),
+        "curves": _curve_plots(arms, split, metric, styles),
+        "classes": tables.class_table(arms, comparison.baseline_of(arms[0]), split, metric),
+        "confusions": [
+            tables.confusion_table(arm.name, list(arm.runs.values()), split)
+            for arm in arms
+            if len({run.evaluation(split).fingerprint for run in arm.runs.values()}) == 1
+        ],
+    }
+
+
+def _curve_plots(arms: list[Arm], split: str, metric: str, styles: plots.Styles) -> dict[str, str | None]:
+    return {
+        "learning": plots.learning_curves(arms, metric, styles),
+        "scale": plots.embedding_scale(arms, styles),
+        "precision": plots.precision_recall(arms, split, styles),
+    }
+
+
+def _write_page(folder: Path, template: str, **values: Any) -> Path:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        base64=lambda text: base64.b64encode(text.encode()).decode(),
+        relative=lambda path: Path(os.path.relpath(path, folder)).as_posix(),
+        number=tables.number,
+        settings=settings_text,
+    )
+    write_text(folder / "report.html", environment.get_template(template).render(values))
+    return folder / "report.html"

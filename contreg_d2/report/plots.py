@@ -1,0 +1,228 @@
+"""The report's plots. Each function returns an SVG document, or None if there is nothing to plot."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, ParamSpec
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FormatStrFormatter, MaxNLocator, NullLocator
+
+from .comparison import FRACTION_KEY, Arm, Comparison, Condition, Gain, condition_text, without_fraction
+from .matching import RECALL_LEVELS
+from .runs import DETECTOR_LOSS
+
+MAX_CLASS_PANELS = 11
+_MAX_POINTS = 100
+_WIDTH = 10.0
+# Okabe and Ito's colours for colour-blind readers come first.
+_COLOURS = ("#333333", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294")
+_DASHES = ("-", "--", ":", "-.")
+_STYLE: Any = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 9,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans"],
+    "svg.fonttype": "none",  # the browser sets the text, so any script shows
+    "svg.hashsalt": "contreg",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+
+Styles = Mapping[str, Mapping[str, Any]]  # how to draw each arm, by name
+_Arguments = ParamSpec("_Arguments")
+
+
+def arm_styles(names: Sequence[str]) -> Styles:
+    return {
+        name: {"color": _COLOURS[index % len(_COLOURS)], "ls": _DASHES[index // len(_COLOURS) % len(_DASHES)]}
+        for index, name in enumerate(names)
+    }
+
+
+def _svg(draw: Callable[_Arguments, Figure | None]) -> Callable[_Arguments, str | None]:
+    @wraps(draw)
+    def render(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> str | None:
+        with mpl.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            figure = draw(*args, **kwargs)
+            if figure is None:
+                return None
+            text = io.StringIO()
+            figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+            return text.getvalue()
+
+    return render
+
+
+def _panels(titles: Sequence[str], legend: Styles, per_row: int, **shared: Any) -> tuple[Figure, list[Axes]]:
+    columns, rows = min(per_row, len(titles)), -(-len(titles) // per_row)
+    legend_columns = max(1, min(6, 95 // (8 + max(map(len, legend), default=0))))
+    legend_rows = -(-len(legend) // legend_columns)
+    size = (min(_WIDTH, 7.0 * columns), 0.3 + rows * (2.1 if per_row > 3 else 2.7) + 0.22 * legend_rows)
+    figure = Figure(figsize=size, layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    for index, spare in enumerate(axes[len(titles) :], start=len(titles)):
+        spare.remove()
+        axes[index - columns].tick_params(labelbottom=True)
+    for panel, title in zip(axes, titles, strict=False):
+        panel.set_title(title if len(title) <= 36 else title[:35] + "…")
+    if legend:
+        handles = [Line2D([], [], lw=2, **style) for style in legend.values()]
+        figure.legend(handles, list(legend), loc="outside upper center", ncols=legend_columns)
+    return figure, axes[: len(titles)]
+
+
+def _legend(names: Sequence[str], styles: Styles) -> Styles:
+    return {name: styles[name] for name in names} if len(styles) > 1 else {}
+
+
+@_svg
+def gains(comparison: Comparison, styles: Styles) -> Figure | None:
+    """A row for each comparison, with its seeds and both of its intervals."""
+    shown = [gain for gain in comparison.gains if gain.differences]
+    if not shown:
+        return None
+    figure = Figure(figsize=(_WIDTH, 1.1 + 0.32 * len(shown)), layout="constrained")
+    panel = figure.subplots()
+    seeds: dict[str, Any] = {"marker": "|", "ls": "", "ms": 9, "alpha": 0.6}
+    images: dict[str, Any] = {"lw": 7, "alpha": 0.2, "solid_capstyle": "butt"}
+    for row, gain in enumerate(shown):
+        colour = styles[gain.name]["color"]
+        for values, look in (
+            (gain.image_interval or (), images),
+            (gain.differences, seeds),
+            (gain.estimate.interval or (), {}),
+            ([np.mean(gain.differences)], {"marker": "o"}),
+        ):
+            panel.plot(values, [row] * len(values), color=colour, **look)
+    labels = [": ".join(filter(None, [condition_text(gain.condition), gain.name])) for gain in shown]
+    panel.set_yticks(range(len(shown)), labels)
+    panel.set(ylim=(len(shown) - 0.4, -0.6), xlabel=f"Gain in {comparison.split} {comparison.metric}")
+    panel.axvline(0, color="black", lw=0.8)
+    panel.grid(False, axis="y")
+    key = {
+        "mean": {"marker": "o", "ls": ""},
+        "one seed": seeds,
+        "95 % over seeds": {},
+        "95 % over images": images,
+    }
+    handles = [Line2D([], [], color="#333333", **look) for look in key.values()]
+    figure.legend(handles, list(key), loc="outside upper center", ncols=len(key))
+    return figure
+
+
+@_svg
+def gain_against_fraction(comparison: Comparison, styles: Styles) -> Figure | None:
+    fractions = sorted({dict(condition).get(FRACTION_KEY, 1) for condition in comparison.conditions})
+    groups: dict[Condition, list[Gain]] = {}
+    for gain in comparison.gains:
+        if gain.differences:
+            groups.setdefault(without_fraction(gain.condition), []).append(gain)
+    if len(fractions) < 2 or not groups:
+        return None
+    names = comparison.arm_names[1:]
+    figure, axes = _panels([*map(condition_text, groups)], _legend(names, styles), 3, sharey=True)
+    for panel, members in zip(axes, groups.values(), strict=True):
+        for index, name in enumerate(names):
+            # Side by side, so that the intervals do not hide each other.
+            shift = (index - (len(names) - 1) / 2) * 15 * min(np.diff(fractions)) / len(names)
+            own = {100 * dict(g.condition)[FRACTION_KEY] + shift: g for g in members if g.name == name}
+            means = [np.mean(own[x].differences) for x in sorted(own)]
+            panel.plot(sorted(own), means, marker="o", ms=4, **styles[name])
+            for x, gain in own.items():
+                if gain.estimate.interval:
+                    panel.plot([x, x], gain.estimate.interval, color=styles[name]["color"], lw=1)
+        panel.axhline(0, color="black", lw=0.8)
+        panel.set_xticks([100 * fraction for fraction in fractions])
+    figure.supxlabel("Training images (%)", size=9)
+    figure.supylabel(f"Gain in {comparison.split} {comparison.metric}", size=9)
+    return figure
+
+
+@_svg
+def learning_curves(arms: Sequence[Arm], metric: str, styles: Styles) -> Figure | None:
+    return _curves(
+        arms, {f"Val {metric}": f"val/{metric}", "Detector's training loss": DETECTOR_LOSS}, styles
+    )
+
+
+@_svg
+def embedding_scale(arms: Sequence[Arm], styles: Styles) -> Figure | None:
+    sources = {k: name for arm in arms for run in arm.runs.values() for k, name in run.scale_curves.items()}
+    figure = _curves(arms, sources, styles, sharey=True)
+    for panel in figure.axes if figure else ():
+        panel.set_yscale("log")
+        panel.yaxis.set(major_formatter=FormatStrFormatter("%g"), minor_locator=NullLocator())
+    if figure:
+        # Whole decades, so that a scale that holds looks flat and the axis always has labels.
+        low, high = np.log10(figure.axes[0].get_ylim())
+        figure.axes[0].set_ylim(10 ** np.floor(low), 10 ** np.ceil(high))
+    return figure
+
+
+def _curves(arms: Sequence[Arm], keys: Mapping[str, str], styles: Styles, **shared: Any) -> Figure | None:
+    """A panel for each logged value, with a thin line for each seed and a thick one for their mean."""
+    arms = [arm for arm in arms if any(keys.values() & run.curves.keys() for run in arm.runs.values())]
+    if not arms:
+        return None
+    figure, axes = _panels(list(keys), _legend([arm.name for arm in arms], styles), 3, **shared)
+    for panel, key in zip(axes, keys.values(), strict=True):
+        for arm in arms:
+            curves = [_thinned(run.curves[key]) for run in arm.runs.values() if key in run.curves]
+            for curve in curves if len(curves) > 1 else ():
+                panel.plot(*curve, lw=0.5, alpha=0.3, **styles[arm.name])
+            if curves:
+                steps = min((curve[0] for curve in curves), key=lambda steps: steps[-1])
+                mean = np.mean([np.interp(steps, *curve) for curve in curves], axis=0)
+                panel.plot(steps, mean, marker="o" if len(steps) < 8 else "", ms=3, **styles[arm.name])
+        panel.set_xlabel("Iteration")
+        panel.set_xlim(left=0)
+        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return figure
+
+
+def _thinned(curve: np.ndarray) -> np.ndarray:
+    """Means of neighbouring points. The first point stays, since an embedding can collapse at once."""
+    if curve.shape[1] <= _MAX_POINTS:
+        return curve
+    parts = np.array_split(curve[:, 1:], _MAX_POINTS - 1, axis=1)
+    return np.column_stack([curve[:, 0], *(part.mean(1) for part in parts)])
+
+
+@_svg
+def precision_recall(arms: Sequence[Arm], split: str, styles: Styles) -> Figure | None:
+    """The mean over all classes, then the classes with the most boxes. Each line is a mean over seeds."""
+    curves: dict[str, dict[str, list[np.ndarray]]] = {}
+    boxes: dict[str, int] = {}
+    for arm in arms:
+        for scored in (run.evaluation(split) for run in arm.runs.values()):
+            for label, curve in scored.matcher.precision_curves().items():
+                curves.setdefault(arm.name, {}).setdefault(scored.class_names[label], []).append(curve)
+                boxes[scored.class_names[label]] = len(scored.matcher.images_of_boxes(label))
+    if not boxes:
+        return None
+    commonest = sorted(boxes, key=lambda name: -boxes[name])[:MAX_CLASS_PANELS]
+    panels = [("All classes", list(boxes))] if len(boxes) > 1 else []
+    panels += [(name, [name]) for name in boxes if name in commonest]
+    legend = _legend(list(curves), styles)
+    figure, axes = _panels([title for title, _ in panels], legend, 4, sharex=True, sharey=True)
+    for panel, (_, members) in zip(axes, panels, strict=True):
+        for name, by_class in curves.items():
+            if lines := [curve for member in members for curve in by_class.get(member, [])]:
+                panel.plot(100 * RECALL_LEVELS, 100 * np.mean(lines, axis=0), **styles[name])
+        panel.set(xlim=(0, 100), ylim=(-2, 102), xticks=[0, 50, 100], yticks=[0, 50, 100])
+    figure.supxlabel("Recall (%)", size=9)
+    figure.supylabel("Precision (%)", size=9)
+    return figure

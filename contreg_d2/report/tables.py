@@ -1,0 +1,165 @@
+"""The report's tables, as text that each output format escapes for itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .comparison import (
+    FRACTION_KEY,
+    Arm,
+    Comparison,
+    Condition,
+    condition_text,
+    settings_text,
+    value_text,
+    without_fraction,
+)
+from .runs import Run
+from .statistics import Interval, mean_and_spread
+
+METRICS = ("precision", "recall", "AP50", "AP")
+ABSENT = "n/a"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1  # the leading columns that hold names rather than numbers
+    shades: Mapping[tuple[int, int], float] = field(default_factory=dict)  # from -1, bad, to 1, good
+
+
+def number(value: float | None, spec: str = ".1f") -> str:
+    return ABSENT if value is None else format(value, spec)
+
+
+def interval_text(interval: Interval | None) -> str:
+    return ABSENT if interval is None else "{:+.1f} to {:+.1f}".format(*interval)
+
+
+def spread_text(values: Sequence[float]) -> str:
+    mean, spread = mean_and_spread(values)
+    return number(mean) + ("" if spread is None else f" ± {spread:.1f}")
+
+
+def _by_condition(title: str, header: list[str], rows: Sequence[tuple[Condition, list[str]]]) -> Table:
+    """With a leading column for the condition, if the study has axes."""
+    if any(condition for condition, _ in rows):
+        return Table(title, ["Condition", *header], [[condition_text(c), *row] for c, row in rows], 2)
+    return Table(title, header, [row for _, row in rows])
+
+
+def gain_table(comparison: Comparison) -> Table:
+    rows = []
+    for gain in comparison.gains:
+        estimate, p = gain.estimate, gain.estimate.adjusted_p
+        cells = [gain.name, str(len(gain.differences)), number(estimate.mean, "+.1f")]
+        cells += [interval_text(estimate.interval), interval_text(gain.image_interval)]
+        cells += ["< 0.001" if p is not None and p < 0.001 else number(p, ".3f"), estimate.verdict]
+        rows.append((gain.condition, cells))
+    return _by_condition(
+        f"Gain in {comparison.split} {comparison.metric} over {comparison.baseline}",
+        ["Arm", "Seeds", "Gain", "95 % over seeds", "95 % over images", "Adjusted p", "Verdict"],
+        rows,
+    )
+
+
+def score_table(comparison: Comparison) -> Table:
+    rows = []
+    for arm in comparison.arms:
+        minutes, _ = mean_and_spread([run.facts["train_seconds"] / 60 for run in arm.runs.values()])
+        scores = [spread_text(arm.scores(comparison.split, metric)) for metric in METRICS]
+        rows.append((arm.condition, [arm.name, str(len(arm.runs)), *scores, number(minutes)]))
+    return _by_condition(
+        f"Scores on {comparison.split}, mean ± standard deviation over seeds",
+        ["Arm", "Seeds", "Precision", "Recall", "AP50", "AP", "Minutes a run"],
+        rows,
+    )
+
+
+def overview_table(comparison: Comparison) -> Table | None:
+    """The paper's layout: a row for each detector, and the arms side by side at each training fraction."""
+    if len(comparison.conditions) < 2:
+        return None
+    cells: dict[str, dict[str, str]] = {}
+    for arm in comparison.arms:
+        others, fraction = without_fraction(arm.condition), dict(arm.condition).get(FRACTION_KEY)
+        share = [] if fraction is None else [value_text(FRACTION_KEY, fraction)]
+        row, column = (condition_text(others), [*share, arm.name]) if others else (arm.name, share)
+        means = (mean_and_spread(arm.scores(comparison.split, metric))[0] for metric in ("AP50", "AP"))
+        cells.setdefault(row, {})[": ".join(column)] = " / ".join(map(number, means))
+    columns = list(next(iter(cells.values())))
+    rows = [[name, *(row[column] for column in columns)] for name, row in cells.items()]
+    return Table(f"Mean {comparison.split} AP50 / AP", ["", *columns], rows)
+
+
+def search_table(arm: Arm, metric: str) -> Table:
+    trials = sorted(arm.trials, key=lambda trial: np.inf if trial.score is None else -trial.score)
+    rows = [[settings_text(t.settings), "chosen" if t.chosen else t.problem, number(t.score)] for t in trials]
+    return Table(f"Search for {arm.label}", ["Settings", "", f"Val {metric}"], rows, text_columns=2)
+
+
+def class_table(arms: Sequence[Arm], baseline: Arm, split: str, metric: str) -> Table:
+    def scores(arm: Arm, name: str) -> list[float]:
+        values = (run.results[split]["per_class"].get(name, {}).get(metric) for run in arm.runs.values())
+        return [value for value in values if value is not None]
+
+    names = dict.fromkeys(
+        n for arm in arms for run in arm.runs.values() for n in run.results[split]["per_class"]
+    )
+    rows, shades = [], {}
+    for row, name in enumerate(names):
+        rows.append([name, *(spread_text(scores(arm, name)) for arm in arms)])
+        for column, arm in enumerate(arms, start=1):
+            if scores(arm, name) and scores(baseline, name):
+                change = np.mean(scores(arm, name)) - np.mean(scores(baseline, name))
+                shades[row, column] = float(np.clip(change / 10, -1, 1))
+    return Table(f"{metric} by class", ["Class", *(arm.name for arm in arms)], rows, shades=shades)
+
+
+def confusion_table(title: str, runs: Sequence[Run], split: str) -> Table:
+    """The mean over the runs, each at the confidence that it chose on validation."""
+    names = runs[0].evaluation(split).class_names
+    counts = np.mean(
+        [
+            run.evaluation(split).matcher.confusion(len(names), run.results[split]["confidence"])
+            for run in runs
+        ],
+        axis=0,
+    )
+    rows = [
+        [name, *(f"{count:.1f}".removesuffix(".0") for count in row)]
+        for name, row in zip([*names, "(false alarm)"], counts, strict=True)
+    ]
+    rows[-1][-1] = ""
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1e-9)
+    shades = {(r, c + 1): float(share if r == c else -share) for (r, c), share in np.ndenumerate(shares)}
+    return Table(title, ["Truth \\ predicted", *names, "(missed)"], rows, shades=shades)
+
+
+def run_tables(run: Run) -> list[Table]:
+    """A single run's scores, operating point and classes."""
+    columns = ("AP50", "AP", "AP75", "APs", "APm", "APl", "precision", "recall")
+    scores, points = [], []
+    for split, result in run.results.items():
+        scores.append([split, *(number(result[key]) for key in columns), number(result["confidence"], ".3f")])
+        point = result["operating_point"]
+        errors = [number(point[key], ".2f") for key in ("missed_per_image", "false_alarms_per_image")]
+        points.append([split, number(point["confidence"], ".3f"), number(point["recall"]), *errors])
+    cells = [(split, metric) for split in run.results for metric in ("AP50", "AP")]
+    classes = [
+        [name, *(number(run.results[split]["per_class"][name][metric]) for split, metric in cells)]
+        for name in run.results["val"]["per_class"]
+    ]
+    target = run.config["TEST"]["TARGET_RECALL"]
+    return [
+        Table("Scores", ["Split", *columns[:-2], "Precision", "Recall", "Confidence"], scores),
+        Table(
+            f"Aiming for {100 * target:g} % recall on val",
+            ["Split", "Confidence", "Recall", "Missed per image", "False alarms per image"],
+            points,
+        ),
+        Table("By class", ["Class", *(f"{split} {metric}" for split, metric in cells)], classes),
+    ]

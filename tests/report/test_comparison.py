@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+from contreg_d2.report.comparison import FRACTION_KEY, Arm, Comparison
+from contreg_d2.report.findings import cautions, findings
+from contreg_d2.report.runs import Run
+from contreg_d2.report.tables import overview_table
+from tests.report.fabricated import make_detections, make_truth, write_run
+
+TRUTH = make_truth()
+
+
+@pytest.fixture
+def arm(tmp_path_factory):
+    def make(name, scores, condition=(), truth=TRUTH, detections=(), **options):
+        folder = tmp_path_factory.mktemp("arm")
+        runs = {
+            seed: Run(write_run(folder / str(seed), truth, detections, seed, {"test": score}, **options))
+            for seed, score in scores.items()
+        }
+        return Arm(name, runs, condition)
+
+    return make
+
+
+def test_runs_pair_by_seed_so_a_small_gain_shows_through_large_seed_noise(arm):
+    arms = [arm("base", {0: 30, 1: 50, 2: 70, 3: 10}), arm("new", {2: 71.1, 0: 31, 1: 50.9, 9: 99})]
+    (gain,) = Comparison("", arms, "base").gains
+    assert sorted(gain.differences) == pytest.approx([0.9, 1, 1.1])
+    assert gain.estimate.verdict == "helps"
+
+
+def test_each_condition_has_its_baseline_and_averages_keep_one_value_a_seed(arm):
+    arms = []
+    for detector, fraction, level, gains in [
+        ("a", 1.0, 70, (1, 2)),
+        ("b", 1.0, 40, (3, 6)),
+        ("a", 0.5, 50, (7, 9)),
+        ("b", 0.5, 20, (1, 1)),
+    ]:
+        condition = (("detector", detector), (FRACTION_KEY, fraction))
+        arms.append(arm("base", {0: level, 1: level}, condition))
+        arms.append(arm("new", {seed: level + gain for seed, gain in enumerate(gains)}, condition))
+    comparison = Comparison("", arms, "base")
+    assert [gain.differences for gain in comparison.gains] == [[1, 2], [3, 6], [7, 9], [1, 1], [2, 4], [4, 5]]
+    table = overview_table(comparison)
+    assert table.header == ["", "100 %: base", "100 %: new", "50 %: base", "50 %: new"]
+    assert table.rows[1] == ["b", "40.0 / 0.0", "44.5 / 0.0", "20.0 / 0.0", "21.0 / 0.0"]
+
+
+def test_runs_scored_on_other_boxes_are_not_compared(arm):
+    arms = [arm("base", {0: 1, 1: 2, 2: 3}), arm("new", {0: 51, 1: 52.1, 2: 53}, truth=make_truth(seed=1))]
+    comparison = Comparison("", arms, "base")
+    assert comparison.gains[0].estimate.verdict == "no verdict"
+    assert any("different images or boxes: new" in note for note in cautions(comparison))
+
+
+def test_without_a_test_split_the_report_says_that_val_runs_high(arm):
+    comparison = Comparison("", [arm(name, {0: 1}, splits=("val",)) for name in ("base", "new")], "base")
+    assert any("no test split" in note for note in cautions(comparison))
+    assert "no verdict from one seed" in findings(comparison)[0]
+
+
+def test_the_interval_over_images_is_paired_and_follows_the_size_of_the_test_set(arm):
+    widths = []
+    for images in (30, 270):
+        truth = make_truth(images)
+        weak, strong = make_detections(truth, 0.5, seed=1), make_detections(truth, 0.9, seed=2)
+        found = {"base": weak, "twin": weak, "new": strong}
+        arms = [arm(name, {0: 0}, truth=truth, detections=found[name]) for name in found]
+        twin, new = Comparison("", arms, "base").gains
+        assert twin.image_interval == (0, 0)
+        base_ap, _, new_ap = (one.scores("val", "AP50")[0] for one in arms)
+        assert new.image_interval[0] < new_ap - base_ap < new.image_interval[1]
+        widths.append(np.ptp(new.image_interval))
+    assert 2 < widths[0] / widths[1] < 4.5

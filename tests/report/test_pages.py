@@ -1,0 +1,84 @@
+import base64
+import csv
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from contreg_d2.errors import UserError
+from contreg_d2.report import write_comparison, write_run_report
+from contreg_d2.report.exports import latex, markdown
+from contreg_d2.report.runs import DETECTOR_LOSS, Run
+from contreg_d2.report.tables import Table
+from tests.report.fabricated import make_detections, make_truth, write_run
+
+NAMES = ("<b>x</b>", "=1+1", r"$\frac$", "_균열")
+TRUTH = make_truth(classes=NAMES)
+
+
+def plot_texts(page):
+    plots = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
+    return [{text.strip() for text in ElementTree.fromstring(base64.b64decode(p)).itertext()} for p in plots]
+
+
+def test_a_comparison_is_self_contained_and_keeps_names_as_text(tmp_path):
+    scores = {"_base": [50, 60, 55], "=1+1": [55, 65.2, 59.9], "<i>y</i>": [51, 58, 55]}
+    runs = {
+        name: [
+            write_run(
+                tmp_path / f"{index}{seed}",
+                TRUTH,
+                make_detections(TRUTH),
+                seed,
+                {"test": score},
+                regularised=index == 1,
+            )
+            for seed, score in enumerate(values)
+        ]
+        for index, (name, values) in enumerate(scores.items())
+    }
+    page = write_comparison(runs, tmp_path / "out", "_base").read_text(encoding="utf-8")
+    assert "=1+1: helps. +5.0 AP50" in page and "collapsed" in page
+    assert "<b>x" not in page and "<i>" not in page and "&lt;b&gt;x&lt;/b&gt;" in page
+    assert not re.search(r'(src|href)="(?!data:)', page)
+    gains, learning, scale, precision = plot_texts(page)
+    assert "<i>y</i>" in gains and set(scores) <= learning and "p3" in scale and set(NAMES) <= precision
+    with (tmp_path / "out/summary.csv").open(encoding="utf-8") as stream:
+        base, better, same = csv.DictReader(stream)
+    assert (base["AP50_mean"], base["AP50_sd"], base["verdict"]) == ("55", "5", "")
+    assert (better["arm"], better["verdict"]) == ("'=1+1", "helps")
+    assert (same["gain"], same["verdict"]) == ("-0.333333", "cannot tell")
+    assert r"55.0 $\pm$ 5.0" in (tmp_path / "out/tables.tex").read_text(encoding="utf-8")
+
+
+def test_a_run_without_detections_gets_its_page(tmp_path):
+    page = write_run_report(write_run(tmp_path, TRUTH, [])).read_text(encoding="utf-8")
+    assert "(missed)" in page and "_균열" in page and "Embedding scale" not in page
+    assert len(plot_texts(page)) == 2
+
+
+def test_the_plotted_loss_leaves_out_the_continuity_terms(tmp_path):
+    plain, regularised = (
+        Run(write_run(tmp_path / str(on), TRUTH, [], regularised=on)) for on in (False, True)
+    )
+    assert regularised.curves[DETECTOR_LOSS] == pytest.approx(plain.curves["total_loss"])
+
+
+def test_markdown_and_latex_escape_names():
+    table = Table("25 %", ["a_b", "n"], [["[x|<b>\n\\input{y}", "007"]])
+    assert r"| \[x\|\<b\> \\input{y} | 007 |" in markdown(table)
+    assert r"{[}x$|$$<$b$>$ \textbackslash{}input\{y\} & 007 \\" in latex(table)
+    assert r"\caption{25 \%}" in latex(table)
+
+
+def test_bad_folders_are_named(tmp_path):
+    run = write_run(tmp_path / "run", TRUTH, [])
+    with pytest.raises(UserError, match="same SEED"):
+        write_comparison({"a": [run, run]}, tmp_path, "a")
+    with pytest.raises(UserError, match="b is not one of the arms"):
+        write_comparison({"a": [run]}, tmp_path, "b")
+    with pytest.raises(UserError, match="not a finished run"):
+        write_run_report(tmp_path)
+    (run / "run.json").write_text("{")
+    with pytest.raises(UserError, match=r"run\.json: damaged"):
+        write_run_report(run)
