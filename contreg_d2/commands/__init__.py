@@ -43,10 +43,17 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
         return 130
 
 
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record))  # above any progress bar
+
+
 def log_to_console() -> None:
     logger = logging.getLogger("contreg_d2")
     logger.setLevel(logging.INFO)
-    logger.handlers = [logging.StreamHandler(sys.stdout)]
+    logger.handlers = [_Console()]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

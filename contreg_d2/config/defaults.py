@@ -53,6 +53,10 @@ def _add_model_keys(model: CfgNode) -> None:
     model.TIMM.OUT_FEATURES = ["res3", "res4", "res5"]
     model.TIMM.FREEZE_NORM = False
 
+    model.DENSE = CfgNode()
+    model.DENSE.WIDTH = 64
+    model.DENSE.NMS_IOU = 0.5
+
 
 def _add_detr_keys(model: CfgNode) -> None:
     """The defaults are the original DETR."""
@@ -73,8 +77,7 @@ def _add_detr_keys(model: CfgNode) -> None:
     detr.CLASS_LOSS = "softmax"
     detr.QUERIES = "learned"
     detr.SAMPLING_POINTS = 4
-    detr.DENSE_WEIGHT = 0.0
-    detr.LABEL_REPEATS = 1
+    detr.DENSE_WEIGHT = 1.0
 
 
 def _add_data_keys(cfg: CfgNode) -> None:

@@ -33,7 +33,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
         + _under("SOLVER.CLIP_GRADIENTS", "CLIP_VALUE")
         + _under("TEST", "IMS_PER_BATCH DETECTIONS_PER_IMAGE")
         + _under("MODEL.DETR", "HIDDEN_DIM NUM_HEADS FEEDFORWARD_DIM DECODER_LAYERS SAMPLING_POINTS")
-        + _under("MODEL.DETR", "LABEL_REPEATS NO_OBJECT_WEIGHT"),
+        + ["MODEL.DETR.NO_OBJECT_WEIGHT", "MODEL.DENSE.WIDTH"],
     ),
     (
         "0 or more",
@@ -57,6 +57,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
             "INPUT.TILING.MIN_VISIBLE",
             "INPUT.AUGMENT.CROP_MIN_SIDE",
             "TEST.TARGET_RECALL",
+            "MODEL.DENSE.NMS_IOU",
         ],
     ),
     (

@@ -1,6 +1,6 @@
 """Importing this package registers its detectors and backbones with Detectron2."""
 
-from . import families, timm_backbone  # noqa: F401
+from . import dense, detr, families, timm_backbone  # noqa: F401
 from .build import build_model
 from .detector import Detector, FeatureMap, InputSpec
 from .wrapper import ContinuityDetector

@@ -8,14 +8,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from detectron2.config import CfgNode
-from detectron2.modeling.postprocessing import detector_postprocess
 from detectron2.structures import Instances
 from detectron2.utils import comm
 from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
 
-from .selection import select_detections
+from .selection import select_batch
 
 
 @dataclass(frozen=True)
@@ -104,21 +103,16 @@ class Detector(nn.Module):
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> dict[str, Tensor] | list[dict[str, Instances]]:
         device = self.pixel_mean.device
-        shapes = [tuple(item["image"].shape[1:]) for item in batched_inputs]
-        sizes = torch.tensor(shapes).to(device, non_blocking=True)
+        sizes = torch.tensor([item["image"].shape[1:] for item in batched_inputs]).to(
+            device, non_blocking=True
+        )
         pixels = stack_padded([item["image"] for item in batched_inputs], self.input_spec.size)
         images = self.normalise(pixels.to(device, non_blocking=True), sizes)
         images = images.contiguous(memory_format=torch.channels_last)
         if self.training:
             return self.losses(images, sizes, [item["instances"].to(device) for item in batched_inputs])
-        results = []
-        for item, shape, boxes, scores in zip(
-            batched_inputs, shapes, *self.candidates(images, sizes), strict=True
-        ):
-            found = select_detections(boxes, scores, shape, self.nms_iou, self.input_spec.max_detections)
-            height, width = item.get("height", shape[0]), item.get("width", shape[1])
-            results.append({"instances": detector_postprocess(found, height, width)})
-        return results
+        boxes, scores = self.candidates(images, sizes)
+        return select_batch(batched_inputs, boxes, scores, self.nms_iou, self.input_spec.max_detections)
 
 
 def stack_padded(images: Sequence[Tensor], least_side: int) -> Tensor:

@@ -1,0 +1,28 @@
+# The paper's DETR recipe. It wants a GPU.
+_BASE_: r50_baseline.yaml
+MODEL:
+  BACKBONE:
+    FREEZE_AT: 2
+  DETR:
+    NUM_QUERIES: 200
+    DROPOUT: 0.1
+INPUT:
+  SIZE: 640
+  TILING: {MODE: "off"}
+  AUGMENT:
+    VERTICAL_FLIP: 0.0
+    BRIGHTNESS: 0.0
+    SCALE: [0.6, 1.0]
+SOLVER:
+  IMS_PER_BATCH: 4
+  EPOCHS: 300
+  PATIENCE_EPOCHS: 20
+  BASE_LR: 0.0001
+  BACKBONE_LR_FACTOR: 0.1
+  # The paper names no schedule. This is the original DETR's.
+  LR_SCHEDULER_NAME: WarmupMultiStepLR
+  STEP_EPOCHS: [200]
+  WARMUP_ITERS: 0
+  CHECKPOINT_PERIOD: 1000
+TEST:
+  EVAL_EPOCHS: 1

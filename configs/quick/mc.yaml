@@ -1,0 +1,1 @@
+_BASE_: [baseline.yaml, ../base/mc.yaml]

@@ -1,0 +1,72 @@
+"""Train a detector, keep its best checkpoint by validation AP, and score it on val and test.
+
+examples:
+  contreg train --config-file dense/r18_baseline.yaml DATASETS.PATH my_folder
+  contreg train --config-file output/dense/r18_baseline/config.yaml --eval-only
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from contreg_d2.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config-file", required=True, metavar="F", help="a file, or a shipped config's name"
+    )
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--eval-only",
+        action="store_true",
+        help="score OUTPUT_DIR's best checkpoint, or the one given here as MODEL.WEIGHTS",
+    )
+    mode.add_argument("--resume", action="store_true", help="continue the run in OUTPUT_DIR, or start it")
+    parser.add_argument(
+        "--num-gpus", type=int, default=1, metavar="N", help="processes on this machine, one to a GPU"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to change")
+
+
+def run(args: argparse.Namespace) -> None:
+    from detectron2.utils import comm
+
+    from contreg_d2.config import load_config
+
+    cfg = load_config(args.config_file, args.overrides)
+    if args.num_gpus < 0:
+        raise UserError(f"--num-gpus must be 0 or more, not {args.num_gpus}")
+    if args.num_gpus > 1 and "WORLD_SIZE" not in os.environ:
+        _relaunch(args)
+
+    from contreg_d2.engine import evaluate, train
+    from contreg_d2.engine.distributed import process_group
+    from contreg_d2.report import write_run_report
+
+    with process_group(cfg.MODEL.DEVICE):
+        if args.eval_only:
+            # In a config file, MODEL.WEIGHTS is what training started from.
+            named = "MODEL.WEIGHTS" in args.overrides[::2]
+            weights = cfg.MODEL.WEIGHTS if named else Path(cfg.OUTPUT_DIR, "model_best.pth")
+            data = [(f"DATASETS.{key}", cfg.DATASETS[key]) for key in ("PATH", "TRAIN", "TEST")]
+            from_file = [part for pair in data for part in pair] if any(value for _, value in data) else []
+            evaluate(weights, cfg.OUTPUT_DIR, [*from_file, *args.overrides])
+            return
+        train(cfg, resume=args.resume)
+        if comm.is_main_process():
+            print(f"Report: {write_run_report(Path(cfg.OUTPUT_DIR))}")
+
+
+def _relaunch(args: argparse.Namespace) -> None:
+    """Replace this process with torchrun, which starts the ranks and passes signals on to them."""
+    launcher = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={args.num_gpus}",
+    ]
+    flags = ["--eval-only"] * args.eval_only + ["--resume"] * args.resume
+    command = ["contreg_d2", "train", "--config-file", args.config_file, *flags, *args.overrides]
+    os.execv(sys.executable, [sys.executable, "-m", *launcher, "-m", *command])

@@ -1,0 +1,139 @@
+"""A whole run: data, model, training, and the final evaluation."""
+
+import logging
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+
+from contreg_d2.checkpoint import load_checkpoint, save_checkpoint
+from contreg_d2.config.validation import validate
+from contreg_d2.data.records import Dataset, ImageRecord
+from contreg_d2.data.splits import train_subset
+from contreg_d2.data.tiling import tile_grid
+from contreg_d2.errors import UserError
+from contreg_d2.files import write_json
+from contreg_d2.inference.pipeline import Pipeline
+from contreg_d2.modeling import build_model
+
+from .data import build_loader, load_data, require_boxes, settle_config, subjects_of
+from .hooks import CollapseWatch, MetricLog, ProgressBar, ResumePoints, Validation
+from .initial_weights import build_initial_model
+from .run_folder import FORMAT_VERSION, RunFolder, read_json
+from .schedule import Schedule
+from .scoring import log_results, score_dataset
+from .trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
+    """Train into OUTPUT_DIR and return the content of its results.json.
+
+    With `resume`, an interrupted run goes on, a finished one is left as it is, and an empty folder starts
+    the run. After Ctrl-C or SIGTERM, this saves and raises KeyboardInterrupt.
+    """
+    cfg = cfg.clone()
+    cfg.defrost()
+    validate(cfg)
+    if not cfg.OUTPUT_DIR:
+        raise UserError("set OUTPUT_DIR to a folder for the run")
+    if cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
+        raise UserError(f"SOLVER.IMS_PER_BATCH must be a multiple of the {comm.get_world_size()} processes")
+    folder = RunFolder(cfg.OUTPUT_DIR)
+    with folder.claim() if comm.is_main_process() else nullcontext():
+        resuming = folder.holds_a_run()
+        if resuming and not resume:
+            raise UserError(f"{folder.path} already holds a run: choose another OUTPUT_DIR, or pass --resume")
+        if cfg.SEED < 0:
+            cfg.SEED = folder.saved_config().SEED if resuming else int(comm.shared_random_seed())
+        dataset = load_data(cfg, folder.saved_splits() if resuming else None)
+        require_boxes(dataset.splits["train"], "training split")
+        require_boxes(dataset.splits["val"], "validation split")
+        settle_config(cfg, dataset)
+        if resuming:
+            folder.refuse_conflicts(cfg)
+        if folder.results.exists():
+            logger.info(f"{folder.path} is finished already.")
+            results = read_json(folder.results)
+        else:
+            results = _train_and_score(cfg, dataset, folder)
+        log_results(results)
+    return results
+
+
+def _train_and_score(cfg: CfgNode, dataset: Dataset, folder: RunFolder) -> dict[str, Any]:
+    records = train_subset(dataset.splits["train"], cfg.DATASETS.TRAIN_FRACTION, cfg.SEED)
+    require_boxes(records, "subset that DATASETS.TRAIN_FRACTION keeps")
+    pipeline = Pipeline.from_config(cfg, dataset.categories)
+    validation, watch = Validation(folder, pipeline, dataset.splits["val"]), CollapseWatch()
+    trainer = _build_trainer(cfg, dataset, records, pipeline, folder, validation, watch)
+    trainer.run()
+    if not trainer.finished:
+        logger.info(f"Stopped, and saved at iteration {trainer.done}. Continue with --resume.")
+        raise KeyboardInterrupt
+    if comm.is_main_process():
+        save_checkpoint(trainer.snapshot(validation.state["thresholds"], resumable=False), folder.final)
+    comm.synchronize()
+
+    detector = trainer.final_detector
+    detector.load_state_dict(load_checkpoint(folder.best).detector)
+    results = score_dataset(detector, pipeline, dataset, folder.path, cfg.TEST.TARGET_RECALL)
+    if comm.is_main_process():
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "categories": [asdict(category) for category in dataset.categories],
+            "iterations": trainer.done,
+            "best_iteration": validation.state["best_at"],
+            "train_seconds": trainer.seconds,
+            "train_images": len(records),
+            "collapsed": watch.state["collapsed"],
+        }
+        write_json(folder.summary, summary, indent=1)
+        write_json(folder.results, results, indent=1)
+        folder.prune(keep=0)
+    return results
+
+
+def _build_trainer(
+    cfg: CfgNode,
+    dataset: Dataset,
+    records: list[ImageRecord],
+    pipeline: Pipeline,
+    folder: RunFolder,
+    validation: Validation,
+    watch: CollapseWatch,
+) -> Trainer:
+    """A trainer at the start of the run, or at its last checkpoint."""
+    pieces = sum(
+        len(tile_grid(record.height, record.width, pipeline.size, pipeline.overlap)) if pipeline.tiled else 1
+        for record in dataset.splits["val"]
+    )
+    schedule = Schedule.from_config(cfg, len(subjects_of(cfg, records)), pieces)
+    latest = load_checkpoint(folder.checkpoints()[-1]) if folder.checkpoints() else None
+    if latest is not None and latest.categories != dataset.categories:
+        raise UserError(f"cannot resume {folder.path}: the data's classes have changed")
+    done = latest.training["done"] if latest else 0
+    torch.manual_seed(cfg.SEED)
+    torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
+    model = build_model(cfg, pretrained=False) if latest else build_initial_model(cfg, dataset.categories)
+    device = next(model.parameters()).device
+    loader = build_loader(cfg, records, pipeline, range(done, schedule.length), device)
+    logger.info(
+        f"Training on {len(records)} images, {'in tiles of' if pipeline.tiled else 'resized to'} {pipeline.size} px, "
+        f"for {schedule.length} iterations ({schedule.length / schedule.epoch:.1f} epochs) on {device}, "
+        f"{f'from iteration {done}, ' if done else ''}into {folder.path}."
+    )
+    trainer = Trainer(cfg, model, loader, schedule, dataset.categories)
+    trainer.register_hooks([validation, watch])
+    if comm.is_main_process():
+        folder.begin(cfg, dataset)
+        trainer.register_hooks(
+            [MetricLog(folder), ResumePoints(folder, validation), ProgressBar(done, schedule.length)]
+        )
+    if latest:
+        trainer.restore(latest)
+    return trainer
