@@ -1,0 +1,1 @@
+_BASE_: [b_baseline.yaml, ../base/diff.yaml]

@@ -1,0 +1,6 @@
+_BASE_: ../base/yolo_paper.yaml
+MODEL:
+  CONTINUITY:
+    DETECTOR: MambaYolo
+  MAMBA_YOLO:
+    SIZE: l

@@ -1,0 +1,1 @@
+_BASE_: [l_baseline.yaml, ../base/diff.yaml]

@@ -1,0 +1,1 @@
+_BASE_: [t_baseline.yaml, ../base/mc.yaml]

@@ -1,0 +1,5 @@
+_BASE_: ../base/yolo_paper.yaml
+MODEL:
+  YOLO:
+    NAME: yolo11
+    SIZE: m

@@ -1,0 +1,1 @@
+_BASE_: [n_baseline.yaml, ../base/diff.yaml]

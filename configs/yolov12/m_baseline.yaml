@@ -1,0 +1,7 @@
+_BASE_: ../base/yolo_paper.yaml
+MODEL:
+  YOLO:
+    NAME: yolov12
+    SIZE: m
+SOLVER:
+  IMS_PER_BATCH: 2

@@ -1,0 +1,1 @@
+_BASE_: [m_baseline.yaml, ../base/diff.yaml]

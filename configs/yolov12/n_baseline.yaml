@@ -1,0 +1,5 @@
+_BASE_: ../base/yolo_small_data.yaml
+MODEL:
+  YOLO:
+    NAME: yolov12
+    SIZE: "n"

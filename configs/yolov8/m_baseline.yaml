@@ -1,0 +1,5 @@
+_BASE_: ../base/yolo_paper.yaml
+MODEL:
+  YOLO:
+    NAME: yolov8
+    SIZE: m
