@@ -1,12 +1,13 @@
 """Image files to arrays at their own bit depth, upright, in little more memory than the pixels need."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from contreg_d2.errors import UserError
 
@@ -100,7 +101,7 @@ def _header(image: Image.Image) -> Header:
     # The base method, because the PNG plug-in's would decode the whole image.
     orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     deep = image.mode.startswith(("I", "F"))
-    if image.format == "PNG":
+    if isinstance(image, PngImagePlugin.PngImageFile):
         deep = ";16" in str(image.tile[0][3])
     elif image.format == "TIFF":
         deep = int(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1))) > 8
@@ -137,7 +138,7 @@ def _decode_deep_colour(path: Path) -> np.ndarray:
     """Pillow keeps only the high byte of 16-bit colour."""
     import cv2
 
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    pixels = cv2.imread(os.fsencode(path), cv2.IMREAD_UNCHANGED)
     if pixels is None:
         raise BadImage(path, "damaged or truncated image")
     return np.atleast_3d(pixels)[:, :, 2::-1]

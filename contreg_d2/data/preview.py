@@ -22,19 +22,29 @@ def preview(
     dataset: Dataset, advice: Advice, intensity_range: tuple[float, float] | None, max_pixels: int
 ) -> Image.Image:
     """Where tiling is advised, each image is followed by a tile around its smallest box."""
-    pictures, captions = [], []
-    for split, record in _sample(dataset, _PICTURES // 2 if advice.tiled else _PICTURES):
-        image = read_image(record.path, intensity_range, max_pixels)
-        pictures.append(_draw(image, record.boxes, record.classes, dataset))
-        captions.append(f"{posixpath.basename(record.name)}\n{split}, {record.width:,} × {record.height:,}")
-        if advice.tiled:
-            left, top = _tile_corner(record, advice.size)
-            tile = image[top : top + advice.size, left : left + advice.size]
-            boxes = (record.boxes - [left, top] * 2).clip(0, [tile.shape[1], tile.shape[0]] * 2)
-            inside = (boxes[:, 2:] > boxes[:, :2]).all(1)
-            pictures.append(_draw(tile, boxes[inside], record.classes[inside], dataset))
-            captions.append(f"its {advice.size} px tile at x {left:,}, y {top:,}")
-    return contact_sheet(pictures, captions, _COLUMNS)
+    panels = [
+        panel
+        for split, record in _sample(dataset, _PICTURES // 2 if advice.tiled else _PICTURES)
+        for panel in _panels(
+            read_image(record.path, intensity_range, max_pixels), record, split, dataset, advice
+        )
+    ]
+    return contact_sheet([picture for picture, _ in panels], [caption for _, caption in panels], _COLUMNS)
+
+
+def _panels(
+    image: np.ndarray, record: ImageRecord, split: str, dataset: Dataset, advice: Advice
+) -> list[tuple[Image.Image, str]]:
+    caption = f"{posixpath.basename(record.name)}\n{split}, {record.width:,} × {record.height:,}"
+    whole = _draw(image, record.boxes, record.classes, dataset), caption
+    if not advice.tiled:
+        return [whole]
+    left, top = _tile_corner(record, advice.size)
+    tile = image[top : top + advice.size, left : left + advice.size]
+    boxes = (record.boxes - [left, top] * 2).clip(0, [tile.shape[1], tile.shape[0]] * 2)
+    inside = (boxes[:, 2:] > boxes[:, :2]).all(1)
+    close_up = _draw(tile, boxes[inside], record.classes[inside], dataset)
+    return [whole, (close_up, f"its {advice.size} px tile at x {left:,}, y {top:,}")]
 
 
 def _sample(dataset: Dataset, count: int) -> list[tuple[str, ImageRecord]]:

@@ -236,3 +236,11 @@ def test_class_names_that_look_like_typing_slips_are_noted(tmp_path):
 def test_reading_needs_no_torch():
     code = "import sys, contreg_d2.data.folder, contreg_d2.data.preview; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_class_names_that_look_the_same_are_one_class(tmp_path):
+    spellings = ["rayé fin", "raye\u0301 fin", " rayé\u00a0fin"]
+    dataset = load_dataset(
+        export(tmp_path, "labelme", [Sample("a.png", [(name, 1, 1, 5, 5) for name in spellings])])
+    )
+    assert [category.name for category in dataset.categories] == ["rayé fin"]

@@ -14,7 +14,7 @@ from contreg_d2.data.readers.tree import Tree
 from contreg_d2.data.records import SPLITS, Category
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "labels_", "image_info_")
-_USUAL_NAME = re.compile(r"instances_.*|_?annotations(\.coco)?|train|val|valid|test", re.IGNORECASE)
+_USUAL_NAME = re.compile(r"instances_.*|_?annotations(\.coco)?|result|train|val|valid|test", re.IGNORECASE)
 
 
 def recognise(tree: Tree) -> list[str]:
@@ -142,10 +142,10 @@ def _read_images(images: list[Any], file: str, tree: Tree, findings: Findings) -
                 raise Malformed(f"{stated_names[id]} and {name} have the same id, {id!r}")
             entry = by_id[id] = Entry("", file, id=id, split=split)
             stated_names[id] = name
-            if not isinstance(name, str):
-                raise parsing.wrong("file_name", "text", name)
+            if not isinstance(name, str) or not name.strip():
+                raise parsing.wrong("file_name", "a file's name", name)
             entry.stated_size = parsing.stated_size(image.get("width"), image.get("height"))
-            entry.image = tree.image_named(name, file, split) or ""
+            entry.image = tree.image_named(name.strip(), file, split) or ""
             if not entry.image:
                 findings.problem(posixpath.normpath(name), f"this image is missing; {file} lists it")
     return by_id

@@ -37,7 +37,7 @@ def read_geometry(annotation: dict[str, Any]) -> Geometry:
 
 
 def best_corners(geometries: list[Geometry]) -> list[Corners]:
-    """A polygon is what a person drew, and its `bbox` what a script made of it, so the polygon wins.
+    """A `bbox` is computed from its polygon, sometimes wrongly, so the polygon wins a disagreement.
 
     Not so a polygon that comes with many different boxes: that is a converter's placeholder.
     """

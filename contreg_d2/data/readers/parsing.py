@@ -117,10 +117,10 @@ def mapping(value: Any, what: str) -> dict[str, Any]:
 
 
 def class_name(value: Any, what: str) -> str:
-    """Composed, since macOS and Windows spell one accented or Korean name with different code points."""
+    """One spelling for names that look the same: composed accents and Hangul, and plain single spaces."""
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
         raise wrong(what, "a class name", value)
-    return unicodedata.normalize("NFC", str(value).strip())
+    return unicodedata.normalize("NFC", " ".join(str(value).split()))
 
 
 def stated_size(width: Any, height: Any) -> tuple[int, int] | None:

@@ -6,16 +6,8 @@ from xml.etree.ElementTree import Element
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.readers import parsing
-from contreg_d2.data.readers.labels import (
-    Box,
-    Corners,
-    Entry,
-    Labels,
-    around_centre,
-    around_rotated,
-    categories_by_name,
-    extent,
-)
+from contreg_d2.data.readers.labels import Box, Corners, Entry, Labels, around_centre, around_rotated, extent
+from contreg_d2.data.readers.per_image import read_each
 from contreg_d2.data.readers.tree import Tree
 
 
@@ -25,13 +17,7 @@ def recognise(tree: Tree) -> list[str]:
 
 
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
-    # A damaged file must be reported, or its image would pass as free of defects.
-    files = {*recognised, *filter(tree.has_image_for, tree.ending(".xml"))}
-    entries = []
-    for file in sorted(files):
-        with findings.reading(file):
-            entries.append(_read_file(file, tree, findings))
-    return Labels(entries, categories_by_name(entries))
+    return read_each(_read_file, ".xml", tree, recognised, findings)
 
 
 def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:

@@ -81,7 +81,7 @@ def _yaml_files(tree: Tree, findings: Findings) -> list[str]:
 
 
 def _read_yaml(file: str, tree: Tree, project: Project, findings: Findings) -> None:
-    content = parsing.mapping(parsing.read_yaml(tree.root / file), "the file")
+    content = parsing.mapping(parsing.read_yaml(tree.root / file) or {}, "the file")
     names = content.get("names")
     if names is None:
         del project.names_in[file]
