@@ -11,7 +11,7 @@ _SMALLEST_BOX = 20  # pixels that the small boxes should keep across
 _LARGEST_WHOLE = 512
 _SMALLEST_WHOLE = 160
 _TILE_SIDES = (192, 640)
-_FEWEST_QUERIES = 100
+_FEWEST_QUERIES = 20
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def advise(records: list[ImageRecord]) -> Advice:
     tiled = needed > _LARGEST_WHOLE and tile < needed
     size = tile if tiled else max(_SMALLEST_WHOLE, _round_up(needed, 32))
     most = max((_most_in_a_tile(each, size) if tiled else len(each) for each in targets), default=0)
-    return Advice(size, tiled, max(_FEWEST_QUERIES, _round_up(1.5 * most, 50)), most)
+    return Advice(size, tiled, max(_FEWEST_QUERIES, _round_up(2 * most, 10)), most)
 
 
 def _round_up(value: float, step: int) -> int:

@@ -39,8 +39,12 @@ def write(path, content):
 def write_image(path, size=(40, 20), **options):
     """Noise that differs from one file name and folder to the next."""
     random = np.random.default_rng(zlib.crc32("/".join(path.parts[-3:]).encode()))
+    return write_pixels(path, random.integers(0, 256, size[::-1], np.uint8), **options)
+
+
+def write_pixels(path, pixels, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(random.integers(0, 256, size[::-1], np.uint8)).save(path, **options)
+    Image.fromarray(pixels).save(path, **options)
     return path
 
 

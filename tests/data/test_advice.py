@@ -18,17 +18,17 @@ from tests.data.exports import record
     ],
 )
 def test_size_and_tiling(image, box, size, tiled):
-    assert advise([record("a", [0, 0, box, box], size=image)]) == Advice(size, tiled, 100, 1)
+    assert advise([record("a", [0, 0, box, box], size=image)]) == Advice(size, tiled, 20, 1)
 
 
 def test_no_boxes():
-    assert advise([record("a", size=(5000, 300))]) == Advice(512, False, 100, 0)
-    assert advise([]) == Advice(160, False, 100, 0)
+    assert advise([record("a", size=(5000, 300))]) == Advice(512, False, 20, 0)
+    assert advise([]) == Advice(160, False, 20, 0)
 
 
 def test_queries_outnumber_the_boxes():
     advice = advise([record("a", [[0, 0, 30, 30]] * 150)])
-    assert (advice.most_boxes, advice.queries) == (150, 250)
+    assert (advice.most_boxes, advice.queries) == (150, 300)
 
 
 @pytest.mark.parametrize("seed", range(3))
