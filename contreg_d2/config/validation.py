@@ -1,7 +1,6 @@
 """Refuses impossible values before any work starts."""
 
 import math
-import re
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -86,7 +85,6 @@ _RULES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
         lambda v: not v or (len(v) == 2 and _numbers(v) and v[0] < v[1]),
         ["INPUT.INTENSITY_RANGE"],
     ),
-    ("auto, cpu, cuda or cuda:N", lambda v: bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", v)), ["MODEL.DEVICE"]),
 ]
 _CHOICES = {
     "DATASETS.FORMAT": ("auto", "coco", "voc", "yolo", "labelme"),

@@ -17,7 +17,7 @@ from contreg_d2.data.tiling import tile_grid
 from contreg_d2.errors import UserError
 from contreg_d2.files import write_json
 from contreg_d2.inference.pipeline import Pipeline
-from contreg_d2.modeling import build_model
+from contreg_d2.modeling.build import build_model, resolve_device
 
 from .data import build_loader, load_data, require_boxes, settle_config, subjects_of
 from .hooks import CollapseWatch, MetricLog, ProgressBar, ResumePoints, Validation
@@ -39,6 +39,7 @@ def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
     cfg = cfg.clone()
     cfg.defrost()
     validate(cfg)
+    resolve_device(cfg.MODEL.DEVICE)
     if not cfg.OUTPUT_DIR:
         raise UserError("set OUTPUT_DIR to a folder for the run")
     if cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():

@@ -1,0 +1,101 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from contreg_d2.data.records import Category, ImageRecord
+from contreg_d2.evaluation.coco import SplitEvaluator
+
+CATEGORIES = [Category(7, "긁힘"), Category(0, "pit"), Category(3, "unused")]
+
+
+def image(id, boxes, classes, crowd=False):
+    boxes, classes = np.array(boxes, float).reshape(-1, 4), np.array(classes, np.int64)
+    return ImageRecord(
+        id, Path(f"{id}.png"), f"{id}.png", 900, 900, boxes, classes, np.full(len(boxes), crowd)
+    )
+
+
+def score(records, detections, folder, limit=100):
+    evaluator = SplitEvaluator(records, CATEGORIES, folder, limit)
+    for record, (boxes, scores, labels) in zip(records, detections, strict=True):
+        evaluator.add(
+            record, np.array(boxes, float).reshape(-1, 4), np.array(scores, float), np.array(labels, int)
+        )
+    return evaluator.score()
+
+
+def perfect(records):
+    return [(record.boxes, np.ones(len(record.boxes)), record.classes) for record in records]
+
+
+@pytest.mark.parametrize("ids", [(0, 5), ("a_1", "007")])
+def test_perfect_detections_score_100_under_the_users_own_ids(tmp_path, ids):
+    records = [image(ids[0], [0, 0, 10, 10], [0]), image(ids[1], [5, 5, 200, 200], [1])]
+    figures, _ = score(records, perfect(records), tmp_path)
+    assert [figures[name] for name in ("AP", "AP50", "AP75", "APs", "APl")] == pytest.approx([100] * 5)
+    assert figures["APm"] is None and figures["per_class"]["unused"]["AP"] is None
+    written = json.loads((tmp_path / "coco_instances_results.json").read_text())
+    assert [(r["image_id"], r["category_id"]) for r in written] == [(ids[0], 7), (ids[1], 0)]
+
+
+def test_plain_pycocotools_scores_the_files_to_the_same_figures(tmp_path):
+    rng, records, detections = np.random.default_rng(0), [], []
+    for id in range(12):
+        corners, classes = rng.uniform(0, 700, (id % 5, 2)), rng.integers(2, size=id % 5)
+        boxes = np.hstack([corners, corners + rng.uniform(15, 150, (id % 5, 1))])
+        records.append(image(id, boxes, classes))
+        guesses = np.vstack([boxes, boxes]) + rng.normal(0, 3, (2 * len(boxes), 4))
+        detections.append((guesses, rng.random(len(guesses)), [*classes, *rng.permutation(classes)]))
+    figures, _ = score(records, detections, tmp_path)
+    truth = COCO(tmp_path / "ground_truth.json")
+    for categories, ours in (([0, 3, 7], figures), ([7], figures["per_class"]["긁힘"])):
+        plain = COCOeval(truth, truth.loadRes(str(tmp_path / "coco_instances_results.json")), "bbox")
+        plain.params.catIds = categories
+        plain.evaluate(), plain.accumulate(), plain.summarize()
+        expected = dict(zip(("AP", "AP50", "AP75", "APs", "APm", "APl"), 100 * plain.stats, strict=False))
+        assert 5 < ours["AP"] < 95
+        for name in expected.keys() & ours.keys():
+            assert ours[name] == pytest.approx(expected[name])
+
+
+def test_no_detections_score_zero(tmp_path):
+    figures, matches = score([image(1, [0, 0, 10, 10], [0])], [([], [], [])], tmp_path)
+    assert (figures["AP"], figures["AP50"], figures["APs"], figures["APl"]) == (0, 0, 0, None)
+    assert matches.precision_recall(matches.best_f1_confidence()) == {
+        "precision": 0,
+        "recall": 0,
+        "confidence": 0.5,
+    }
+
+
+def test_150_boxes_in_an_image_are_not_capped(tmp_path):
+    records = [image(1, [[5 * i, 0, 5 * i + 4, 9] for i in range(150)], [0] * 150)]
+    figures, matches = score(records, perfect(records), tmp_path, limit=300)
+    assert (figures["AP"], figures["AP50"], matches.precision_recall(1)["recall"]) == pytest.approx([100] * 3)
+
+
+def test_operating_points_on_a_worked_example(tmp_path):
+    a, b, c, nothing = ([x, 0, x + 50, 50] for x in (0, 100, 200, 300))
+    records = [
+        image(1, [a, b, c], [0, 0, 0]),
+        image(2, [a], [1]),
+        image(3, [0, 0, 500, 500], [0], crowd=True),
+    ]
+    detections = [
+        ([a, a, b, nothing, nothing, nothing, c], [0.9, 0.8, 0.7, 0.4, 0.35, 0.3, 0.2], [0] * 7),
+        ([a, a], [0.65, 0.6], [0, 1]),
+        ([b], [0.95], [0]),
+    ]
+    _, matches = score(records, detections, tmp_path)
+    assert matches.best_f1_confidence() == 0.6
+    assert matches.precision_recall(0.6) == pytest.approx(
+        {"precision": 75, "recall": 250 / 3, "confidence": 0.6}
+    )
+    assert [matches.confidence_for_recall(recall) for recall in (0.5, 0.51, 1)] == [0.7, 0.6, 0.2]
+    assert matches.inspection_figures(0.6) == pytest.approx(
+        {"confidence": 0.6, "recall": 75, "missed_per_image": 1 / 3, "false_alarms_per_image": 2 / 3}
+    )

@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from contreg_d2.errors import UserError
+from tests.modeling.shipped import mixed_batch, small_model
+
+
+def continuity_terms(losses):
+    return {name: loss for name, loss in losses.items() if name.startswith("loss_continuity_")}
+
+
+@pytest.mark.parametrize("arm", ["mc", "diff"])
+@pytest.mark.parametrize("source", ["res4", "encoder"])
+def test_the_gradient_reaches_the_first_layer_of_the_backbone(arm, source):
+    model = small_model("detr", arm, ["MODEL.CONTINUITY.SOURCES", [source]]).train()
+    sum(continuity_terms(model(mixed_batch())).values()).backward()
+    assert model.detector.backbone.stem.conv1.weight.grad.any()
+    assert model.detector.decoder.queries.grad is None
+
+
+def test_no_auxiliary_module_runs_in_evaluation():
+    model, calls = small_model("detr", "mc"), []
+    for module in model.regularizer.modules():
+        module.register_forward_pre_hook(lambda module, _: calls.append(module))
+    model.eval()(mixed_batch())
+    assert calls == []
+    model.train()(mixed_batch())
+    assert calls
+    assert not any(module._forward_hooks for module in model.detector.modules())
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("queries", "object queries"), ("res9", "not a map of this detector"), ("res3", "is frozen")],
+)
+def test_an_unusable_source_lists_the_usable_ones(source, cause):
+    with pytest.raises(UserError, match=f"{source} .*{cause}.* The usable maps are res4, res5, encoder."):
+        small_model("detr", "diff", ["MODEL.BACKBONE.FREEZE_AT", 3, "MODEL.CONTINUITY.SOURCES", [source]])
+
+
+@pytest.mark.parametrize("family", ["detr", "dense"])
+def test_the_ratio_of_the_two_losses_does_not_depend_on_the_batch_size(family):
+    model = small_model(family, "diff").train()
+
+    def ratio(batch):
+        losses = model(batch)
+        return sum(continuity_terms(losses).values()) / sum(losses.values())
+
+    torch.testing.assert_close(ratio(mixed_batch()), ratio(mixed_batch() * 3), rtol=1e-3, atol=0)
+
+
+def test_remnants_and_fill_reach_the_weight_map():
+    model = small_model("dense", "diff", ["MODEL.CONTINUITY.GAMMA", 0]).train()
+    item = mixed_batch()[0]
+    assert all(continuity_terms(model([item] * 2)).values())
+    for extra in (
+        {"region_boxes": torch.tensor([[0.0, 0, 96, 64]])},
+        {"valid": torch.zeros(64, 90, dtype=torch.bool)},
+    ):
+        assert not any(continuity_terms(model([item | extra] * 2)).values())
