@@ -1,0 +1,107 @@
+"""Writing a trained detector for deployment, without anything that only training needs."""
+
+import warnings
+from dataclasses import replace
+from io import BytesIO
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from contreg_d2.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from contreg_d2.errors import UserError
+from contreg_d2.files import replacing
+from contreg_d2.modeling import Detector
+
+from .onnx_model import describe, import_extra, open_session, run_session
+from .predictor import restore_model
+
+TOLERANCE = 1e-3  # for scores, and for corners as shares of the input's side
+_OPSET = 17
+_COMPARED_CANDIDATES = 200
+
+
+def export(weights: str | Path, output: str | Path) -> float | None:
+    """Write a .onnx file and return how far it is from PyTorch, or write a slim .pth file."""
+    weights, output = Path(weights), Path(output)
+    suffix = output.suffix.lower()
+    if suffix not in (".onnx", ".pth"):
+        raise UserError(f"{output}: the name must end in .onnx or .pth")
+    if output.resolve() == weights.resolve():
+        raise UserError(f"{output}: exporting over the checkpoint itself would lose its training state")
+    checkpoint = replace(load_checkpoint(weights), regularizer={}, training={})
+    if suffix == ".pth":
+        save_checkpoint(checkpoint, output)
+        return None
+    return _export_onnx(checkpoint, weights, output)
+
+
+class _Graph(nn.Module):
+    """Padded uint8 pixels and the unpadded sizes in, candidates out."""
+
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        return self.detector.candidates(self.detector.normalise(images, sizes), sizes)
+
+
+def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
+    onnx = import_extra("onnx")
+    import_extra("onnxruntime")
+    on_cpu = replace(checkpoint, cfg=checkpoint.cfg.clone())
+    on_cpu.cfg.MODEL.DEVICE = "cpu"
+    detector = restore_model(on_cpu, weights).detector
+    if not isinstance(detector, Detector) or not detector.exportable:
+        raise UserError(
+            f"{weights}: {type(detector).__name__} cannot be exported to ONNX; export a .pth file"
+        )
+    graph, size = _Graph(detector).eval(), checkpoint.cfg.INPUT.SIZE
+    images = torch.randint(
+        256, (3, 3, size, size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+    )
+    sizes = torch.tensor([[size, size], [size * 3 // 4, size], [size, size * 5 // 8]])
+
+    traced, names = BytesIO(), ["images", "sizes", "boxes", "scores"]
+    with warnings.catch_warnings(), torch.no_grad():
+        # The tracer warns of each shape that it fixes. The check below shows whether any matters.
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            graph,
+            (images[:2], sizes[:2]),
+            traced,  # type: ignore[arg-type]
+            input_names=names[:2],
+            output_names=names[2:],
+            dynamic_axes={name: {0: "batch"} for name in names},
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+        expected = graph(images, sizes)
+    model = onnx.load_from_string(traced.getvalue())
+    onnx.helper.set_model_props(model, describe(checkpoint, detector.nms_iou))
+    content = model.SerializeToString()
+
+    boxes, scores = map(torch.from_numpy, run_session(open_session(content), images, sizes))
+    difference = _difference(expected, (boxes, scores), size)
+    if not difference <= TOLERANCE:
+        raise UserError(
+            f"{weights}: the ONNX graph differs from PyTorch by {difference:.2g}, so it was not written"
+        )
+    with replacing(output) as stream:
+        stream.write(content)
+    return difference
+
+
+def _difference(expected: tuple[Tensor, Tensor], actual: tuple[Tensor, Tensor], size: int) -> float:
+    """How far the best expected candidates are from their nearest actual ones, in the median image.
+
+    Where scores tie, two runtimes may order candidates differently or, in an odd image, keep other ones.
+    """
+    worst = []
+    for boxes, scores, actual_boxes, actual_scores in zip(*expected, *actual, strict=True):
+        best = scores.amax(1).argsort(descending=True)[:_COMPARED_CANDIDATES]
+        ours = torch.cat([boxes / size, scores], 1)[best]
+        theirs = torch.cat([actual_boxes / size, actual_scores], 1)
+        worst.append(torch.cdist(ours, theirs, p=torch.inf).amin(1).max())
+    return float(torch.stack(worst).median())
