@@ -1,0 +1,1 @@
+"""Studies: from one file to many paired runs and their report."""

@@ -1,0 +1,127 @@
+"""Expands a study into its arms in each condition, with every config loaded and checked."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from contreg_d2.config import load_config
+from contreg_d2.config.loading import find_config
+from contreg_d2.errors import UserError
+from contreg_d2.report.comparison import Condition, settings_text
+from contreg_d2.report.runs import Run
+
+from .jobs import Folders, Job, Request, as_request
+from .spec import ArmSpec, Grid, Study, is_placeholder
+
+_MAX_NAME_BYTES = 120
+
+
+@dataclass(frozen=True)
+class Candidate:
+    settings: dict[str, Any]  # those under search
+    request: Request
+    trials: list[Job]  # one for each search seed
+
+    def score(self, metric: str) -> float | None:
+        """The mean on validation. Nothing else of a trial's results is ever used."""
+        if not all(job.finished for job in self.trials):
+            return None
+        scores = [Run(job.folder).results["val"][metric] for job in self.trials]
+        return None if None in scores else sum(scores) / len(scores)
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedArm:
+    name: str
+    condition: Condition
+    folder: Path  # the parent of its reported runs
+    candidates: list[Candidate]  # without a search, one that has no trials
+
+    @property
+    def searched(self) -> bool:
+        return bool(self.candidates[0].trials)
+
+
+class Plan:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self._folders = Folders()
+        self._jobs: dict[PlannedArm, dict[int, Job]] = {}
+        self.arms = [
+            self._arm(name, spec, condition, variant)
+            for condition in _points(study.axes)
+            for name, spec in study.arms.items()
+            for variant in _points(spec.axes)
+        ]
+        if len({(arm.name, arm.condition) for arm in self.arms}) < len(self.arms):
+            raise UserError(f"{study.path}: an axis repeats a value")
+
+    @property
+    def trials(self) -> list[Job]:
+        return [job for arm in self.arms for candidate in arm.candidates for job in candidate.trials]
+
+    def choice(self, arm: PlannedArm) -> Candidate | None:
+        """The best candidate, once each has finished or failed. A tie goes to the first."""
+        if not arm.searched:
+            return arm.candidates[0]
+        if not all(job.finished or job.failure for candidate in arm.candidates for job in candidate.trials):
+            return None
+        scored = [(candidate.score(self.study.metric), candidate) for candidate in arm.candidates]
+        best = max((score for score, _ in scored if score is not None), default=None)
+        return None if best is None else next(candidate for score, candidate in scored if score == best)
+
+    def reported_jobs(self, arm: PlannedArm) -> dict[int, Job]:
+        """By seed, and empty while the arm has no choice. Ask only when its search is over."""
+        if arm not in self._jobs and (chosen := self.choice(arm)):
+            self._jobs[arm] = {s: self._folders.job(arm.folder, chosen.request, s) for s in self.study.seeds}
+        return self._jobs.get(arm, {})
+
+    def _arm(
+        self, name: str, spec: ArmSpec, condition: dict[str, Any], variant: dict[str, Any]
+    ) -> PlannedArm:
+        study, points = self.study, list(_points(spec.search))
+        try:
+            requests = [self._request(spec, condition | variant | point) for point in points]
+        except UserError as error:
+            raise UserError(f"{study.path}, arm {name}: {error}") from None
+        condition, variant = _as_loaded(condition, requests[0]), _as_loaded(variant, requests[0])
+        place = Path(_folder_name(condition), _folder_name({"": name} | variant))
+        candidates = []
+        for point, request in zip(points, requests, strict=True):
+            settings = _as_loaded(point, request)
+            if request["DATASETS.PATH"]:
+                request["DATASETS.PATH"] = str(Path(request["DATASETS.PATH"]).expanduser().resolve())
+            parent = study.output_dir / "search" / place / _folder_name(settings)
+            trials = [self._folders.job(parent, request, seed) for seed in study.search_seeds if spec.search]
+            candidates.append(Candidate(settings, request, trials))
+        label = f"{name}, {settings_text(variant)}" if variant else name
+        return PlannedArm(label, tuple(condition.items()), study.output_dir / "runs" / place, candidates)
+
+    def _request(self, spec: ArmSpec, point: dict[str, Any]) -> Request:
+        config, overrides = spec.config, []
+        for key, value in (self.study.settings | spec.settings | point).items():
+            if key in point and is_placeholder(key):
+                config = config.replace(f"{{{key}}}", str(value))
+            else:
+                overrides += [key, value]
+        return as_request(load_config(find_config(config, self.study.path.parent), overrides))
+
+
+def _points(grid: Grid) -> Iterator[dict[str, Any]]:
+    for values in itertools.product(*grid.values()):
+        yield dict(zip(grid, values, strict=True))
+
+
+def _as_loaded(point: Mapping[str, Any], request: Request) -> dict[str, Any]:
+    """The values as the config reads them, so that 1, 1.0 and "1" name the same runs."""
+    values = {key: request.get(key, str(value)) for key, value in point.items()}
+    return {key: str(value) if isinstance(value, list) else value for key, value in values.items()}
+
+
+def _folder_name(point: Mapping[str, Any]) -> str:
+    parts = (f"{key.rsplit('.', 1)[-1].lower()}={value}".removeprefix("=") for key, value in point.items())
+    name = re.sub(r"[^\w.=,+-]+|^\.", "_", ",".join(parts))
+    return name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
