@@ -83,7 +83,7 @@ class _RegularizedLoss:
         raw = predictions[1] if isinstance(predictions, tuple) else predictions  # a tuple in validation
         maps = {str(level): x for level, x in enumerate(raw.get("one2many", raw)["feats"])}
         images = batch["img"]
-        loss = sum(self.regularizer(maps, images, _pixel_corners(batch)).values())
+        loss = torch.stack([*self.regularizer(maps, images, _pixel_corners(batch)).values()]).sum()
         # Ultralytics multiplies its own terms by the batch size.
         return torch.cat([terms, len(images) * loss[None]]), {**logged, "cont_loss": loss.detach()}
 

@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import settings
 
 # Tests run one to a core; subprocesses inherit this.
@@ -7,3 +8,23 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def surfaces(tmp_path_factory):
+    """A small COCO folder of 64 px images. No test may change it."""
+    from contreg_d2.data.synthetic import write_surface_dataset
+
+    root = tmp_path_factory.mktemp("surfaces")
+    write_surface_dataset(root, counts=(16, 7, 7), size=64)
+    return root
+
+
+@pytest.fixture(scope="session")
+def finished_run(surfaces, tmp_path_factory):
+    """The folder of a regularised run that is long enough to find some defects. No test may change it."""
+    from tests.tiny import tiny_run
+
+    folder = tmp_path_factory.mktemp("finished")
+    tiny_run(surfaces, folder, {"SOLVER.MAX_ITER": 60, "SOLVER.BASE_LR": 0.01, "TEST.EVAL_PERIOD": 20})
+    return folder

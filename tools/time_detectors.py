@@ -47,9 +47,9 @@ def measure(config: str, size: int, repeats: int) -> str:
         prediction = least_milliseconds(lambda: model(batch[:1]), repeats)
     with EventStorage():
         model.train()
-        training = least_milliseconds(lambda: sum(model(batch).values()).backward(), repeats) / len(batch)
+        step = least_milliseconds(lambda: torch.autograd.backward([*model(batch).values()]), repeats)
     millions = sum(parameter.numel() for parameter in model.detector.parameters()) / 1e6
-    return f"| {config} | {millions:.1f} | {prediction:.0f} | {training:.0f} |"
+    return f"| {config} | {millions:.1f} | {prediction:.0f} | {step / len(batch):.0f} |"
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--threshold",
         type=_threshold,
         default="f1",
-        help="the confidence that fails an image: f1 (default) or recall, as chosen on validation, or a number",
+        help="the score that fails an image: f1 (default) or recall, as chosen on validation, or a number",
     )
     parser.add_argument(
         "--pictures", choices=("all", "failed", "none"), default="all", help="which to draw (default: all)"

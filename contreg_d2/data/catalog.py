@@ -28,7 +28,7 @@ def load_registered(train: Sequence[str], test: Sequence[str], max_pixels: int) 
     labels = {category.name: label for label, category in enumerate(categories)}
     problems: list[str] = []
     splits: dict[str, list[ImageRecord]] = {split: [] for split in names}
-    for split, name in ((split, name) for split in names for name in names[split]):
+    for split, name in ((part, own) for part in names for own in names[part]):
         own_names = [category.name for category in _categories(name)]
         if unknown := set(own_names) - set(labels):
             raise UserError(

@@ -102,7 +102,7 @@ class TrainingStream:
             return sample
 
         def another() -> Sample:
-            return self._view(self.subjects[rng.integers(len(self.subjects))], rng)
+            return self._view(self.subjects[int(rng.integers(len(self.subjects)))], rng)
 
         if rng.random() < chances.mosaic:
             parts = [sample, another(), another(), another()]
@@ -160,7 +160,7 @@ class TrainingStream:
 def _random_window(
     extent: np.ndarray, sides: np.ndarray, box: np.ndarray | None, rng: np.random.Generator
 ) -> Window:
-    """A window inside an image of `extent` (width, height). If there is a `box`, it holds the box's centre."""
+    """A window inside an image of `extent` (width, height). Given a `box`, it holds the box's centre."""
     low, high = np.zeros(2), extent - sides
     if box is not None:
         centre = (box[:2] + box[2:]) / 2

@@ -20,7 +20,7 @@ def write_surface_dataset(
     seed: int = 0,
     defect_sides: tuple[int, int] = (14, 36),
 ) -> None:
-    """Write a COCO folder of square grey images, `counts` for train, val and test, with 0 to 3 defects each."""
+    """Write a COCO folder of square grey images with 0 to 3 defects, `counts` for train, val and test."""
     for split_index, (split, count) in enumerate(zip(SPLITS, counts, strict=True)):
         (root / "images" / split).mkdir(parents=True, exist_ok=True)
         records = []

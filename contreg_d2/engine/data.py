@@ -29,7 +29,7 @@ def load_data(cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None) -> Dat
     max_pixels = keys.MAX_PIXELS or DEFAULT_MAX_PIXELS
     if bool(keys.PATH) == bool(keys.TRAIN or keys.TEST):
         raise UserError(
-            "set DATASETS.PATH to a folder of labelled images, or else DATASETS.TRAIN and TEST to registered sets"
+            "set DATASETS.PATH to a folder of labelled images, or DATASETS.TRAIN and TEST to registered sets"
         )
     if keys.PATH:
         dataset = load_dataset(
@@ -56,7 +56,7 @@ def require_boxes(records: list[ImageRecord], part: str) -> None:
 
 
 def settle_config(cfg: CfgNode, dataset: Dataset) -> None:
-    """Fill in what was left to the data. The whole training split decides, so every fraction gets the same."""
+    """Fill in what was left to the data. The whole training split decides, so all fractions agree."""
     advice = advise(dataset.splits["train"])
     tiling = cfg.INPUT.TILING
     if tiling.MODE == "auto":

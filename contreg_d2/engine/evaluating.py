@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from detectron2.utils import comm
 
-from contreg_d2.checkpoint import load_checkpoint
+from contreg_d2.checkpoint import Checkpoint, load_checkpoint
 from contreg_d2.config.loading import apply_overrides
 from contreg_d2.config.validation import validate
 from contreg_d2.data.records import Category, Dataset
@@ -33,13 +33,9 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
     """
     weights = Path(weights)
     checkpoint = load_checkpoint(weights)
-    cfg, trained_on = checkpoint.cfg, checkpoint.cfg.DATASETS.PATH
+    cfg = checkpoint.cfg
     cfg.MODEL.DEVICE = "auto"
-    apply_overrides(cfg, overrides)
-    validate(cfg)
-    same_data = Path(cfg.DATASETS.PATH).resolve() == Path(trained_on)
-    dataset = load_data(cfg, RunFolder(weights.parent).saved_splits() if same_data else None)
-    dataset = _with_model_labels(dataset, checkpoint.categories, weights)
+    dataset = data_for(checkpoint, weights, overrides)
     require_boxes(dataset.splits["val"], "validation split")
     allow_for_crowded_images(cfg, dataset)
 
@@ -51,6 +47,16 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
     log_results(results)
     logger.info(f"Written to {folder}.")
     return results
+
+
+def data_for(checkpoint: Checkpoint, weights: Path, overrides: Sequence[Any]) -> Dataset:
+    """Apply `overrides` to the checkpoint's config and load its data, in the run's own splits if it can."""
+    cfg, trained_on = checkpoint.cfg, checkpoint.cfg.DATASETS.PATH
+    apply_overrides(cfg, overrides)
+    validate(cfg)
+    same_data = Path(cfg.DATASETS.PATH).resolve() == Path(trained_on)
+    dataset = load_data(cfg, RunFolder(weights.parent).saved_splits() if same_data else None)
+    return _with_model_labels(dataset, checkpoint.categories, weights)
 
 
 def _with_model_labels(dataset: Dataset, known: list[Category], weights: Path) -> Dataset:

@@ -94,8 +94,9 @@ class CollapseWatch(_StatefulHook):
             if scale * _COLLAPSE_RATIO < first and source not in self.state["collapsed"]:
                 self.state["collapsed"].append(source)
                 logger.warning(
-                    f"The embedding of {source} has collapsed, from a spread of {first:.2g} to {scale:.2g}: its "
-                    "loss now teaches the detector little. MODEL.CONTINUITY.PROJECTION and NORMALIZE can prevent that."
+                    f"The embedding of {source} has collapsed, from a spread of {first:.2g} to {scale:.2g}"
+                    ": its loss now teaches the detector little. "
+                    "MODEL.CONTINUITY.PROJECTION and NORMALIZE can prevent that."
                 )
 
 

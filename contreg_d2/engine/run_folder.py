@@ -80,9 +80,11 @@ class RunFolder:
 
     def refuse_conflicts(self, cfg: CfgNode) -> None:
         saved = dict(flatten(self.saved_config()))
+        # Read back like the saved one, so that nested tuples and lists compare as equal.
+        given = config_from_text(cfg.dump(), "the config")
         changes = [
             f"{key} was {saved[key]!r} and is now {value!r}"
-            for key, value in flatten(cfg)
+            for key, value in flatten(given)
             if saved.get(key, value) != value and not key.startswith(_FREE_KEYS)
         ]
         if changes:

@@ -74,5 +74,6 @@ def log_results(results: dict[str, Any]) -> None:
         aim = f"the most recall on val, {reached:.1f} % (short of the wanted {wanted:g} %)"
     logger.info(
         f"\nFor {aim}, the confidence is {point['confidence']:.4g}. On {split} that gives "
-        f"{point['missed_per_image']:.2f} missed defects and {point['false_alarms_per_image']:.2f} false alarms an image."
+        f"{point['missed_per_image']:.2f} missed defects and "
+        f"{point['false_alarms_per_image']:.2f} false alarms an image."
     )

@@ -96,7 +96,7 @@ class Trainer(SimpleTrainer):
         except FloatingPointError as error:  # Detectron2's proposal generator checks for itself
             raise UserError(f"training diverged at iteration {self.iter}: {error} {_DIVERGED}") from error
         self.optimizer.zero_grad()
-        sum(losses.values()).backward()
+        torch.autograd.backward([*losses.values()])
         self._record(losses)
         clip_gradients(self.wrapper, self.cfg.SOLVER.CLIP_GRADIENTS)
         self.optimizer.step()

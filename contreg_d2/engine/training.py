@@ -123,8 +123,9 @@ def _build_trainer(
     model = build_model(cfg, pretrained=False) if latest else build_initial_model(cfg, dataset.categories)
     device = next(model.parameters()).device
     loader = build_loader(cfg, records, pipeline, range(done, schedule.length), device)
+    shown = "in tiles of" if pipeline.tiled else "resized to"
     logger.info(
-        f"Training on {len(records)} images, {'in tiles of' if pipeline.tiled else 'resized to'} {pipeline.size} px, "
+        f"Training on {len(records)} images, {shown} {pipeline.size} px, "
         f"for {schedule.length} iterations ({schedule.length / schedule.epoch:.1f} epochs) on {device}, "
         f"{f'from iteration {done}, ' if done else ''}into {folder.path}."
     )

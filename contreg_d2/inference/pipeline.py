@@ -60,7 +60,7 @@ class Pipeline:
     def detect(
         self, network: Network, images: Iterable[tuple[Key, np.ndarray]]
     ) -> Iterator[tuple[Key, Detections]]:
-        """Each key with its image's detections, in order. Images are taken one by one, as batches need them."""
+        """Each key with its image's detections, in order. Images are taken as batches need them."""
         for _, results in groupby(self._run(network, self._pieces(images)), lambda result: result[0].number):
             pieces, found = zip(*results, strict=True)
             yield pieces[0].key, self._join([piece.window for piece in pieces], found)

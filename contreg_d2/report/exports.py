@@ -62,7 +62,7 @@ def _alignment(table: Table) -> list[str]:
 
 def _summary_rows(comparison: Comparison) -> list[dict[str, Any]]:
     """A row for each arm in each condition, then one for each average over conditions."""
-    shared = {"split": comparison.split, "metric": comparison.metric}
+    shared: dict[str, Any] = {"split": comparison.split, "metric": comparison.metric}
     rows = {}
     for arm in comparison.arms:
         row = {**dict(arm.condition), "arm": arm.name, "settings": _chosen(arm), **shared}

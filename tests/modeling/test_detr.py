@@ -29,7 +29,7 @@ def released_detr(classes, queries):
 @torch.no_grad()
 def test_logits_boxes_and_every_loss_term_equal_transformers():
     ours = released_detr(classes=91, queries=100).eval()
-    theirs = transformers.DetrForObjectDetection.from_pretrained(WEIGHTS, auxiliary_loss=True).eval()
+    theirs = transformers.DetrForObjectDetection.from_pretrained(WEIGHTS).eval()
     batch = [
         image_with([(4, 6, 58, 70), (70, 20, 150, 110)], [0, 1], size=(128, 160)),
         image_with([(10, 8, 72, 64)], [2], size=(96, 128), seed=1),
@@ -45,13 +45,22 @@ def test_logits_boxes_and_every_loss_term_equal_transformers():
         }
         for t, size in zip(targets, sizes, strict=True)
     ]
-    expected = theirs(images, pixel_mask=real_cells(sizes, 128, 160, stride=1), labels=labels)
+    # With auxiliary_loss on, transformers hands each layer the normalised output of the one before, unlike
+    # the original and unlike its own inference. So its layers are read here, and scored by its own loss.
+    states = []
+    for layer in theirs.model.decoder.layers:
+        layer.register_forward_hook(lambda module, inputs, output: states.append(output))
+    expected = theirs(images, pixel_mask=real_cells(sizes, 128, 160, stride=1))
+    normalised = theirs.model.decoder.layernorm(torch.stack(states))
+    logits, boxes = theirs.class_labels_classifier(normalised), theirs.bbox_predictor(normalised).sigmoid()
+    theirs.config.auxiliary_loss = True
+    _, loss_dict, _ = theirs.loss_function(logits[-1], labels, "cpu", boxes[-1], theirs.config, logits, boxes)
 
     decoded = ours.decode(images, sizes)
     torch.testing.assert_close(decoded.logits[-1], expected.logits, rtol=0, atol=1e-3)
     torch.testing.assert_close(decoded.boxes[-1], expected.pred_boxes, rtol=0, atol=1e-3)
     weights = {"ce": 1, "bbox": 5, "giou": 2}
-    terms = {k: weights[k.split("_")[1]] * v for k, v in expected.loss_dict.items() if k.startswith("loss_")}
+    terms = {k: weights[k.split("_")[1]] * v for k, v in loss_dict.items() if k.startswith("loss_")}
     assert len(terms) == 18
     torch.testing.assert_close(ours.losses(images, sizes, targets), terms, rtol=0, atol=1e-3)
 

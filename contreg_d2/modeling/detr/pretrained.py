@@ -78,5 +78,6 @@ def _read(source: str) -> dict[str, Tensor]:
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(
-            f"MODEL.WEIGHTS {source}: neither a contreg_d2 checkpoint nor DETR weights in safetensors ({cause})"
+            f"MODEL.WEIGHTS {source}: neither a contreg_d2 checkpoint nor DETR weights in safetensors "
+            f"({cause})"
         ) from error

@@ -1,0 +1,1 @@
+"""Pictures of what checkpoints detect, and of what their feature maps hold."""

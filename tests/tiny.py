@@ -1,0 +1,60 @@
+"""Real training runs that take a second or two."""
+
+import json
+import subprocess
+import sys
+
+import torch
+
+from contreg_d2.checkpoint import load_checkpoint
+from contreg_d2.config import load_config
+from contreg_d2.engine import train
+
+CONFIG = "dense/r18_mc.yaml"
+TINY = {
+    "MODEL.DEVICE": "cpu",
+    "MODEL.TIMM.NAME": "test_resnet",
+    "MODEL.TIMM.PRETRAINED": False,
+    "MODEL.BACKBONE.FREEZE_AT": 0,
+    "MODEL.DENSE.WIDTH": 16,
+    "MODEL.CONTINUITY.DIM": 8,
+    "INPUT.SIZE": 64,
+    "SOLVER.IMS_PER_BATCH": 4,
+    "SOLVER.MAX_ITER": 4,
+    "SOLVER.WARMUP_ITERS": 2,
+    "TEST.DETECTIONS_PER_IMAGE": 20,
+}
+
+
+def pairs(settings):
+    return [str(part) for pair in settings.items() for part in pair]
+
+
+def tiny_overrides(data, folder, changes=None):
+    return pairs({**TINY, "DATASETS.PATH": data, "OUTPUT_DIR": folder, **(changes or {})})
+
+
+def tiny_run(data, folder, changes=None, config=CONFIG, resume=False):
+    return train(load_config(config, tiny_overrides(data, folder, changes)), resume=resume)
+
+
+def start_command(*arguments, **options):
+    command = [sys.executable, "-m", "contreg_d2", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def final_weights(folder):
+    checkpoint = load_checkpoint(folder / "model_final.pth")
+    return checkpoint.detector | checkpoint.regularizer
+
+
+def same_tensors(first, second):
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / "metrics.json").read_text().splitlines()]
