@@ -57,8 +57,12 @@ def predict_files(
     rows: dict[str, _Row] = {}
     images: list[dict[str, Any]] = []
 
+    def picture_of(name: str) -> Path:
+        return output / "pictures" / f"{name}.jpg"
+
     def readable() -> Iterator[tuple[tuple[dict[str, Any], np.ndarray | None], np.ndarray]]:
         for number, (name, path) in enumerate(tqdm(inputs.items(), desc="predicting", unit="image"), 1):
+            picture_of(name).unlink(missing_ok=True)  # an earlier call's would contradict this one's verdict
             try:
                 pixels = predictor.read(path)
             except UserError as error:
@@ -91,7 +95,7 @@ def predict_files(
                 name, "fail" if defects else "pass", len(defects), found.scores.max(initial=0), classes
             )
             if preview is not None and (defects or pictures == "all"):
-                _save_picture(preview, defects, image, output / "pictures" / f"{name}.jpg")
+                _save_picture(preview, defects, image, picture_of(name))
         rest = {
             "images": images,
             "categories": [asdict(category) for category in predictor.categories],

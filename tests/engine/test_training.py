@@ -10,6 +10,7 @@ from pycocotools.cocoeval import COCOeval
 
 from contreg_d2.checkpoint import load_checkpoint
 from contreg_d2.commands import main
+from contreg_d2.engine import evaluate
 from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
 from tests.tiny import CONFIG, final_weights, logged, read_json, same_tensors, tiny_overrides, tiny_run
@@ -118,8 +119,6 @@ def test_weights_of_other_classes_fine_tune_but_do_not_evaluate(surfaces, finish
     before, after = load_checkpoint(weights).detector, final_weights(tmp_path / "tuned")
     for name, kept in {"head.box_branches.0.2.weight": True, "head.class_branches.0.2.weight": False}.items():
         assert torch.allclose(before[name], after[name], atol=1e-6) == kept
-
-    from contreg_d2.engine import evaluate
 
     with pytest.raises(UserError, match="trained on scratch, pit, stain; the data has dent"):
         evaluate(weights, tmp_path / "scored", ["DATASETS.PATH", data])

@@ -57,12 +57,16 @@ def shipped_config(family, arm):
     return next((path for path in paths if path.name.startswith(("n_", "t_"))), paths[0])
 
 
-def small_model(name, arm="baseline", overrides=(), seed=0):
+def small_config(name, arm="baseline", overrides=()):
     if name in RELATIVES:
         name, overrides = "deformable_detr", ["MODEL.TRANSFORMERS.TYPE", name, *RELATIVES[name], *overrides]
-    cfg = load_config(
+    return load_config(
         shipped_config(name, arm), [*(part for pair in SMALL.items() for part in pair), *overrides]
     )
+
+
+def small_model(name, arm="baseline", overrides=(), seed=0):
+    cfg = small_config(name, arm, overrides)
     torch.manual_seed(seed)
     with patch.dict(SIZES, t=Size((8, 16, 32, 32), (1, 1, 1, 1), 1)):
         return build_model(cfg)

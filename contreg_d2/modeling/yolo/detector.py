@@ -15,7 +15,7 @@ from torchvision.ops import box_convert
 
 from contreg_d2.config.detector_keys import validate_detector_keys
 
-from ..detector import Detector, FeatureMap, InputSpec
+from ..detector import Detector, FeatureMap, InputSpec, mean_over_ranks
 from ..foreign_weights import existing_file, load_same_architecture
 from .package import import_ultralytics
 from .weights import read_ultralytics_weights
@@ -89,7 +89,7 @@ class Yolo(Detector):
         losses = {}
         with torch.autocast(images.device.type, enabled=False):
             for suffix, (criterion, output) in branches.items():
-                terms = criterion(_in_full_precision(output), labels)[0] * comm.get_world_size()
+                terms = _terms_over_ranks(criterion, _in_full_precision(output), labels)
                 for name, term in zip(("box", "cls", "dfl"), terms, strict=True):
                     losses[f"loss_{name}{suffix}"] = term
         return losses
@@ -134,6 +134,15 @@ def ultralytics_labels(targets: list[Instances], height: int, width: int) -> dic
         "cls": torch.cat([target.gt_classes for target in targets]),
         "bboxes": box_convert(corners, "xyxy", "cxcywh") / corners.new_tensor([width, height] * 2),
     }
+
+
+def _terms_over_ranks(criterion: Any, output: dict[str, Any], labels: dict[str, Tensor]) -> Tensor:
+    """Ultralytics divides by one rank's sum of class targets. This divides by that of the whole batch."""
+    sums = []
+    with criterion.assigner.register_forward_hook(lambda _, inputs, assigned: sums.append(assigned[2].sum())):
+        terms = criterion(output, labels)[0]
+    ranks = comm.get_world_size()
+    return terms * (ranks * sums[0].clamp(min=1) / mean_over_ranks(sums[0]).clamp(min=1 / ranks))
 
 
 def _in_full_precision(output: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,89 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from detectron2.utils.events import EventStorage
+
+from contreg_d2.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from contreg_d2.data.records import Category
+from contreg_d2.errors import UserError
+from contreg_d2.inference import Predictor
+from contreg_d2.inference.export import TOLERANCE, export
+from contreg_d2.modeling import build_model
+from tests.modeling.shipped import image_with, mixed_batch, small_config
+from tests.tiny import tiny_run
+
+
+def untrained_checkpoint(family, path):
+    """With the batch-norm statistics of real images, without which an untrained network outputs constants."""
+    cfg = small_config(family, "mc")
+    torch.manual_seed(0)
+    model = build_model(cfg)
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.momentum = 1.0
+    with torch.no_grad(), EventStorage():
+        model([*mixed_batch(), *(image_with([(9, 9, 40, 50)], [0], seed=seed) for seed in range(6))])
+    categories = [Category(0, "긁힘"), Category(7, "<b>x</b>")]
+    state = model.detector.state_dict()
+    save_checkpoint(Checkpoint(cfg, categories, state, 0.5, 0.1, model.regularizer.state_dict()), path)
+    return path
+
+
+@pytest.mark.parametrize("family", ["detr", "fast_detr", "dense", "yolov8", "yolov10", "yolo11", "yolov12"])
+def test_onnx_scores_a_padded_image_as_pytorch_does(tmp_path, family):
+    weights = untrained_checkpoint(family, tmp_path / "model.pth")
+    assert export(weights, tmp_path / "model.onnx") < TOLERANCE
+    image = mixed_batch()[0]["image"].permute(1, 2, 0).numpy()
+    expected, actual = (
+        Predictor(tmp_path / name)(image, threshold=0) for name in ("model.pth", "model.onnx")
+    )
+    assert len(expected) > 1
+    np.testing.assert_allclose(actual.scores[:5], expected.scores[:5], rtol=1e-2)
+    np.testing.assert_allclose(actual.boxes[0], expected.boxes[0], atol=0.1)
+    assert actual.categories == expected.categories
+
+
+@pytest.mark.parametrize("family", ["deformable_detr", "faster_rcnn", "retinanet"])
+def test_the_others_say_that_they_cannot_and_export_a_checkpoint(tmp_path, family):
+    weights = untrained_checkpoint(family, tmp_path / "model.pth")
+    with pytest.raises(UserError, match="cannot be exported to ONNX"):
+        export(weights, tmp_path / "model.onnx")
+    assert not (tmp_path / "model.onnx").exists()
+    export(weights, tmp_path / "slim.pth")
+    image = mixed_batch()[0]["image"].permute(1, 2, 0).numpy()
+    assert np.array_equal(*(Predictor(path)(image, 0).scores for path in (weights, tmp_path / "slim.pth")))
+
+
+@pytest.mark.parametrize("family", ["dense", "fast_detr"])
+def test_a_regularised_model_exports_to_the_graph_of_its_baseline(surfaces, tmp_path, family):
+    graphs, shapes = [], []
+    for arm in ("baseline", "mc"):
+        run = tmp_path / arm
+        tiny_run(surfaces, run, config=f"{family}/r18_{arm}.yaml")
+        export(run / "model_best.pth", run / "model.onnx")
+        export(run / "model_best.pth", run / "slim.pth")
+        graph, slim = onnx.load(run / "model.onnx").graph, load_checkpoint(run / "slim.pth")
+        graphs.append((list(graph.node), [(tensor.name, list(tensor.dims)) for tensor in graph.initializer]))
+        shapes.append({name: tensor.shape for name, tensor in slim.detector.items()})
+        assert not slim.regularizer and not slim.training
+    assert load_checkpoint(tmp_path / "mc/model_best.pth").regularizer
+    assert graphs[0] == graphs[1]
+    assert shapes[0] == shapes[1]
+
+
+def test_the_metadata_describes_classes_and_preprocessing(finished_run, tmp_path):
+    export(finished_run / "model_best.pth", tmp_path / "model.onnx")
+    model = onnx.load(tmp_path / "model.onnx")
+    metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
+    assert [category["name"] for category in metadata["categories"]] == ["scratch", "pit", "stain"]
+    assert (metadata["preprocessing"]["size"], metadata["preprocessing"]["tiled"]) == (64, False)
+    assert metadata["threshold"] == load_checkpoint(finished_run / "model_best.pth").threshold
+    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
+
+
+def test_a_checkpoint_is_not_exported_over_itself(finished_run):
+    with pytest.raises(UserError, match="over the checkpoint itself"):
+        export(finished_run / "model_best.pth", finished_run / "model_best.pth")

@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import pytest
+
+from contreg_d2.errors import UserError
+from contreg_d2.files import write_json
+from contreg_d2.study.conduct import list_runs
+from contreg_d2.study.plan import Plan
+from contreg_d2.study.spec import load_study
+from tests.report.fabricated import write_run
+
+STUDIES = Path(__file__).parents[2] / "configs/studies"
+SEARCH = """
+SEEDS: [0, 1]
+ARMS:
+  baseline: {CONFIG: quick/baseline.yaml}
+  diff:
+    CONFIG: quick/diff.yaml
+    SEARCH: {MODEL.CONTINUITY.WEIGHT: [1, 2, 4]}
+"""
+
+
+def plan_of(folder, text, *overrides):
+    (folder / "study.yaml").write_text(text)
+    return Plan(load_study(folder / "study.yaml", ["OUTPUT_DIR", str(folder), *overrides]))
+
+
+@pytest.mark.parametrize("path", sorted(STUDIES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_each_shipped_study_plans_a_folder_for_each_run(path, tmp_path):
+    *runs, _ = list_runs(Plan(load_study(path, ["OUTPUT_DIR", str(tmp_path / "study")])))
+    assert len(set(runs)) == len(runs) >= 6
+    assert not (tmp_path / "study").exists()
+
+
+def test_a_search_chooses_on_validation_only(tmp_path):
+    plan = plan_of(tmp_path, SEARCH)
+    arm = plan.arms[1]
+    for job, (on_val, on_test) in zip(plan.trials, [(50, 90), (60, 10), (55, 95)], strict=True):
+        assert plan.choice(arm) is None
+        write_run(job.folder)
+        write_json(job.folder / "results.json", {"val": {"AP50": on_val}, "test": {"AP50": on_test}})
+    jobs = plan.reported_jobs(arm).values()
+    assert [(job.request["SEED"], job.request["MODEL.CONTINUITY.WEIGHT"]) for job in jobs] == [(0, 2), (1, 2)]
+
+
+def test_a_folder_is_reused_only_for_the_same_config(tmp_path):
+    def first_job(*overrides):
+        plan = plan_of(tmp_path, SEARCH, *overrides)
+        job = plan.reported_jobs(plan.arms[0])[0]
+        job.prepare()
+        return job.folder
+
+    original, changed = first_job(), first_job("SOLVER.BASE_LR", "0.1")
+    assert changed != original
+    assert (first_job(), first_job("SOLVER.BASE_LR", "1e-1")) == (original, changed)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (SEARCH + "SEARCH_SEEDS: [1]", "overlap"),
+        (SEARCH + "SEDS: [1]", "did you mean SEEDS"),
+        (SEARCH + "BASELINE: none", "not one of the arms"),
+        (SEARCH + "AXES: {DATASETS.TRAIN_FRACTION: [0.5, 25]}", "TRAIN_FRACTION must be"),
+        (SEARCH + "AXES: {SOLVER.EPOCHS: [1, 1.0]}", "repeats a value"),
+        (SEARCH + f"AXES: {{SOLVER.EPOCHS: {list(range(1, 2000))}}}", "past the limit"),
+        (SEARCH + "STUDY_VERSION: 2", "needs a newer"),
+        ("SOLVER: {EPOCHS: 1}", "not a study file"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_study_is_named(tmp_path, text, message):
+    with pytest.raises(UserError, match=f"study.yaml.*{message}"):
+        plan_of(tmp_path, text)
