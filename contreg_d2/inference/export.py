@@ -53,36 +53,25 @@ def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
     on_cpu = replace(checkpoint, cfg=checkpoint.cfg.clone())
     on_cpu.cfg.MODEL.DEVICE = "cpu"
     detector = restore_model(on_cpu, weights).detector
+    refusal = f"{weights}: {type(detector).__name__} cannot be exported to ONNX"
     if not isinstance(detector, Detector) or not detector.exportable:
-        raise UserError(
-            f"{weights}: {type(detector).__name__} cannot be exported to ONNX; export a .pth file"
-        )
+        raise UserError(f"{refusal}; export a .pth file")
     graph, size = _Graph(detector).eval(), checkpoint.cfg.INPUT.SIZE
-    images = torch.randint(
-        256, (3, 3, size, size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
-    )
+    # Noise of a surface's contrast: the full range would drive a network far outside what it has seen.
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randint(96, 160, (3, 3, size, size), dtype=torch.uint8, generator=generator)
     sizes = torch.tensor([[size, size], [size * 3 // 4, size], [size, size * 5 // 8]])
-
-    traced, names = BytesIO(), ["images", "sizes", "boxes", "scores"]
-    with warnings.catch_warnings(), torch.no_grad():
-        # The tracer warns of each shape that it fixes. The check below shows whether any matters.
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            graph,
-            (images[:2], sizes[:2]),
-            traced,  # type: ignore[arg-type]
-            input_names=names[:2],
-            output_names=names[2:],
-            dynamic_axes={name: {0: "batch"} for name in names},
-            opset_version=_OPSET,
-            dynamo=False,
-        )
+    try:
+        # Traced on two images and checked on three, so that a fixed batch size shows.
+        model = onnx.load_from_string(_trace(graph, images[:2], sizes[:2]))
+        onnx.helper.set_model_props(model, describe(checkpoint, detector.nms_iou))
+        content = model.SerializeToString()
+        boxes, scores = map(torch.from_numpy, run_session(open_session(content), images, sizes))
+    except Exception as error:  # neither the tracer's errors nor onnxruntime's have a common base
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"{refusal} ({cause}); export a .pth file") from error
+    with torch.no_grad():
         expected = graph(images, sizes)
-    model = onnx.load_from_string(traced.getvalue())
-    onnx.helper.set_model_props(model, describe(checkpoint, detector.nms_iou))
-    content = model.SerializeToString()
-
-    boxes, scores = map(torch.from_numpy, run_session(open_session(content), images, sizes))
     difference = _difference(expected, (boxes, scores), size)
     if not difference <= TOLERANCE:
         raise UserError(
@@ -91,6 +80,24 @@ def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
     with replacing(output) as stream:
         stream.write(content)
     return difference
+
+
+def _trace(graph: _Graph, images: Tensor, sizes: Tensor) -> bytes:
+    traced, names = BytesIO(), ["images", "sizes", "boxes", "scores"]
+    with warnings.catch_warnings(), torch.no_grad():
+        # The tracer warns of each shape that it fixes. The comparison with PyTorch shows whether any matters.
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            graph,
+            (images, sizes),
+            traced,  # type: ignore[arg-type]
+            input_names=names[:2],
+            output_names=names[2:],
+            dynamic_axes={name: {0: "batch"} for name in names},
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+    return traced.getvalue()
 
 
 def _difference(expected: tuple[Tensor, Tensor], actual: tuple[Tensor, Tensor], size: int) -> float:

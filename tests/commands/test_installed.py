@@ -41,7 +41,7 @@ def wheel(tmp_path_factory):
 
 
 def install(wheel, folder, leave_out=()):
-    """A new environment with the wheel, and links to this one's other packages. Returns a way to run in it."""
+    """A new environment with the wheel and links to this one's other packages. Returns a runner."""
     venv.create(folder / "env", symlinks=True)
     [packages] = folder.glob("env/lib/python*/site-packages")
     pip = [sys.executable, "-m", "pip", "--python", folder / "env/bin/python", "install"]

@@ -3,11 +3,10 @@ from pathlib import Path
 import pytest
 
 from contreg_d2.errors import UserError
-from contreg_d2.files import write_json
 from contreg_d2.study.conduct import list_runs
 from contreg_d2.study.plan import Plan
 from contreg_d2.study.spec import load_study
-from tests.report.fabricated import write_run
+from tests.report.fabricated import make_truth, write_run
 
 STUDIES = Path(__file__).parents[2] / "configs/studies"
 SEARCH = """
@@ -37,8 +36,7 @@ def test_a_search_chooses_on_validation_only(tmp_path):
     arm = plan.arms[1]
     for job, (on_val, on_test) in zip(plan.trials, [(50, 90), (60, 10), (55, 95)], strict=True):
         assert plan.choice(arm) is None
-        write_run(job.folder)
-        write_json(job.folder / "results.json", {"val": {"AP50": on_val}, "test": {"AP50": on_test}})
+        write_run(job.folder, make_truth(), [], scores={"val": on_val, "test": on_test})
     jobs = plan.reported_jobs(arm).values()
     assert [(job.request["SEED"], job.request["MODEL.CONTINUITY.WEIGHT"]) for job in jobs] == [(0, 2), (1, 2)]
 

@@ -21,4 +21,5 @@ class Encoder(nn.Module):
         x = self.projection(features).flatten(2).transpose(1, 2)
         for layer in self.layers:
             x = layer(x, positions, real.flatten(1))
-        return x.transpose(1, 2).unflatten(2, (height, width))
+        # Not `unflatten`, whose result ONNX export takes to have a fixed batch size.
+        return x.transpose(1, 2).reshape(-1, self.width, height, width)
