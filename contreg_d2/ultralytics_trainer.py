@@ -24,7 +24,7 @@ _MAX_GRADIENT_NORM = 10.0  # what Ultralytics allows the detector
 def continuity_trainer(settings: ContinuitySettings) -> type:
     """A class for `YOLO.train(trainer=...)` that regularises the inputs of the detection head."""
     if importlib.util.find_spec("ultralytics") is None:
-        raise UserError('this needs the ultralytics package. Install it with: pip install ".[yolo]"')
+        raise UserError('this needs the ultralytics package. Install it with: pip install "contreg_d2[yolo]"')
     from ultralytics.models.yolo.detect import DetectionTrainer
     from ultralytics.utils.torch_utils import unwrap_model
 

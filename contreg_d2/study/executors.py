@@ -72,7 +72,7 @@ class SlurmExecutor:
         try:
             import submitit
         except ImportError:
-            raise UserError('--slurm needs submitit: run pip install ".[slurm]" in the clone') from None
+            raise UserError('--slurm needs submitit: run pip install "contreg_d2[slurm]"') from None
         try:
             executor = submitit.AutoExecutor(self.folder, cluster=self.cluster)
             executor.update_parameters(**{**SLURM_DEFAULTS, **self.parameters})

@@ -8,6 +8,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
+from detectron2.utils import comm
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
@@ -76,7 +77,7 @@ class TransformersDetr(Detector):
             kinds = {"cls": ("loss_ce", 1), "l1": ("loss_bbox", l1), "giou": ("loss_giou", giou)}
         # The package divides by the boxes of this process alone.
         count = sizes.new_tensor(sum(len(target) for target in targets), dtype=torch.float32)
-        share = count.clamp(min=1) / mean_over_ranks(count).clamp(min=1)
+        share = count.clamp(min=1) / mean_over_ranks(count).clamp(min=1 / comm.get_world_size())
         # Summed over the decoder layers and denoising groups, whose number varies with the batch.
         losses = {
             f"loss_{name}": share

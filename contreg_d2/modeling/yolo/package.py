@@ -18,7 +18,7 @@ def import_ultralytics() -> ModuleType:
     if importlib.util.find_spec("ultralytics") is None:
         raise UserError(
             "the YOLO detectors need the ultralytics package, which is under the AGPL-3.0. "
-            'Install it with: pip install ".[yolo]"'
+            'Install it with: pip install "contreg_d2[yolo]"'
         )
     return _import_without_side_effects()
 
