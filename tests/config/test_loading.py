@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def test_later_bases_then_the_file_then_the_overrides_win(tmp_path):
     assert (cfg.MODEL.CONTINUITY.DETECTOR, cfg.MODEL.CONTINUITY.METHOD) == ("DenseDetector", "mc")
     assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.EPOCHS) == (0.001, 7.0)
     assert (cfg.INPUT.TILING.MODE, cfg.DATASETS.PATH) == ("on", "2024")
-    assert config_from_text(cfg.dump(), "stored").dump() == cfg.dump()
+    assert json.dumps(config_from_text(cfg.dump(), "stored")) == json.dumps(cfg)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -7,7 +7,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from contreg_d2.engine.distributed import process_group
-from tests.modeling.shipped import image_with, small_model
+from tests.modeling.shipped import image_with, small_model, take_statistics
 
 FAMILIES = ("detr", "fast_detr", "dense", "yolo11", "yolov10", "mamba_yolo", "deformable_detr")
 
@@ -21,11 +21,7 @@ def gradients(family):
         image_with([], [], seed=3),
     ]
     model = small_model(family, "mc")
-    with torch.no_grad(), EventStorage():
-        for norm in model.modules():
-            if isinstance(norm, torch.nn.BatchNorm2d):
-                norm.momentum = 1.0
-        model(batch)  # without statistics of real images, an untrained network's maps fade to nothing
+    take_statistics(model, lambda: model(batch))
     for norm in model.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):
             norm.eval()

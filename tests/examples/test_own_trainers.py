@@ -82,5 +82,5 @@ def test_ultralytics_trains_resumes_and_leaves_plain_checkpoints(tmp_path):
 
 def test_without_ultralytics_the_trainer_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ultralytics", None)
-    with pytest.raises(UserError, match=r'pip install "\.\[yolo\]"'):
+    with pytest.raises(UserError, match=r'pip install "contreg_d2\[yolo\]"'):
         continuity_trainer(ContinuitySettings())

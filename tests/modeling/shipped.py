@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import torch
 from detectron2.structures import Boxes, Instances
+from detectron2.utils.events import EventStorage
 
 from contreg_d2.config import load_config
 from contreg_d2.modeling import build_model
@@ -93,3 +94,17 @@ def mixed_batch():
         image_with([(4, 6, 38, 40), (50, 20, 85, 58)], [0, 1], size=(64, 90)),
         image_with([(10, 8, 52, 44)], [1], size=(50, 64), seed=1),
     ]
+
+
+def take_statistics(model, run):
+    """Give the batch norms the statistics of one pass, without which an untrained network outputs constants.
+
+    The variances are raised a little: with the exact ones, it magnifies rounding errors at every layer.
+    """
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1.0
+    with torch.no_grad(), EventStorage():
+        run()
+    for norm in norms:
+        norm.running_var += 0.3 * norm.running_var.mean()

@@ -55,12 +55,12 @@ def test_a_step_reaches_every_parameter_and_predictions_are_the_bare_detectors(n
     bare = bare_detector(name)
     bare.load_state_dict(model.detector.state_dict())
     with torch.no_grad():
-        for wrapped, plain in zip(model.eval()(mixed_batch()), bare.eval()(mixed_batch()), strict=True):
-            wrapped, plain = wrapped["instances"], plain["instances"]
-            assert len(plain) > 0
-            assert torch.equal(wrapped.pred_boxes.tensor, plain.pred_boxes.tensor)
-            assert torch.equal(wrapped.scores, plain.scores)
-            assert torch.equal(wrapped.pred_classes, plain.pred_classes)
+        results = [[result["instances"] for result in each.eval()(mixed_batch())] for each in (model, bare)]
+    assert any(len(found) for found in results[1])
+    for wrapped, plain in zip(*results, strict=True):
+        assert torch.equal(wrapped.pred_boxes.tensor, plain.pred_boxes.tensor)
+        assert torch.equal(wrapped.scores, plain.scores)
+        assert torch.equal(wrapped.pred_classes, plain.pred_classes)
 
 
 @pytest.mark.parametrize("name", DETECTORS)
@@ -126,7 +126,7 @@ def test_each_size_has_three_arms_that_differ_only_in_the_regulariser(family):
 )
 def test_a_missing_extra_says_how_to_install_it(monkeypatch, name, package, extra):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(UserError, match=rf'pip install "\.\[{extra}\]"'):
+    with pytest.raises(UserError, match=rf'pip install "contreg_d2\[{extra}\]"'):
         small_model(name)
     assert small_model("mamba_yolo")(mixed_batch())["loss_cls"] > 0
 

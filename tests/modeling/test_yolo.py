@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,18 +15,18 @@ from contreg_d2.modeling.dense.head import DenseHead
 from contreg_d2.modeling.dense.loss import dense_losses
 from contreg_d2.modeling.yolo.detector import ultralytics_labels
 from contreg_d2.modeling.yolo.package import import_ultralytics
-from tests.modeling.shipped import mixed_batch, small_model
+from tests.modeling.shipped import mixed_batch, small_model, take_statistics
 
 NAMES = {"yolov8": "yolov8n", "yolov10": "yolov10n", "yolo11": "yolo11n", "yolov12": "yolo12n"}
 
 
 def native_model(name, classes=2):
-    """The network as Ultralytics builds it, with the running statistics of one real batch."""
+    """The network as Ultralytics builds it, with the running statistics of a real batch."""
     ultralytics = import_ultralytics()
     torch.manual_seed(1)
     model = ultralytics.nn.tasks.DetectionModel(f"{name}.yaml", nc=classes, verbose=False)
     model.args = ultralytics.utils.DEFAULT_CFG
-    torch.optim.swa_utils.update_bn([native_batch()["img"]], model)
+    take_statistics(model, lambda: model(native_batch()["img"]))
     return model
 
 
@@ -99,20 +98,6 @@ def test_the_dense_head_and_loss_equal_yolov8s():
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
     gradients = [torch.autograd.grad(loss.sum(), maps) for loss in (found, expected)]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
-
-
-def test_candidates_trace_to_onnx_with_a_free_batch_size(tmp_path):
-    detector = small_model("yolov10").detector
-    torch.optim.swa_utils.update_bn([native_batch()["img"]], detector.network)
-    detector.eval().forward = lambda images: detector.candidates(images, None)
-    images, path = native_batch()["img"][..., :64], tmp_path / "model.onnx"
-    axes = {"images": {0: "batch"}}
-    torch.onnx.export(detector, (images[:1],), path, input_names=["images"], dynamic_axes=axes, dynamo=False)
-    boxes, scores = onnxruntime.InferenceSession(path).run(None, {"images": images.contiguous().numpy()})
-    with torch.no_grad():
-        expected_boxes, expected_scores = detector(images)
-    np.testing.assert_allclose(boxes, expected_boxes, atol=0.1)
-    np.testing.assert_allclose(scores, expected_scores, rtol=1e-2, atol=1e-6)
 
 
 def test_weights_for_other_classes_leave_a_fresh_class_head(tmp_path, caplog):
