@@ -32,7 +32,7 @@ class MaskedBackbone(nn.Module):
 def require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise UserError(
-            'this detector needs the transformers package. Install it with: pip install "contreg_d2[transformers]"'
+            'this detector needs transformers. Install it with: pip install "contreg_d2[transformers]"'
         )
 
 

@@ -1,0 +1,1 @@
+"""Training speed beside other tools, under the same conditions."""

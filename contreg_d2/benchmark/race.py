@@ -1,0 +1,80 @@
+"""Times contestants in turns, each in a process of its own, so that a machine's drift meets all alike."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+from contreg_d2.errors import UserError
+
+WARM_UP_LAPS = 1
+
+
+class Stopwatch:
+    """A contestant calls `start` and `stop` around each lap, for as long as it lives."""
+
+    def __init__(self, referee: Connection) -> None:
+        self._referee = referee
+        self.waited = 0.0  # for data, in this lap; the contestant adds to it
+
+    def start(self) -> None:
+        self._referee.send("ready")
+        self._referee.recv()
+        self.waited, self._started = 0.0, time.perf_counter()
+
+    def stop(self) -> None:
+        seconds, peak = (
+            time.perf_counter() - self._started,
+            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        )
+        self._referee.send((seconds, self.waited, peak * (1 if sys.platform == "darwin" else 1024)))
+
+
+Contestant = Callable[[Stopwatch], None]
+
+
+@dataclass(frozen=True)
+class Laps:
+    seconds: np.ndarray
+    waited: np.ndarray
+    peak_bytes: np.ndarray
+
+
+def race(contestants: Mapping[str, Contestant], laps: int) -> dict[str, Laps]:
+    context, lanes = multiprocessing.get_context("spawn"), {}
+
+    def hear(name: str) -> object:
+        try:
+            return lanes[name].recv()
+        except EOFError:
+            raise UserError(f"the benchmark of {name} stopped; see the message above") from None
+
+    with ExitStack() as cleanup:
+        for name, contestant in contestants.items():
+            lanes[name], far_end = context.Pipe()
+            process = context.Process(target=_compete, args=(contestant, far_end))
+            process.start()
+            far_end.close()
+            cleanup.callback(process.join)
+            cleanup.callback(process.kill)
+        for name in lanes:
+            hear(name)
+        results: dict[str, list[object]] = {name: [] for name in lanes}
+        for lap in range(WARM_UP_LAPS + laps):
+            for name in list(lanes)[:: -1 if lap % 2 else 1]:
+                lanes[name].send("go")
+                results[name].append(hear(name))
+                hear(name)  # what it does between laps must not run during another's
+    return {name: Laps(*np.array(found[WARM_UP_LAPS:]).T) for name, found in results.items()}
+
+
+def _compete(contestant: Contestant, referee: Connection) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the peers print their own progress
+    contestant(Stopwatch(referee))
