@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import cv2
 import numpy as np
 
 from .tiling import Window
@@ -45,11 +46,13 @@ def transpose(sample: Sample) -> Sample:
 def flip_horizontally(sample: Sample) -> Sample:
     boxes = sample.boxes.copy()
     boxes[:, [0, 2]] = sample.valid.shape[1] - boxes[:, [2, 0]]
-    return replace(sample, pixels=sample.pixels[:, ::-1], valid=sample.valid[:, ::-1], boxes=boxes)
+    return replace(sample, pixels=cv2.flip(sample.pixels, 1), valid=sample.valid[:, ::-1], boxes=boxes)
 
 
 def flip_vertically(sample: Sample) -> Sample:
-    return transpose(flip_horizontally(transpose(sample)))
+    boxes = sample.boxes.copy()
+    boxes[:, [1, 3]] = sample.valid.shape[0] - boxes[:, [3, 1]]
+    return replace(sample, pixels=cv2.flip(sample.pixels, 0), valid=sample.valid[::-1], boxes=boxes)
 
 
 def quarter_turn(sample: Sample, clockwise: bool) -> Sample:
@@ -58,36 +61,41 @@ def quarter_turn(sample: Sample, clockwise: bool) -> Sample:
 
 def relight(sample: Sample, brightness: float, contrast: float) -> Sample:
     """Multiply the distance from the mean by `contrast`, then everything by `brightness`."""
-    mean = sample.pixels.mean()
+    mean = sum(cv2.sumElems(sample.pixels)) / sample.pixels.size
     table = (((np.arange(256) - mean) * contrast + mean) * brightness).round().clip(0, 255).astype(np.uint8)
-    return replace(sample, pixels=table[sample.pixels])
+    return replace(sample, pixels=cv2.LUT(sample.pixels, table))
 
 
-def place(sample: Sample, x: int, y: int, height: int, width: int) -> Sample:
-    """The sample on a canvas of fill, with its top left corner at (x, y), which may be outside."""
+def collage(parts: Sequence[tuple[Sample, int, int]], height: int, width: int) -> Sample:
+    """Samples on a canvas of fill, each with its top left corner at its (x, y), which may be outside."""
     pixels, valid = np.full((height, width, 3), FILL, np.uint8), np.zeros((height, width), bool)
-    target = Window(
-        max(x, 0), max(y, 0), min(x + sample.valid.shape[1], width), min(y + sample.valid.shape[0], height)
-    )
-    source = Window(target.x0 - x, target.y0 - y, target.x1 - x, target.y1 - y)
-    target.cut(pixels)[:], target.cut(valid)[:] = source.cut(sample.pixels), source.cut(sample.valid)
-    return clip_boxes(replace(sample, pixels=pixels, valid=valid, boxes=sample.boxes + np.tile([x, y], 2)))
+    for sample, x, y in parts:
+        right, bottom = min(x + sample.valid.shape[1], width), min(y + sample.valid.shape[0], height)
+        target = Window(max(x, 0), max(y, 0), right, bottom)
+        source = Window(target.x0 - x, target.y0 - y, right - x, bottom - y)
+        target.cut(pixels)[:], target.cut(valid)[:] = source.cut(sample.pixels), source.cut(sample.valid)
+    moved = [replace(sample, boxes=sample.boxes + np.array([x, y, x, y])) for sample, x, y in parts]
+    return clip_boxes(_with_boxes_of(moved, pixels, valid))
 
 
 def mosaic(samples: Sequence[Sample], size: int, rng: np.random.Generator) -> Sample:
     """Four samples that meet at a random point of a square."""
     x, y = rng.integers(size // 4, 3 * size // 4, 2, endpoint=True).tolist()
-    placed = [
-        place(sample, x - sample.valid.shape[1] * left, y - sample.valid.shape[0] * above, size, size)
+    parts = [
+        (sample, x - sample.valid.shape[1] * left, y - sample.valid.shape[0] * above)
         for sample, (left, above) in zip(samples, [(1, 1), (0, 1), (1, 0), (0, 0)], strict=True)
     ]
-    return _overlay(placed)
+    return collage(parts, size, size)
 
 
 def mixup(first: Sample, second: Sample) -> Sample:
-    """The mean of two samples, with the boxes of both."""
+    """The mean of two samples where both are real, with the boxes of both."""
     height, width = np.maximum(first.valid.shape, second.valid.shape).tolist()
-    return _overlay([place(sample, 0, 0, height, width) for sample in (first, second)])
+    first, second = (collage([(sample, 0, 0)], height, width) for sample in (first, second))
+    pixels = ((first.pixels.astype(np.uint16) + second.pixels) // 2).astype(np.uint8)
+    for real, absent in ((first, second), (second, first)):
+        cv2.copyTo(real.pixels, (~absent.valid).view(np.uint8), pixels)
+    return _with_boxes_of([first, second], pixels, first.valid | second.valid)
 
 
 def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random.Generator) -> Sample:
@@ -125,14 +133,11 @@ def _free_spot(sample: Sample, shape: tuple[int, ...], rng: np.random.Generator)
     return None
 
 
-def _overlay(layers: Sequence[Sample]) -> Sample:
-    """Average samples of one size wherever they are real."""
-    counts = np.sum([layer.valid for layer in layers], 0, dtype=np.uint16)[..., None]
-    total = np.sum([layer.pixels * layer.valid[..., None] for layer in layers], 0, dtype=np.uint16)
+def _with_boxes_of(samples: Sequence[Sample], pixels: np.ndarray, valid: np.ndarray) -> Sample:
     return Sample(
-        np.where(counts > 0, total // counts.clip(1), FILL).astype(np.uint8),
-        counts[..., 0] > 0,
-        np.concatenate([layer.boxes for layer in layers]),
-        np.concatenate([layer.classes for layer in layers]),
-        np.concatenate([layer.uncut_areas for layer in layers]),
+        pixels,
+        valid,
+        np.concatenate([sample.boxes for sample in samples]),
+        np.concatenate([sample.classes for sample in samples]),
+        np.concatenate([sample.uncut_areas for sample in samples]),
     )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
@@ -153,7 +154,7 @@ class TrainingStream:
         # A box larger than the input can never be seen whole, so it is measured against what could be.
         uncut_areas = np.minimum(boxes[:, 2:] - boxes[:, :2], self.size).prod(1)
         classes = np.where(record.crowd, NOT_A_TARGET, record.classes)
-        colour = np.broadcast_to(view, (height, width, 3))
+        colour = view if view.shape[2] == 3 else cv2.cvtColor(view, cv2.COLOR_GRAY2RGB)
         return augment.clip_boxes(Sample(colour, np.ones((height, width), bool), boxes, classes, uncut_areas))
 
 
