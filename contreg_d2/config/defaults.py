@@ -55,7 +55,8 @@ def _add_model_keys(model: CfgNode) -> None:
 
     model.DENSE = CfgNode()
     model.DENSE.WIDTH = 64
-    model.DENSE.NMS_IOU = 0.5
+    model.DENSE.NMS_IOU = 0.7
+    model.DENSE.NMS_SIGMA = 0.25
 
 
 def _add_detr_keys(model: CfgNode) -> None:

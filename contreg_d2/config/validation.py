@@ -41,7 +41,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
         + _under("SOLVER", "WEIGHT_DECAY WEIGHT_DECAY_NORM")
         + _under("TEST", "EVAL_PERIOD EVAL_EPOCHS")
         + _under("MODEL.DETR", "NUM_QUERIES ENCODER_LAYERS CLASS_WEIGHT L1_WEIGHT GIOU_WEIGHT DENSE_WEIGHT")
-        + ["DATASETS.MAX_PIXELS", "MODEL.BACKBONE.FREEZE_AT"],
+        + ["DATASETS.MAX_PIXELS", "MODEL.BACKBONE.FREEZE_AT", "MODEL.DENSE.NMS_SIGMA"],
     ),
     (
         "between 0 and 1",

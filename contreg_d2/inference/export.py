@@ -64,7 +64,7 @@ def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
     try:
         # Traced on two images and checked on three, so that a fixed batch size shows.
         model = onnx.load_from_string(_trace(graph, images[:2], sizes[:2]))
-        onnx.helper.set_model_props(model, describe(checkpoint, detector.nms_iou))
+        onnx.helper.set_model_props(model, describe(checkpoint, detector.suppression))
         content = model.SerializeToString()
         boxes, scores = map(torch.from_numpy, run_session(open_session(content), images, sizes))
     except Exception as error:  # neither the tracer's errors nor onnxruntime's have a common base

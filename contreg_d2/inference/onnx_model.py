@@ -16,7 +16,7 @@ from contreg_d2.config.loading import config_from_text
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.detector import stack_padded
-from contreg_d2.modeling.selection import MIN_SCORE, select_batch
+from contreg_d2.modeling.selection import MIN_SCORE, Suppression, select_batch
 
 FORMAT_VERSION = 1
 
@@ -28,7 +28,7 @@ def import_extra(name: str) -> ModuleType:
         raise UserError(f"ONNX files need the {name} package: pip install onnx onnxruntime") from error
 
 
-def describe(checkpoint: Checkpoint, nms_iou: float | None) -> dict[str, str]:
+def describe(checkpoint: Checkpoint, suppression: Suppression | None) -> dict[str, str]:
     """The file's metadata, each value in JSON: all that a program needs around the graph."""
     cfg = checkpoint.cfg
     values = {
@@ -44,7 +44,7 @@ def describe(checkpoint: Checkpoint, nms_iou: float | None) -> dict[str, str]:
             "channel_order": cfg.INPUT.FORMAT,
         },
         "postprocessing": {
-            "nms_iou": nms_iou,
+            "suppression": asdict(suppression) if suppression else None,
             "min_score": MIN_SCORE,
             "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
         },
@@ -96,4 +96,5 @@ class OnnxModel:
         outputs = run_session(self._session, stack_padded(images, self.checkpoint.cfg.INPUT.SIZE), sizes)
         boxes, scores = (torch.from_numpy(output) for output in outputs)
         rules = self._postprocessing
-        return select_batch(batched_inputs, boxes, scores, rules["nms_iou"], rules["max_detections"])
+        suppression = Suppression(**rules["suppression"]) if rules["suppression"] else None
+        return select_batch(batched_inputs, boxes, scores, suppression, rules["max_detections"])

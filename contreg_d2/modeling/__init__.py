@@ -3,6 +3,7 @@
 from . import dense, detr, families, timm_backbone  # noqa: F401
 from .build import build_model
 from .detector import Detector, FeatureMap, InputSpec
+from .selection import Suppression
 from .wrapper import ContinuityDetector
 
-__all__ = ["ContinuityDetector", "Detector", "FeatureMap", "InputSpec", "build_model"]
+__all__ = ["ContinuityDetector", "Detector", "FeatureMap", "InputSpec", "Suppression", "build_model"]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
 
-from .selection import select_batch
+from .selection import Suppression, select_batch
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Detector(nn.Module):
     The parameters under a child named `backbone` train at SOLVER.BACKBONE_LR_FACTOR.
     """
 
-    nms_iou: float | None = None  # None: the candidates hold no duplicates
+    suppression: Suppression | None = None  # None: the candidates hold no duplicates
     sums_over_batch = False  # whether the losses are multiplied by the batch size of all ranks together
     exportable = True  # whether `candidates` traces to ONNX
     pixel_mean: Tensor
@@ -112,7 +112,7 @@ class Detector(nn.Module):
         if self.training:
             return self.losses(images, sizes, [item["instances"].to(device) for item in batched_inputs])
         boxes, scores = self.candidates(images, sizes)
-        return select_batch(batched_inputs, boxes, scores, self.nms_iou, self.input_spec.max_detections)
+        return select_batch(batched_inputs, boxes, scores, self.suppression, self.input_spec.max_detections)
 
 
 def stack_padded(images: Sequence[Tensor], least_side: int) -> Tensor:

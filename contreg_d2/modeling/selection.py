@@ -1,24 +1,51 @@
 """From a detector's scored candidates to its detections."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from detectron2.modeling.postprocessing import detector_postprocess
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
-from torchvision.ops import batched_nms
+from torchvision.ops import batched_nms, box_iou
 
 MIN_SCORE = 0.001
 _MAX_BEFORE_NMS = 3000
 
 
+@dataclass(frozen=True)
+class Suppression:
+    """How duplicates go: dropped above an overlap of `iou`, and with a `sigma`, scored down below it."""
+
+    iou: float
+    sigma: float = 0.0
+
+    def __call__(self, found: Instances, limit: int) -> Instances:
+        found = found[
+            batched_nms(found.pred_boxes.tensor, found.scores, found.pred_classes, self.iou)[:limit]
+        ]
+        if not self.sigma or not len(found):
+            return found
+        # Matrix NMS (Wang et al., SOLOv2): a box that is itself a duplicate counts less against the others.
+        boxes, labels = found.pred_boxes.tensor, found.pred_classes
+        overlaps = (box_iou(boxes, boxes).nan_to_num() * (labels[:, None] == labels)).triu(1).square()
+        found.scores = found.scores * torch.exp((overlaps.amax(0)[:, None] - overlaps) / self.sigma).amin(0)
+        order = found.scores.argsort(descending=True, stable=True)
+        return found[order[found.scores[order] > MIN_SCORE]]
+
+
 def select_batch(
-    batched_inputs: list[dict[str, Any]], boxes: Tensor, scores: Tensor, nms_iou: float | None, limit: int
+    batched_inputs: list[dict[str, Any]],
+    boxes: Tensor,
+    scores: Tensor,
+    suppression: Suppression | None,
+    limit: int,
 ) -> list[dict[str, Instances]]:
     """Detectron2's outputs, scaled to each input's `height` and `width`, from B×K×4 and B×K×classes."""
     results = []
     for item, image_boxes, image_scores in zip(batched_inputs, boxes, scores, strict=True):
         height, width = item["image"].shape[1:]
-        found = select_detections(image_boxes, image_scores, (height, width), nms_iou, limit)
+        found = select_detections(image_boxes, image_scores, (height, width), suppression, limit)
         results.append(
             {"instances": detector_postprocess(found, item.get("height", height), item.get("width", width))}
         )
@@ -26,13 +53,13 @@ def select_batch(
 
 
 def select_detections(
-    boxes: Tensor, scores: Tensor, image_size: tuple[int, ...], nms_iou: float | None, limit: int
+    boxes: Tensor, scores: Tensor, image_size: tuple[int, ...], suppression: Suppression | None, limit: int
 ) -> Instances:
     """The best (box, class) pairs of one image, from K×4 corners and K×classes scores."""
     classes = scores.shape[1]
-    count = limit if nms_iou is None else max(limit, _MAX_BEFORE_NMS)
+    count = limit if suppression is None else max(limit, _MAX_BEFORE_NMS)
     best, pairs = scores.float().flatten().topk(min(count, scores.numel()))
     best, pairs = best[best > MIN_SCORE], pairs[best > MIN_SCORE]
     boxes, labels = boxes.float()[pairs // classes], pairs % classes
     found = Instances(image_size, pred_boxes=Boxes(boxes), scores=best, pred_classes=labels)
-    return found if nms_iou is None else found[batched_nms(boxes, best, labels, nms_iou)[:limit]]
+    return found if suppression is None else suppression(found, limit)

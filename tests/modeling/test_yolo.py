@@ -67,7 +67,7 @@ def test_loss_and_boxes_equal_ultralytics_own(family, tmp_path):
         torch.testing.assert_close(best, expected[:, :5, 4], rtol=1e-2, atol=0)
         chosen = boxes.gather(1, (pairs // 2)[..., None].expand(-1, -1, 4))
         torch.testing.assert_close(chosen, expected[:, :5, :4], rtol=0, atol=0.1)
-        assert detector.nms_iou is None
+        assert detector.suppression is None
         native.criterion = import_ultralytics().utils.loss.E2EDetectLoss(native)
     else:
         torch.testing.assert_close(scores, expected.mT[..., 4:], rtol=1e-2, atol=0)

@@ -8,6 +8,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..detector import Detector, FeatureMap, InputSpec, named_outputs
+from ..selection import Suppression
 from .head import DenseHead, DenseOutput
 from .loss import dense_losses
 from .pyramid import Pyramid
@@ -19,11 +20,17 @@ class DenseDetector(Detector):
 
     @configurable
     def __init__(
-        self, *, backbone: Backbone, pyramid: Pyramid, head: DenseHead, nms_iou: float, input_spec: InputSpec
+        self,
+        *,
+        backbone: Backbone,
+        pyramid: Pyramid,
+        head: DenseHead,
+        suppression: Suppression,
+        input_spec: InputSpec,
     ) -> None:
         super().__init__(input_spec)
         self.backbone, self.pyramid, self.head = backbone, pyramid, head
-        self.nms_iou = nms_iou
+        self.suppression = suppression
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -35,7 +42,7 @@ class DenseDetector(Detector):
             "head": DenseHead(
                 [width] * len(shapes), [shape.stride for shape in shapes], cfg.MODEL.NUM_CLASSES
             ),
-            "nms_iou": cfg.MODEL.DENSE.NMS_IOU,
+            "suppression": Suppression(cfg.MODEL.DENSE.NMS_IOU, cfg.MODEL.DENSE.NMS_SIGMA),
             "input_spec": InputSpec.from_config(cfg),
         }
 

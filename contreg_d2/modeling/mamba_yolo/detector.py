@@ -12,12 +12,13 @@ from contreg_d2.config.detector_keys import validate_detector_keys
 from ..dense.head import DenseHead, DenseOutput
 from ..dense.loss import dense_losses
 from ..detector import Detector, FeatureMap, InputSpec
+from ..selection import Suppression
 from .network import SIZES, STRIDES, MambaBackbone, MambaNeck, Size
 
 
 @META_ARCH_REGISTRY.register()
 class MambaYolo(Detector):
-    nms_iou = 0.7
+    suppression = Suppression(0.7)
     sums_over_batch = True
     exportable = False  # the scan is a Python loop with its own backward pass
 

@@ -17,6 +17,7 @@ from contreg_d2.config.detector_keys import validate_detector_keys
 
 from ..detector import Detector, FeatureMap, InputSpec, mean_over_ranks
 from ..foreign_weights import existing_file, load_same_architecture
+from ..selection import Suppression
 from .package import import_ultralytics
 from .weights import read_ultralytics_weights
 
@@ -50,7 +51,7 @@ class Yolo(Detector):
         self._strides = [int(stride) for stride in self._head.stride]
         # YOLOv10 has a second head that learns to give each object one box.
         self._one_to_one = hasattr(self._head, "one2one_cv2")
-        self.nms_iou = None if self._one_to_one else 0.7
+        self.suppression = None if self._one_to_one else Suppression(0.7)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
