@@ -26,7 +26,8 @@ class Stopwatch:
 
     def start(self) -> None:
         self._referee.send("ready")
-        self._referee.recv()
+        if self._referee.recv() != "go":
+            sys.exit()
         self.waited, self._started = 0.0, time.perf_counter()
 
     def stop(self) -> None:
@@ -48,7 +49,7 @@ class Laps:
 
 
 def race(contestants: Mapping[str, Contestant], laps: int) -> dict[str, Laps]:
-    context, lanes = multiprocessing.get_context("spawn"), {}
+    context, lanes, processes = multiprocessing.get_context("spawn"), {}, []
 
     def hear(name: str) -> object:
         try:
@@ -62,7 +63,7 @@ def race(contestants: Mapping[str, Contestant], laps: int) -> dict[str, Laps]:
             process = context.Process(target=_compete, args=(contestant, far_end))
             process.start()
             far_end.close()
-            cleanup.callback(process.join)
+            processes.append(process)
             cleanup.callback(process.kill)
         for name in lanes:
             hear(name)
@@ -72,6 +73,9 @@ def race(contestants: Mapping[str, Contestant], laps: int) -> dict[str, Laps]:
                 lanes[name].send("go")
                 results[name].append(hear(name))
                 hear(name)  # what it does between laps must not run during another's
+        for lane, process in zip(lanes.values(), processes, strict=True):
+            lane.send("leave")
+            process.join()
     return {name: Laps(*np.array(found[WARM_UP_LAPS:]).T) for name, found in results.items()}
 
 

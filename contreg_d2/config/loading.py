@@ -70,7 +70,7 @@ def parse_yaml(text: str | bytes, origin: str | Path) -> dict[str, Any]:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise UserError(f"{origin}: nested deeper than the limit of {MAX_DEPTH}")
-        content = yaml.safe_load(text) or {}
+        content = yaml.load(text, _UniqueKeyLoader) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(content, dict):
@@ -83,6 +83,19 @@ def parse_yaml(text: str | bytes, origin: str | Path) -> dict[str, Any]:
         if len(pending) > MAX_CONFIG_BYTES:
             raise UserError(f"{origin}: its aliases expand past the limit of {MAX_CONFIG_BYTES:,} values")
     return content
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, so a second SOLVER block would silently undo the first."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.YAMLError(f"{key.value} appears again on line {key.start_mark.line + 1}")
+                seen.add(key.value)
+        return node
 
 
 def _merge_file(cfg: CfgNode, path: Path, depth: int) -> None:
@@ -111,7 +124,11 @@ def _assign(cfg: CfgNode, key: str, value: Any) -> None:
     node = cfg
     for parent in parents:
         node = node[parent] if isinstance(node.get(parent), CfgNode) else CfgNode()
-    if name not in node or isinstance(node[name], CfgNode):
+    if isinstance(node.get(name), CfgNode):
+        if value is None:  # all of its keys are commented out
+            return
+        raise UserError(f"{key} is a group of keys, so it cannot be {value!r}")
+    if name not in node:
         similar = difflib.get_close_matches(key.upper(), dict(flatten(cfg)), n=1)
         raise UserError(f"unknown config key {key}" + (f"; did you mean {similar[0]}?" if similar else ""))
     node[name] = _convert(key, value, node[name])

@@ -33,7 +33,6 @@ class Predictor:
             checkpoint = load_checkpoint(path)
             checkpoint.cfg.MODEL.DEVICE = device
             self.model = restore_model(checkpoint, path)
-        self.checkpoint_config = checkpoint.cfg
         self.categories = checkpoint.categories
         self.threshold, self.recall_threshold = checkpoint.threshold, checkpoint.recall_threshold
         self.pipeline = Pipeline.from_config(checkpoint.cfg, checkpoint.categories)

@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[2]
 
 def test_later_bases_then_the_file_then_the_overrides_win(tmp_path):
     path = tmp_path / "mine.yaml"
-    path.write_text("_BASE_: [dense/r18_baseline.yaml, base/mc.yaml]\nSOLVER: {BASE_LR: 1e-3, EPOCHS: 3}\n")
+    path.write_text(
+        "_BASE_: [dense/r18_baseline.yaml, base/mc.yaml]\nSOLVER: {BASE_LR: 1e-3, EPOCHS: 3}\nTEST:"
+    )
     cfg = load_config(path, ["SOLVER.EPOCHS", "7", "INPUT.TILING.MODE", "on", "DATASETS.PATH", "2024"])
     assert (cfg.MODEL.CONTINUITY.DETECTOR, cfg.MODEL.CONTINUITY.METHOD) == ("DenseDetector", "mc")
     assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.EPOCHS) == (0.001, 7.0)
@@ -37,7 +39,7 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
     ("overrides", "message"),
     [
         ("SOLVER.BASELR 0.1", "did you mean SOLVER.BASE_LR?"),
-        ("SOLVER 1", "unknown config key SOLVER"),
+        ("SOLVER 1", "SOLVER is a group of keys"),
         ("SEED", "SEED has no partner"),
         ("SOLVER.MAX_ITER 1.5", "SOLVER.MAX_ITER must be a whole number"),
         ("SOLVER.BASE_LR -1", "SOLVER.BASE_LR must be above 0"),
@@ -67,6 +69,7 @@ def test_a_mistake_is_one_line(overrides, message):
         ("#" * 200_000, "larger than the limit"),
         ("A: &a [*a]", "aliases expand"),
         ("SEED: !!python/object/apply:os.mkdir [MARK]", "not valid YAML"),
+        ("SOLVER: {EPOCHS: 1}\nSOLVER: {BASE_LR: 1}", "SOLVER appears again on line 2"),
         ("SEED: __import__('os').mkdir('MARK')", "must be a whole number"),
     ],
     ids=lambda value: value[:20],

@@ -1,0 +1,27 @@
+"""That the benchmark runs and adds up. What it measures is for the benchmark itself to say."""
+
+import sys
+
+import pytest
+
+from contreg_d2.benchmark.race import race
+from contreg_d2.commands import run_command
+from contreg_d2.errors import UserError
+from tests.tiny import read_json
+
+
+def test_the_speedup_is_the_peers_epoch_over_ours(surfaces, tmp_path, capsys):
+    flags = ["--only=yolo", "--size=64", "--batch=4", "--images=8", "--rounds=1"]
+    assert (
+        run_command("benchmark", ["--data", str(surfaces), "--json", str(tmp_path / "b.json"), *flags]) == 0
+    )
+    figures = read_json(tmp_path / "b.json")
+    ours, theirs = figures["yolo_epoch"]["contreg"], figures["yolo_epoch"]["ultralytics"]
+    assert figures["yolo_train_speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
+    assert 0 < ours["data_share"] < 1 and 0 < theirs["data_share"] < 1
+    assert f"yolo_train_speedup: {figures['yolo_train_speedup']:.3f}" in capsys.readouterr().out
+
+
+def test_a_contestant_that_fails_is_named():
+    with pytest.raises(UserError, match="benchmark of quitter stopped"):
+        race({"quitter": sys.exit}, laps=1)
