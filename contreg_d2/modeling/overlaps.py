@@ -44,3 +44,12 @@ def complete_iou(a: Tensor, b: Tensor) -> Tensor:
     angle_a, angle_b = (torch.atan(s[..., 0] / (s[..., 1] + _EPSILON)) for s in (_sides(a), _sides(b)))
     shape = 4 / math.pi**2 * (angle_a - angle_b).square()
     return overlap - distance - shape * (shape / (1 - overlap + shape + _EPSILON)).detach()
+
+
+def duplicate_decay(overlaps: Tensor, sigma: float) -> Tensor:
+    """Matrix NMS (Wang et al., SOLOv2): …×N factors for scores, from the …×N×N IoUs of boxes, best first.
+
+    A box that is itself a duplicate counts less against the others.
+    """
+    squares = overlaps.triu(1).square()
+    return torch.exp((squares.amax(-2)[..., None] - squares) / sigma).amin(-2)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from detectron2.modeling.postprocessing import detector_postprocess
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torchvision.ops import batched_nms, box_iou
+
+from .overlaps import duplicate_decay
 
 MIN_SCORE = 0.001
 _MAX_BEFORE_NMS = 3000
@@ -26,10 +27,9 @@ class Suppression:
         ]
         if not self.sigma or not len(found):
             return found
-        # Matrix NMS (Wang et al., SOLOv2): a box that is itself a duplicate counts less against the others.
         boxes, labels = found.pred_boxes.tensor, found.pred_classes
-        overlaps = (box_iou(boxes, boxes).nan_to_num() * (labels[:, None] == labels)).triu(1).square()
-        found.scores = found.scores * torch.exp((overlaps.amax(0)[:, None] - overlaps) / self.sigma).amin(0)
+        overlaps = box_iou(boxes, boxes).nan_to_num() * (labels[:, None] == labels)
+        found.scores = found.scores * duplicate_decay(overlaps, self.sigma)
         order = found.scores.argsort(descending=True, stable=True)
         return found[order[found.scores[order] > MIN_SCORE]]
 

@@ -11,11 +11,11 @@ from torchvision.ops import box_convert
 
 from ..dense.head import DenseHead, DenseOutput
 from ..dense.pyramid import Pyramid
-from ..overlaps import iou
+from ..overlaps import duplicate_decay, iou
 from .decoder import Decoded
 from .layers import DecoderLayer, LayerShape, mlp, sine_embedding, zeroed
 
-_DUPLICATE_IOU = 0.6
+_DUPLICATE_SIGMA = 0.2
 _POOL_PER_QUERY = 5
 
 
@@ -87,16 +87,16 @@ class ProposedQueryDecoder(nn.Module):
     def forward(self, maps: Sequence[Tensor], sizes: Tensor) -> Decoded:
         levels = list(self.pyramid(maps).values())
         proposals = self.proposer(levels)
-        chosen = self._choose(proposals, sizes)
+        chosen, distinctness = self._choose(proposals, sizes)
         stride = self.proposer.strides[0]
         canvas = proposals.boxes.new_tensor([levels[0].shape[3] * stride, levels[0].shape[2] * stride] * 2)
         boxes = box_convert(_take(proposals.boxes.detach(), chosen), "xyxy", "cxcywh") / canvas
-        prior = _take(proposals.logits.detach(), chosen)
+        scores = _take(proposals.logits.detach(), chosen).sigmoid() * distinctness[..., None]
         features = _take(torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2), chosen)
 
-        x = self.content(torch.cat([features, prior.sigmoid()], 2))
+        x = self.content(torch.cat([features, scores], 2))
         # A softmax's extra output, for no object, starts from a logit of 0.
-        prior = F.pad(prior, (0, self.classifier.out_features - prior.shape[2]))
+        prior = F.pad(scores.logit(1e-6), (0, self.classifier.out_features - scores.shape[2]))
         all_logits, all_boxes = [], []
         for layer in self.layers:
             x = layer(x, self.position(sine_embedding(boxes, x.shape[2] // 2)), boxes, levels)
@@ -111,19 +111,20 @@ class ProposedQueryDecoder(nn.Module):
         return Decoded(torch.stack(all_logits), torch.stack(all_boxes) * canvas / image_sides, proposals)
 
     @torch.no_grad()
-    def _choose(self, proposals: DenseOutput, sizes: Tensor) -> Tensor:
-        """B×Q cells: the best proposals, distinct ones first.
+    def _choose(self, proposals: DenseOutput, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """B×Q cells, and the factor by which each one's score is lowered for overlapping a better one.
 
-        Matching one-to-one among near copies gives them opposite targets, which is slow to learn.
+        Matching one-to-one gives near copies opposite targets. A decoder that had to tell them apart unaided
+        would need far more steps than a small data set gets.
         """
         cell_starts = proposals.anchors - proposals.strides / 2
         real = (cell_starts[:, 0] < sizes[:, 1:]) & (cell_starts[:, 1] < sizes[:, :1])
         scores = proposals.logits.amax(2).sigmoid() * real
         best, pool = scores.topk(min(_POOL_PER_QUERY * self.query_count, scores.shape[1]))
         boxes = _take(proposals.boxes, pool)
-        copies = iou(boxes[:, :, None], boxes[:, None]).triu(1).amax(1) > _DUPLICATE_IOU
-        ranks = best.where(~copies, best - 1).topk(min(self.query_count, pool.shape[1])).indices
-        return pool.gather(1, ranks)
+        distinctness = duplicate_decay(iou(boxes[:, :, None], boxes[:, None]), _DUPLICATE_SIGMA)
+        ranks = (best * distinctness).topk(min(self.query_count, pool.shape[1])).indices
+        return pool.gather(1, ranks), distinctness.gather(1, ranks)
 
 
 def _take(values: Tensor, cells: Tensor) -> Tensor:
