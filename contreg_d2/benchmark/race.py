@@ -49,7 +49,8 @@ class Laps:
 
 
 def race(contestants: Mapping[str, Contestant], laps: int) -> dict[str, Laps]:
-    context, lanes, processes = multiprocessing.get_context("spawn"), {}, []
+    context, processes = multiprocessing.get_context("spawn"), []
+    lanes: dict[str, Connection] = {}
 
     def hear(name: str) -> object:
         try:

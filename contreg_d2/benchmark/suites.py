@@ -48,7 +48,8 @@ def yolo(conditions: Conditions, rounds: int) -> Figures:
 
 
 def overhead(conditions: Conditions, rounds: int) -> Figures:
-    added, described = [], {}
+    added: list[np.ndarray] = []
+    described: Figures = {}
     for name, overrides in {"detr/r50": _DETR, "yolo11/m": []}.items():
         arms = [f"{name}_{arm}" for arm in ("baseline", "mc", "diff")]
         laps = _race_configs(conditions, arms, overrides, rounds)
