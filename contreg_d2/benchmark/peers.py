@@ -19,15 +19,25 @@ from .own import ENDLESS, Conditions
 from .race import Stopwatch
 
 
-def transformers_steps(conditions: Conditions, cfg: CfgNode, stopwatch: Stopwatch) -> None:
-    """With the fused AdamW that its own trainer uses. Preparing a batch is left out of its time."""
+def transformers_steps(
+    conditions: Conditions, cfg: CfgNode, stopwatch: Stopwatch, *, stock_dropout: bool = False
+) -> None:
+    """With the fused AdamW that its own trainer uses. Preparing a batch is left out of its time.
+
+    With `stock_dropout` it does less than the original DETR: none in attention or feed-forward layers.
+    """
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(conditions.threads)
+    dropouts = () if stock_dropout else ("dropout", "attention_dropout", "activation_dropout")
     model = transformers.DetrForObjectDetection.from_pretrained(
-        cfg.MODEL.WEIGHTS, num_labels=cfg.MODEL.NUM_CLASSES, auxiliary_loss=True, ignore_mismatched_sizes=True
+        cfg.MODEL.WEIGHTS,
+        num_labels=cfg.MODEL.NUM_CLASSES,
+        auxiliary_loss=True,
+        ignore_mismatched_sizes=True,
+        **dict.fromkeys(dropouts, cfg.MODEL.DETR.DROPOUT),
     ).train()
     for name, parameter in model.named_parameters():
         if ".backbone." in name:

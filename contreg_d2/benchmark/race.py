@@ -15,6 +15,7 @@ import numpy as np
 from contreg_d2.errors import UserError
 
 WARM_UP_LAPS = 1
+_SETTLING_SECONDS = 0.25  # OpenMP threads spin for 0.2 s after their last work
 
 
 class Stopwatch:
@@ -71,6 +72,7 @@ def race(contestants: Mapping[str, Contestant], laps: int) -> dict[str, Laps]:
         results: dict[str, list[object]] = {name: [] for name in lanes}
         for lap in range(WARM_UP_LAPS + laps):
             for name in list(lanes)[:: -1 if lap % 2 else 1]:
+                time.sleep(_SETTLING_SECONDS)
                 lanes[name].send("go")
                 results[name].append(hear(name))
                 hear(name)  # what it does between laps must not run during another's

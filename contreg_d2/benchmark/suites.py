@@ -23,13 +23,20 @@ _STEPS_PER_ROUND = 4  # a step is short, so it is repeated more often than an ep
 
 def detr(conditions: Conditions, rounds: int) -> Figures:
     cfg = conditions.config("detr/r50_baseline.yaml", _DETR)
-    contestants = {"contreg": own_steps, "transformers": transformers_steps}
+    contestants: dict[str, Callable[..., None]] = {
+        "contreg": own_steps,
+        "transformers": transformers_steps,
+        "transformers, stock dropout": partial(transformers_steps, stock_dropout=True),
+    }
     laps = race(
         {n: partial(run, conditions, cfg) for n, run in contestants.items()}, rounds * _STEPS_PER_ROUND
     )
-    return _with_spread("detr_train_speedup", laps["transformers"].seconds / laps["contreg"].seconds) | {
-        "detr_step": _describe(laps)
-    }
+    own, same, stock = (found.seconds for found in laps.values())
+    return (
+        _with_spread("detr_train_speedup", same / own)
+        | _with_spread("detr_speedup_over_stock_dropout", stock / own)
+        | {"detr_step": _describe(laps)}
+    )
 
 
 def yolo(conditions: Conditions, rounds: int) -> Figures:

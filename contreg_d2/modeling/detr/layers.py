@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .dropout import Dropout
+
 
 @dataclass(frozen=True)
 class LayerShape:
@@ -55,6 +57,7 @@ class Attention(nn.Module):
         super().__init__()
         self.shape = shape
         self.query, self.key, self.value, self.output = (_linear(shape.width, shape.width) for _ in range(4))
+        self.dropout = Dropout(shape.dropout)
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, real: Tensor | None = None) -> Tensor:
         """`real` is B×keys bool, false on padding."""
@@ -65,7 +68,13 @@ class Attention(nn.Module):
         )
         mask = None if real is None else real[:, None, None]
         dropout = self.shape.dropout if self.training else 0.0
-        return self.output(F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2).flatten(2))
+        if dropout and q.is_cpu:  # the fused kernel for CPUs has no dropout
+            logits = (q * heads[1] ** -0.5) @ k.mT
+            logits = logits if mask is None else logits.masked_fill_(~mask, -math.inf)
+            attended = self.dropout(logits.softmax(3)) @ v
+        else:
+            attended = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+        return self.output(attended.transpose(1, 2).flatten(2))
 
 
 class Residual(nn.Module):
@@ -73,7 +82,7 @@ class Residual(nn.Module):
 
     def __init__(self, block: nn.Module, shape: LayerShape) -> None:
         super().__init__()
-        self.block, self.dropout, self.norm = block, nn.Dropout(shape.dropout), nn.LayerNorm(shape.width)
+        self.block, self.dropout, self.norm = block, Dropout(shape.dropout), nn.LayerNorm(shape.width)
 
     def forward(self, x: Tensor, *arguments: Any) -> Tensor:
         return self.norm(x + self.dropout(self.block(*arguments)))
@@ -81,7 +90,7 @@ class Residual(nn.Module):
 
 def _feedforward(shape: LayerShape) -> Residual:
     expand, contract = _linear(shape.width, shape.feedforward), _linear(shape.feedforward, shape.width)
-    return Residual(nn.Sequential(expand, nn.ReLU(), nn.Dropout(shape.dropout), contract), shape)
+    return Residual(nn.Sequential(expand, nn.ReLU(), Dropout(shape.dropout), contract), shape)
 
 
 class EncoderLayer(nn.Module):
