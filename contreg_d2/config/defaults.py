@@ -132,11 +132,13 @@ def _add_solver_keys(cfg: CfgNode) -> None:
     solver.WARMUP_ITERS = 50
     solver.WARMUP_EPOCHS = 0.0
     solver.CLIP_GRADIENTS.CLIP_TYPE = "norm"
+    solver.AMP.ENABLED = None  # by the processor
     solver.EMA_DECAY = 0.0
     solver.PATIENCE_EPOCHS = 0.0
     solver.CHECKPOINT_PERIOD = 200
     solver.KEEP_CHECKPOINTS = 2
 
+    cfg.TEST.AMP = False
     cfg.TEST.EVAL_EPOCHS = 0.0
     cfg.TEST.IMS_PER_BATCH = 8
     cfg.TEST.TARGET_RECALL = 0.95

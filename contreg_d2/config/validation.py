@@ -72,6 +72,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
         ["INPUT.SIZE"],
     ),
     ("below 2**32, and -1 for a random one", lambda value: -1 <= value < 2**32, ["SEED"]),
+    ("True or False", lambda value: type(value) is bool or value is None, ["SOLVER.AMP.ENABLED"]),
     ("-1 or more", lambda value: value >= -1, ["DATALOADER.NUM_WORKERS"]),
     ("a list of numbers", _numbers, ["SOLVER.STEPS", "SOLVER.STEP_EPOCHS"]),
     ("three numbers", lambda v: len(v) == 3 and _numbers(v), ["MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD"]),

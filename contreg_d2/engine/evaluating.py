@@ -41,7 +41,7 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
 
     folder = Path(output_dir, "eval" if any(Path(output_dir).glob("*.pth")) else "")
     model, pipeline = restore_model(checkpoint, weights), Pipeline.from_config(cfg, dataset.categories)
-    results = score_dataset(model, pipeline, dataset, folder, cfg.TEST.TARGET_RECALL)
+    results = score_dataset(model, pipeline, dataset, folder, cfg.TEST)
     if comm.is_main_process():
         write_json(folder / "results.json", results, indent=1)
     log_results(results)

@@ -15,10 +15,11 @@ from tqdm import tqdm
 
 from contreg_d2.checkpoint import save_checkpoint
 from contreg_d2.data.records import ImageRecord
+from contreg_d2.inference.detections import Detections
 from contreg_d2.inference.pipeline import Pipeline
 
 from .run_folder import RunFolder
-from .scoring import score_split
+from .scoring import detect_split, score_split
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Validation(_StatefulHook):
     def __init__(self, folder: RunFolder, pipeline: Pipeline, records: list[ImageRecord]) -> None:
         self._folder, self._pipeline, self._records = folder, pipeline, records
         self.state = {"best_ap": -1.0, "best_at": 0, "thresholds": (None, None)}
+        self.best_found: list[Detections] | None = None  # spares the final evaluation a pass over val
 
     def after_step(self) -> None:
         trainer, state = self.trainer, self.state
@@ -53,10 +55,9 @@ class Validation(_StatefulHook):
             # Batch-norm statistics drift apart between ranks, and the first rank's are the ones saved.
             for buffer in trainer.final_detector.buffers():
                 dist.broadcast(buffer, src=0)
+        found = detect_split(trainer.final_detector, self._pipeline, self._records, trainer.cfg.TEST.AMP)
         with tempfile.TemporaryDirectory() as scratch:
-            figures, matches = score_split(
-                trainer.final_detector, self._pipeline, self._records, Path(scratch)
-            )
+            figures, matches = score_split(found, self._pipeline, self._records, Path(scratch))
         state["thresholds"] = (
             matches.best_f1_confidence(),
             matches.confidence_for_recall(trainer.cfg.TEST.TARGET_RECALL),
@@ -71,6 +72,7 @@ class Validation(_StatefulHook):
         )
         if improved:
             state.update(best_ap=figures["AP"], best_at=trainer.done)
+            self.best_found = found
             if comm.is_main_process():
                 save_checkpoint(trainer.snapshot(state["thresholds"], resumable=False), self._folder.best)
         elif 0 < trainer.schedule.patience <= trainer.done - state["best_at"]:

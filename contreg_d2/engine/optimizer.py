@@ -2,10 +2,11 @@
 
 import copy
 from collections import defaultdict
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from torch import nn
+from torch import Tensor, nn
 
 from contreg_d2.modeling import ContinuityDetector
 
@@ -29,7 +30,32 @@ def build_optimizer(cfg: CfgNode, model: ContinuityDetector) -> torch.optim.Opti
         return torch.optim.SGD(
             groups, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, foreach=True
         )
-    return torch.optim.AdamW(groups, solver.BASE_LR, betas=(solver.MOMENTUM, 0.999), fused=True)
+    return _FusedAdamW(groups, lr=solver.BASE_LR, betas=(solver.MOMENTUM, 0.999))
+
+
+class _FusedAdamW(torch.optim.AdamW):
+    """Steps contiguous views of the parameters.
+
+    PyTorch's fused kernel for CPUs copies each channels-last gradient, which took a sixth of a step.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], **settings: Any) -> None:
+        self._views = {p: _channels_last_view(p.detach()) for group in groups for p in group["params"]}
+        viewed = [group | {"params": [self._views[p] for p in group["params"]]} for group in groups]
+        super().__init__(viewed, fused=True, **settings)
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for parameter, view in self._views.items():
+            view.grad = None if parameter.grad is None else _channels_last_view(parameter.grad)
+        super().step()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter, view in self._views.items():
+            parameter.grad = view.grad = None
+
+
+def _channels_last_view(tensor: Tensor) -> Tensor:
+    return tensor.permute(0, 2, 3, 1) if tensor.dim() == 4 else tensor
 
 
 def clip_gradients(model: ContinuityDetector, keys: CfgNode) -> None:

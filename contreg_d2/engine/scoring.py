@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
+from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 from tabulate import tabulate
@@ -13,40 +15,56 @@ from tqdm import tqdm
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.evaluation.coco import SplitEvaluator
 from contreg_d2.evaluation.operating_point import Matches
+from contreg_d2.inference.detections import Detections
 from contreg_d2.inference.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
 
-def score_split(
-    detector: nn.Module, pipeline: Pipeline, records: list[ImageRecord], folder: Path
-) -> tuple[dict[str, Any], Matches]:
-    """AP figures and matches, the same on every rank. The first rank writes the COCO files."""
+def detect_split(
+    detector: nn.Module, pipeline: Pipeline, records: list[ImageRecord], amp: bool = False
+) -> list[Detections]:
+    """For each record, on the first rank. The others get an empty list."""
     share = range(comm.get_rank(), len(records), comm.get_world_size())
     hidden = None if comm.is_main_process() else True
     progress = tqdm(share, desc="evaluating", unit="image", delay=2, leave=False, disable=hidden)
-    with inference_context(detector):
+    device = "cuda" if any(parameter.is_cuda for parameter in detector.parameters()) else "cpu"
+    with inference_context(detector), torch.autocast(device, torch.bfloat16, enabled=amp):
         found = dict(pipeline.detect(detector, ((i, pipeline.read(records[i].path)) for i in progress)))
     everything = {index: detections for part in comm.gather(found) for index, detections in part.items()}
+    return [everything[index] for index in sorted(everything)]
+
+
+def score_split(
+    found: list[Detections], pipeline: Pipeline, records: list[ImageRecord], folder: Path
+) -> tuple[dict[str, Any], Matches]:
+    """AP figures and matches, the same on every rank. The first rank writes the COCO files."""
     scored = None
     if comm.is_main_process():
         evaluator = SplitEvaluator(records, list(pipeline.categories), folder, pipeline.max_detections)
-        for index, record in enumerate(records):
-            detections = everything[index]
+        for record, detections in zip(records, found, strict=True):
             evaluator.add(record, detections.boxes, detections.scores, detections.labels)
         scored = evaluator.score()
     return comm.all_gather(scored)[0]
 
 
 def score_dataset(
-    detector: nn.Module, pipeline: Pipeline, dataset: Dataset, folder: Path, target_recall: float
+    detector: nn.Module,
+    pipeline: Pipeline,
+    dataset: Dataset,
+    folder: Path,
+    keys: CfgNode,
+    found_on_val: list[Detections] | None = None,
 ) -> dict[str, Any]:
-    """The content of results.json. Confidences are chosen on val and applied unchanged to test."""
-    scored = {
-        split: score_split(detector, pipeline, dataset.splits[split], folder / split)
-        for split in ("val", "test")
-        if dataset.splits[split]
-    }
+    """The content of results.json. Confidences are chosen on val and applied unchanged to test.
+
+    `keys` is the config's TEST.
+    """
+    scored, target_recall = {}, keys.TARGET_RECALL
+    for split, found in {"val": found_on_val, "test": None}.items():
+        if records := dataset.splits[split]:
+            found = detect_split(detector, pipeline, records, keys.AMP) if found is None else found
+            scored[split] = score_split(found, pipeline, records, folder / split)
     on_val = scored["val"][1]
     balanced, for_recall = on_val.best_f1_confidence(), on_val.confidence_for_recall(target_recall)
     return {

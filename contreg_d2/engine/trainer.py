@@ -91,7 +91,7 @@ class Trainer(SimpleTrainer):
             self.wrapper.regularizer.progress = self.iter / self.schedule.length
 
         try:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.cfg.SOLVER.AMP.ENABLED):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=bool(self.cfg.SOLVER.AMP.ENABLED)):
                 losses = self.model(batch)
         except FloatingPointError as error:  # Detectron2's proposal generator checks for itself
             raise UserError(f"training diverged at iteration {self.iter}: {error} {_DIVERGED}") from error

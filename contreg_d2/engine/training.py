@@ -39,7 +39,7 @@ def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
     cfg = cfg.clone()
     cfg.defrost()
     validate(cfg)
-    resolve_device(cfg.MODEL.DEVICE)
+    device = resolve_device(cfg.MODEL.DEVICE)
     if not cfg.OUTPUT_DIR:
         raise UserError("set OUTPUT_DIR to a folder for the run")
     if cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
@@ -51,6 +51,10 @@ def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
             raise UserError(f"{folder.path} already holds a run: choose another OUTPUT_DIR, or pass --resume")
         if cfg.SEED < 0:
             cfg.SEED = folder.saved_config().SEED if resuming else int(comm.shared_random_seed())
+        if cfg.SOLVER.AMP.ENABLED is None:
+            cfg.SOLVER.AMP.ENABLED = (
+                folder.saved_config().SOLVER.AMP.ENABLED if resuming else _bfloat16_pays(device)
+            )
         dataset = load_data(cfg, folder.saved_splits() if resuming else None)
         require_boxes(dataset.splits["train"], "training split")
         require_boxes(dataset.splits["val"], "validation split")
@@ -64,6 +68,11 @@ def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
             results = _train_and_score(cfg, dataset, folder)
         log_results(results)
     return results
+
+
+def _bfloat16_pays(device: torch.device) -> bool:
+    """On a CPU with its instructions, and on every rank. CUDA is untested, so the user decides."""
+    return all(comm.all_gather(device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()))
 
 
 def _train_and_score(cfg: CfgNode, dataset: Dataset, folder: RunFolder) -> dict[str, Any]:
@@ -82,7 +91,7 @@ def _train_and_score(cfg: CfgNode, dataset: Dataset, folder: RunFolder) -> dict[
 
     detector = trainer.final_detector
     detector.load_state_dict(load_checkpoint(folder.best).detector)
-    results = score_dataset(detector, pipeline, dataset, folder.path, cfg.TEST.TARGET_RECALL)
+    results = score_dataset(detector, pipeline, dataset, folder.path, cfg.TEST, validation.best_found)
     if comm.is_main_process():
         summary = {
             "format_version": FORMAT_VERSION,
@@ -126,7 +135,8 @@ def _build_trainer(
     shown = "in tiles of" if pipeline.tiled else "resized to"
     logger.info(
         f"Training on {len(records)} images, {shown} {pipeline.size} px, "
-        f"for {schedule.length} iterations ({schedule.length / schedule.epoch:.1f} epochs) on {device}, "
+        f"for {schedule.length} iterations ({schedule.length / schedule.epoch:.1f} epochs) on {device}"
+        f"{' in bfloat16' if cfg.SOLVER.AMP.ENABLED else ''}, "
         f"{f'from iteration {done}, ' if done else ''}into {folder.path}."
     )
     trainer = Trainer(cfg, model, loader, schedule, dataset.categories)

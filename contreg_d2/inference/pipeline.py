@@ -85,7 +85,7 @@ class Pipeline:
                 outputs = network([inputs for _, inputs in batch])
             for (piece, _), output in zip(batch, outputs, strict=True):
                 found = output["instances"].to("cpu")
-                fields = (found.pred_boxes.tensor, found.scores, found.pred_classes)
+                fields = (found.pred_boxes.tensor, found.scores.float(), found.pred_classes)
                 yield piece, tuple(field.numpy().copy() for field in fields)
 
     def _join(self, windows: list[Window], found: Sequence[tuple[np.ndarray, ...]]) -> Detections:

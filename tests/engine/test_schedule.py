@@ -43,10 +43,30 @@ def test_rates_are_pytorchs_times_a_warm_up(name, reference):
 def test_the_backbone_has_its_own_rate_and_biases_do_not_decay():
     model = small_model("dense", "mc")
     groups = build_optimizer(load_config("dense/r18_mc.yaml"), model).param_groups
-    given = {id(p): (group["base_lr"], group["weight_decay"]) for group in groups for p in group["params"]}
+    given = {
+        p.data_ptr(): (group["base_lr"], group["weight_decay"]) for group in groups for p in group["params"]
+    }
     for name, parameter in model.named_parameters():
         expected = (0.001 if "backbone" in name else 0.002, 0.05 if parameter.dim() > 1 else 0)
-        assert given[id(parameter)] == expected
+        assert given[parameter.data_ptr()] == expected
+
+
+def test_adamw_takes_the_steps_of_pytorchs_plain_one():
+    cfg = load_config("dense/r18_mc.yaml", ["SOLVER.BACKBONE_LR_FACTOR", 1, "SOLVER.WEIGHT_DECAY_NORM", 0.05])
+    ours, theirs = small_model("dense", "mc"), small_model("dense", "mc")
+    optimizers = [
+        build_optimizer(cfg, ours),
+        torch.optim.AdamW(theirs.parameters(), 0.002, weight_decay=0.05),
+    ]
+    for step in range(3):
+        for model, optimizer in zip((ours, theirs), optimizers, strict=True):
+            torch.manual_seed(step)
+            optimizer.zero_grad()
+            # The first parameters get a gradient only once.
+            used = list(model.parameters())[3 * bool(step) :]
+            sum((p * torch.randn(p.shape)).sum() for p in used).backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_the_average_follows_weights_and_statistics():

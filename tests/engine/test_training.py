@@ -10,6 +10,7 @@ from pycocotools.cocoeval import COCOeval
 
 from contreg_d2.checkpoint import load_checkpoint
 from contreg_d2.commands import main
+from contreg_d2.config import load_config
 from contreg_d2.engine import evaluate
 from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
@@ -163,3 +164,13 @@ def test_mixed_precision_gives_nearly_the_same_first_loss(surfaces, tmp_path, fa
     full, mixed = (logged(tmp_path / str(amp))[0]["total_loss"] for amp in (False, True))
     assert mixed != full
     assert mixed == pytest.approx(full, rel=0.1)
+
+
+def test_precision_follows_the_processor_and_a_resumed_run_keeps_its_own(surfaces, tmp_path):
+    unset = {"SOLVER.AMP.ENABLED": None, "SOLVER.MAX_ITER": 1}
+    tiny_run(surfaces, tmp_path / "here", unset)
+    chosen = load_config(tmp_path / "here/config.yaml").SOLVER.AMP.ENABLED
+    assert chosen is torch.cpu._is_avx512_bf16_supported()
+
+    results = tiny_run(surfaces, tmp_path / "elsewhere", unset | {"SOLVER.AMP.ENABLED": not chosen})
+    assert tiny_run(surfaces, tmp_path / "elsewhere", unset, resume=True) == results

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.data.tiling import tile_grid
-from contreg_d2.engine.scoring import score_split
+from contreg_d2.engine.scoring import detect_split, score_split
 from contreg_d2.inference.pipeline import Pipeline
 from tests.data.exports import write_pixels
 
@@ -74,9 +74,8 @@ def test_an_oracle_scores_100_with_defects_across_seams(tmp_path):
         records.append(ImageRecord(seed, path, path.name, 450, 270, boxes * 1.0, classes, classes < 0))
         tiles = np.array(tile_grid(270, 450, 64, 0.2))
         crossing += sum(not ((tiles[:, :2] <= b[:2]) & (b[2:] <= tiles[:, 2:])).all(1).any() for b in boxes)
-    figures, matches = score_split(
-        Oracle(), Pipeline(categories=CATEGORIES, size=64, tiled=True), records, tmp_path
-    )
+    pipeline = Pipeline(categories=CATEGORIES, size=64, tiled=True)
+    figures, matches = score_split(detect_split(Oracle(), pipeline, records), pipeline, records, tmp_path)
     assert crossing > 60
     assert figures["AP50"] == pytest.approx(100)
     assert matches.inspection_figures(0)["false_alarms_per_image"] == 0

@@ -64,6 +64,16 @@ def test_a_step_reaches_every_parameter_and_predictions_are_the_bare_detectors(n
 
 
 @pytest.mark.parametrize("name", DETECTORS)
+def test_a_step_in_bfloat16_gives_finite_gradients(name):
+    model = small_model(name, "mc").train()
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = model(mixed_batch())
+    sum(losses.values()).backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+    assert all(loss.dtype == torch.float32 for loss in losses.values())
+
+
+@pytest.mark.parametrize("name", DETECTORS)
 def test_maps_have_the_channels_and_strides_that_they_claim(name):
     detector = bare_detector(name).eval()
     offered = offered_maps(detector)

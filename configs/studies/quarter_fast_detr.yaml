@@ -1,0 +1,12 @@
+# The study in docs/results.md. Its runs are shorter than the shipped recipe's, to fit a CPU.
+TITLE: The published losses with fast_detr on a quarter of the training images
+SEEDS: [1, 2, 3]
+SET:
+  DATASETS.TRAIN_FRACTION: 0.25
+  SOLVER.MAX_ITER: 450
+  TEST.EVAL_PERIOD: 450
+  TEST.AMP: true
+ARMS:
+  baseline: {CONFIG: fast_detr/r18_baseline.yaml}
+  mc: {CONFIG: fast_detr/r18_mc.yaml}
+  diff: {CONFIG: fast_detr/r18_diff.yaml}
