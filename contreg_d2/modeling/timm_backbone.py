@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
 
+from .resnet_layers import speed_up_convolutions
+
 
 class TimmBackbone(Backbone):
     """Names each map by its stride as Detectron2 does: res2 at stride 4 to res5 at stride 32.
@@ -26,6 +28,7 @@ class TimmBackbone(Backbone):
             self.network = timm.create_model(name, features_only=True, pretrained=pretrained)
         except (RuntimeError, OSError) as error:
             raise UserError(f"MODEL.TIMM.NAME {name}: {error}") from error
+        speed_up_convolutions(self.network)
         info = self.network.feature_info
         self._names = [f"res{stride.bit_length() - 1}" for stride in info.reduction()]
         if not set(out_features) <= set(self._names):

@@ -1,6 +1,7 @@
 """Layers that were rewritten for speed, against the plain ones."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,25 +9,26 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 
 from contreg_d2.modeling.detr.dropout import Dropout
 from contreg_d2.modeling.detr.layers import Attention, LayerShape
-from contreg_d2.modeling.resnet_layers import fold_frozen_norms
+from contreg_d2.modeling.resnet_layers import speed_up_convolutions
 
 
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("kernel", [1, 3])
 @pytest.mark.parametrize("height", [3, 30])
-def test_a_folded_layer_gives_the_same_map_and_gradients(kernel, stride, height):
+@pytest.mark.parametrize("layer", [torch.nn.Conv2d, partial(Conv2d, norm=FrozenBatchNorm2d(32))])
+def test_a_faster_convolution_gives_the_same_map_and_gradients(layer, kernel, stride, height):
     torch.manual_seed(0)
-    plain = Conv2d(5, 32, kernel, stride, kernel // 2, bias=False, norm=FrozenBatchNorm2d(32)).double()
-    for statistic in plain.norm.buffers():
+    plain = layer(5, 32, kernel, stride, kernel // 2, bias=False).double()
+    for statistic in plain.buffers():
         statistic.uniform_(0.5, 2)
-    folded = copy.deepcopy(plain)
-    fold_frozen_norms(folded)
-    assert type(folded) is not Conv2d
-    assert folded.state_dict().keys() == plain.state_dict().keys()
+    faster = copy.deepcopy(plain)
+    speed_up_convolutions(faster)
+    assert type(faster) is not type(plain)
+    assert faster.state_dict().keys() == plain.state_dict().keys()
     x = torch.randn(2, 5, height, 4, dtype=torch.float64, requires_grad=True)
     found, expected = (
         (layer(x), *torch.autograd.grad(layer(x).square().sum(), (x, layer.weight)))
-        for layer in (folded, plain)
+        for layer in (faster, plain)
     )
     torch.testing.assert_close(found, expected)
 

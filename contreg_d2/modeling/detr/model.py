@@ -16,7 +16,7 @@ from contreg_d2.errors import UserError
 
 from ..dense.loss import dense_losses
 from ..detector import Detector, FeatureMap, InputSpec, named_outputs
-from ..resnet_layers import fold_frozen_norms
+from ..resnet_layers import speed_up_convolutions
 from ..targets import PaddedTargets
 from .criterion import SetCriterion
 from .decoder import Decoded, LearnedQueryDecoder
@@ -54,7 +54,7 @@ class Detr(Detector):
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         keys, backbone = cfg.MODEL.DETR, build_backbone(cfg)
-        fold_frozen_norms(backbone)
+        speed_up_convolutions(backbone)
         offered = backbone.output_shape()
         if not keys.IN_FEATURES or not set(keys.IN_FEATURES) <= set(offered):
             raise UserError(
