@@ -133,13 +133,13 @@ def test_wrong_files_are_refused_and_none_runs_code(tmp_path):
 
 def test_importing_ultralytics_leaves_the_process_as_it_was(tmp_path):
     script = """
-import os, sys, cv2, numpy, torch
+import os, sys, cv2, numpy, torch, PIL.Image
 from contreg_d2.modeling.yolo.package import import_ultralytics
 assert not {"ultralytics", "transformers"} & set(sys.modules)
 cv2.setNumThreads(3)
 def state():
     threads = torch.get_num_threads(), cv2.getNumThreads()
-    return dict(os.environ), threads, torch.save, numpy.get_printoptions()
+    return dict(os.environ), threads, torch.save, PIL.Image.open, numpy.get_printoptions()
 before = state()
 utils = import_ultralytics().utils
 assert state() == before

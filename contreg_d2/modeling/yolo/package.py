@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from PIL import Image
 
 from contreg_d2.errors import UserError
 
@@ -28,6 +29,7 @@ def _import_without_side_effects() -> ModuleType:
     import cv2
 
     torch_threads, opencv_threads, save = torch.get_num_threads(), cv2.getNumThreads(), torch.save
+    open_image = Image.open
     # The package reads these once, on import. patch.dict then puts back the whole environment.
     offline = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0"}
     with patch.dict(os.environ, offline), warnings.catch_warnings(), np.printoptions():
@@ -35,5 +37,5 @@ def _import_without_side_effects() -> ModuleType:
     torch.set_num_threads(torch_threads)
     cv2.setNumThreads(opencv_threads)
     torch.set_printoptions(profile="default")
-    torch.save = save
+    torch.save, Image.open = save, open_image
     return ultralytics
