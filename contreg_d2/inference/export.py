@@ -13,12 +13,12 @@ from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.modeling import Detector
 
-from .onnx_model import describe, import_extra, open_session, run_session
+from .onnx_model import describe, import_extra
+from .parity import difference
 from .predictor import restore_model
 
 TOLERANCE = 1e-3  # for scores, and for corners as shares of the input's side
 _OPSET = 17
-_COMPARED_CANDIDATES = 200
 
 
 def export(weights: str | Path, output: str | Path) -> float | None:
@@ -65,21 +65,17 @@ def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
         # Traced on two images and checked on three, so that a fixed batch size shows.
         model = onnx.load_from_string(_trace(graph, images[:2], sizes[:2]))
         onnx.helper.set_model_props(model, describe(checkpoint, detector.suppression))
-        content = model.SerializeToString()
-        boxes, scores = map(torch.from_numpy, run_session(open_session(content), images, sizes))
+        distance = difference(graph, model, images, sizes)
     except Exception as error:  # neither the tracer's errors nor onnxruntime's have a common base
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{refusal} ({cause}); export a .pth file") from error
-    with torch.no_grad():
-        expected = graph(images, sizes)
-    difference = _difference(expected, (boxes, scores), size)
-    if not difference <= TOLERANCE:
+    if not distance <= TOLERANCE:
         raise UserError(
-            f"{weights}: the ONNX graph differs from PyTorch by {difference:.2g}, so it was not written"
+            f"{weights}: the ONNX graph differs from PyTorch by {distance:.2g}, so it was not written"
         )
     with replacing(output) as stream:
-        stream.write(content)
-    return difference
+        stream.write(model.SerializeToString())
+    return distance
 
 
 def _trace(graph: _Graph, images: Tensor, sizes: Tensor) -> bytes:
@@ -98,17 +94,3 @@ def _trace(graph: _Graph, images: Tensor, sizes: Tensor) -> bytes:
             dynamo=False,
         )
     return traced.getvalue()
-
-
-def _difference(expected: tuple[Tensor, Tensor], actual: tuple[Tensor, Tensor], size: int) -> float:
-    """How far the best expected candidates are from their nearest actual ones, in the median image.
-
-    Where scores tie, two runtimes may order candidates differently or, in an odd image, keep other ones.
-    """
-    worst = []
-    for boxes, scores, actual_boxes, actual_scores in zip(*expected, *actual, strict=True):
-        best = scores.amax(1).argsort(descending=True)[:_COMPARED_CANDIDATES]
-        ours = torch.cat([boxes / size, scores], 1)[best]
-        theirs = torch.cat([actual_boxes / size, actual_scores], 1)
-        worst.append(torch.cdist(ours, theirs, p=torch.inf).amin(1).max())
-    return float(torch.stack(worst).median())

@@ -7,7 +7,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from detectron2.structures import Instances
 
@@ -64,10 +63,6 @@ def open_session(model: Path | bytes, device: str = "cpu") -> Any:
     return runtime.InferenceSession(model, options, providers=[*providers, "CPUExecutionProvider"])
 
 
-def run_session(session: Any, pixels: torch.Tensor, sizes: torch.Tensor) -> list[np.ndarray]:
-    return session.run(["boxes", "scores"], {"images": pixels.numpy(), "sizes": sizes.numpy()})
-
-
 class OnnxModel:
     def __init__(self, path: Path, device: str) -> None:
         try:
@@ -93,7 +88,8 @@ class OnnxModel:
     def __call__(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
         images = [item["image"] for item in batched_inputs]
         sizes = torch.tensor([image.shape[1:] for image in images])
-        outputs = run_session(self._session, stack_padded(images, self.checkpoint.cfg.INPUT.SIZE), sizes)
+        pixels = stack_padded(images, self.checkpoint.cfg.INPUT.SIZE)
+        outputs = self._session.run(["boxes", "scores"], {"images": pixels.numpy(), "sizes": sizes.numpy()})
         boxes, scores = (torch.from_numpy(output) for output in outputs)
         rules = self._postprocessing
         suppression = Suppression(**rules["suppression"]) if rules["suppression"] else None

@@ -68,6 +68,25 @@ def test_a_regularised_model_exports_to_the_graph_of_its_baseline(surfaces, tmp_
     assert shapes[0] == shapes[1]
 
 
+@pytest.mark.parametrize("op_type", ["Sigmoid", "TopK"])
+def test_a_graph_that_scores_or_ranks_otherwise_is_not_written(tmp_path, monkeypatch, op_type):
+    load = onnx.load_from_string
+
+    def load_and_spoil(content):
+        model = load(content)
+        node = [node for node in model.graph.node if node.op_type == op_type][-1]
+        if op_type == "TopK":
+            next(attribute for attribute in node.attribute if attribute.name == "largest").i = 0
+        else:
+            node.op_type = "Tanh"
+        return model
+
+    monkeypatch.setattr(onnx, "load_from_string", load_and_spoil)
+    with pytest.raises(UserError, match="differs from PyTorch"):
+        export(untrained_checkpoint("fast_detr", tmp_path / "model.pth"), tmp_path / "model.onnx")
+    assert not (tmp_path / "model.onnx").exists()
+
+
 def test_the_metadata_describes_classes_and_preprocessing(finished_run, tmp_path):
     export(finished_run / "model_best.pth", tmp_path / "model.onnx")
     model = onnx.load(tmp_path / "model.onnx")
