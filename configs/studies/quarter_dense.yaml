@@ -4,9 +4,9 @@ SEEDS: [1, 2, 3, 4, 5]
 SEARCH_SEEDS: [100]
 SET:
   DATASETS.TRAIN_FRACTION: 0.25
-  SOLVER.MAX_ITER: 450
-  TEST.EVAL_PERIOD: 450
-  TEST.AMP: true
+  INPUT.SIZE: 128
+  SOLVER.MAX_ITER: 300
+  TEST.EVAL_PERIOD: 300
 ARMS:
   baseline: {CONFIG: dense/r18_baseline.yaml}
   mc: {CONFIG: dense/r18_mc.yaml}
