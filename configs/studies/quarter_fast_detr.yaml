@@ -3,9 +3,8 @@ TITLE: The published losses with fast_detr on a quarter of the training images
 SEEDS: [1, 2, 3]
 SET:
   DATASETS.TRAIN_FRACTION: 0.25
-  INPUT.SIZE: 128
-  SOLVER.MAX_ITER: 300
-  TEST.EVAL_PERIOD: 300
+  SOLVER.MAX_ITER: 450
+  TEST.EVAL_PERIOD: 450
 ARMS:
   baseline: {CONFIG: fast_detr/r18_baseline.yaml}
   mc: {CONFIG: fast_detr/r18_mc.yaml}
