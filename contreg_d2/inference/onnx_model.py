@@ -59,6 +59,8 @@ def open_session(model: Path | bytes, device: str = "cpu") -> Any:
         raise UserError(f"the device {device} was asked for, but this onnxruntime has no CUDA support")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    # Its idle threads would otherwise spin on the cores that resizing and suppression need next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     providers = [("CUDAExecutionProvider", {"device_id": device.partition(":")[2] or "0"})] if gpu else []
     return runtime.InferenceSession(model, options, providers=[*providers, "CPUExecutionProvider"])
 
