@@ -29,6 +29,8 @@ def detect_split(
     hidden = None if comm.is_main_process() else True
     progress = tqdm(share, desc="evaluating", unit="image", delay=2, leave=False, disable=hidden)
     device = "cuda" if any(parameter.is_cuda for parameter in detector.parameters()) else "cpu"
+    # Emulated, bfloat16 is several times slower, and a study's runs may land on any machine.
+    amp = amp and (device == "cuda" or torch.cpu._is_avx512_bf16_supported())
     with inference_context(detector), torch.autocast(device, torch.bfloat16, enabled=amp):
         found = dict(pipeline.detect(detector, ((i, pipeline.read(records[i].path)) for i in progress)))
     everything = {index: detections for part in comm.gather(found) for index, detections in part.items()}
