@@ -49,12 +49,16 @@ def contreg(data: Path, seconds: float, folder: Path) -> Figures:
 def ultralytics(dataset: Dataset, seconds: float, folder: Path) -> Figures:
     """Its `time` option fits the schedule to the time. Its COCO weights are left out, to need no download."""
     data = write_yolo_folder(dataset.splits, [category.name for category in dataset.categories], folder)
+    threads = torch.get_num_threads()
     model = offline_yolo("yolo11n.yaml", folder)
+    # It takes a thread away from the whole process, which would slow itself and the next tool.
+    model.add_callback("on_train_start", lambda _: torch.set_num_threads(threads))
     model.train(data=str(data), project=str(folder), device="cpu", time=seconds / 3600, plots=False)
     found = []
     for record in dataset.splits["test"]:
         boxes = model.predict(record.path, conf=0.001, verbose=False)[0].boxes  # its validator's confidence
         found.append((boxes.xyxy, boxes.conf, boxes.cls.long()))
+    torch.set_num_threads(threads)
     return {"model": "YOLO11n", "pretrained_on": None, "AP50": _test_ap50(dataset, found, folder)}
 
 
@@ -89,7 +93,8 @@ def transformers(dataset: Dataset, seconds: float, folder: Path) -> Figures:
             outputs = model(**processor(Image.open(record.path).convert("RGB"), return_tensors="pt"))
         result = processor.post_process_object_detection(outputs, 0, [(record.height, record.width)])[0]
         found.append((result["boxes"], result["scores"], result["labels"]))
-    return {"model": "DETR-R50", "pretrained_on": "COCO", "AP50": _test_ap50(dataset, found, folder)}
+    score = _test_ap50(dataset, found, folder)
+    return {"model": "DETR-R50", "pretrained_on": "COCO", "AP50": score, "threads": torch.get_num_threads()}
 
 
 def _test_ap50(dataset: Dataset, found: list[Any], folder: Path) -> float:

@@ -23,7 +23,8 @@ def test_the_speedup_is_the_peers_epoch_over_ours(surfaces, tmp_path, capsys):
     assert f"yolo_train_speedup: {figures['yolo_train_speedup']:.3f}" in capsys.readouterr().out
 
 
-def test_each_tool_is_scored_or_said_to_have_no_model_when_time_is_up(surfaces, tmp_path):
+def test_each_tool_is_scored_or_said_to_have_no_model_when_time_is_up(surfaces, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     flags = ["--data", surfaces, "--json", tmp_path / "b.json", "--only=accuracy", "--minutes=0.001"]
     # A process of its own, since Ultralytics patches torch and OpenCV for good.
     done = subprocess.run([sys.executable, "tools/benchmark.py", *flags], capture_output=True, text=True)
@@ -31,6 +32,7 @@ def test_each_tool_is_scored_or_said_to_have_no_model_when_time_is_up(surfaces, 
     found = read_json(tmp_path / "b.json")["accuracy"]
     assert found["contreg"]["AP50"] is None
     assert 0 <= found["ultralytics"]["AP50"] <= 100 and 0 <= found["transformers"]["AP50"] <= 100
+    assert found["transformers"]["threads"] == read_json(tmp_path / "b.json")["conditions"]["threads"]
     assert "pretrained on ImageNet): no model yet" in done.stdout
     assert "(YOLO11n, from scratch): test AP50" in done.stdout
 
