@@ -1,1 +1,7 @@
 """Continuity-regularised surface defect detection on Detectron2."""
+
+import sys
+
+from .moved import OldPaths
+
+sys.meta_path.insert(0, OldPaths())

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from contreg_d2.errors import UserError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
@@ -35,3 +37,11 @@ def write_json(path: Path, content: Any, indent: int | None = None) -> None:
 def spreadsheet_text(text: str) -> str:
     """Keep a spreadsheet from running a user's text in a CSV cell as a formula."""
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def require_version(found: object, newest: int, origin: str | Path) -> None:
+    """Refuse a stored file whose format version is not one from 1 to `newest`."""
+    if type(found) is not int or found < 1:
+        raise UserError(f"{origin}: damaged: its format version is {found!r:.40}")
+    if found > newest:
+        raise UserError(f"{origin}: format {found} needs a newer contreg_d2")

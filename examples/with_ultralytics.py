@@ -14,7 +14,7 @@ import yaml
 from PIL import Image
 
 from contreg_d2.continuity import ContinuitySettings
-from contreg_d2.ultralytics_trainer import continuity_trainer
+from contreg_d2.integrations.ultralytics import continuity_trainer
 
 
 def train(data: Path, folder: Path) -> None:

@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def surfaces(tmp_path_factory):
     """A small COCO folder of 64 px images. No test may change it."""
-    from contreg_d2.data.synthetic import write_surface_dataset
+    from contreg_d2.data.dataset.synthetic import write_surface_dataset
 
     root = tmp_path_factory.mktemp("surfaces")
     write_surface_dataset(root, counts=(16, 7, 7), size=64)

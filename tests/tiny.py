@@ -6,9 +6,9 @@ import sys
 
 import torch
 
-from contreg_d2.checkpoint import load_checkpoint
 from contreg_d2.config import load_config
 from contreg_d2.engine import train
+from contreg_d2.runs.checkpoint import load_checkpoint
 
 CONFIG = "dense/r18_mc.yaml"
 TINY = {

@@ -8,13 +8,13 @@ from tabulate import tabulate
 
 from contreg_d2.commands import log_to_console
 from contreg_d2.config import load_config
-from contreg_d2.data.drawing import class_colour, contact_sheet, draw_boxes
-from contreg_d2.data.folder import load_dataset
-from contreg_d2.data.synthetic import write_surface_dataset
+from contreg_d2.data.dataset.folder import load_dataset
+from contreg_d2.data.dataset.synthetic import write_surface_dataset
 from contreg_d2.engine import train
 from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
 from contreg_d2.report import write_comparison
+from contreg_d2.runtime.drawing import class_colour, contact_sheet, draw_boxes
 
 OUTPUT = Path("output/demo")
 ARMS = ("baseline", "mc", "diff")

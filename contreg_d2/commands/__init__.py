@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from contreg_d2.errors import UserError
+from contreg_d2.plugins import load_plugins
 
 COMMANDS = {
     "train": "train or evaluate a detector",
@@ -30,11 +31,15 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
         prog=prog, description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     command.add_arguments(parser)
+    parser.add_argument(
+        "--plugin", action="append", default=[], metavar="MODULE", help="import this plug-in; may be repeated"
+    )
     args = parser.parse_intermixed_args(argv)
     log_to_console()
     try:
         if importlib.util.find_spec("detectron2") is None:
             raise UserError(_NO_DETECTRON2)
+        load_plugins(args.plugin)
         return command.run(args) or 0
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

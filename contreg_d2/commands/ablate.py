@@ -42,9 +42,9 @@ def run(args: argparse.Namespace) -> int:
 
     from contreg_d2.report.findings import cautions, findings
     from contreg_d2.report.pages import write_report
-    from contreg_d2.study.conduct import gather, list_runs, train_all
     from contreg_d2.study.executors import LocalExecutor, SlurmExecutor
     from contreg_d2.study.plan import Plan
+    from contreg_d2.study.running import gather, list_runs, train_all
     from contreg_d2.study.spec import load_study
 
     plan = Plan(load_study(args.config_file, args.overrides))

@@ -44,12 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from contreg_d2.data.advice import advise
-    from contreg_d2.data.coco_export import to_coco
-    from contreg_d2.data.folder import load_dataset
-    from contreg_d2.data.images import DEFAULT_MAX_PIXELS, measure_intensity_range
-    from contreg_d2.data.preview import preview
-    from contreg_d2.data.summary import describe, every_image
+    from contreg_d2.data.dataset.advice import advise
+    from contreg_d2.data.dataset.coco_export import to_coco
+    from contreg_d2.data.dataset.folder import load_dataset
+    from contreg_d2.data.dataset.intensity import measure_intensity_range
+    from contreg_d2.data.dataset.preview import preview
+    from contreg_d2.data.dataset.summary import describe, every_image
+    from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
 
     folder = args.path.expanduser().resolve()
     for flag, file in (("--output", args.output), ("--to-coco", args.to_coco)):

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from contreg_d2.errors import UserError
+from contreg_d2.plugins import plugin_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +68,6 @@ def _relaunch(args: argparse.Namespace) -> None:
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={args.num_gpus}",
     ]
-    flags = ["--eval-only"] * args.eval_only + ["--resume"] * args.resume
+    flags = ["--eval-only"] * args.eval_only + ["--resume"] * args.resume + plugin_flags()
     command = ["contreg_d2", "train", "--config-file", args.config_file, *flags, *args.overrides]
     os.execv(sys.executable, [sys.executable, "-m", *launcher, "-m", *command])

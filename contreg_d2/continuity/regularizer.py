@@ -1,32 +1,33 @@
 """The regulariser as one module: feature maps and boxes in, named losses out."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .differencing import axial_differencing_terms, differencing_terms
-from .multi_continuity import MultiContinuity
 from .projection import build_projection, spatial_moments
+from .registry import METHOD_REGISTRY
 from .settings import ContinuitySettings
-from .smoothing import laplacian_terms, total_variation_terms
 from .terms import EPSILON, Term
 from .weights import border_share, box_coverage, edge_excess
 
 
 class SourceResult(NamedTuple):
+    """What the regulariser sees in one feature map."""
+
     weights: Tensor  # B×h×w, 0 on padding
     terms: dict[str, Term]
     spread: Tensor  # B×D: each channel's standard deviation over its image
 
 
 class ContinuityRegularizer(nn.Module):
-    """Holds a projection, and for Multi-Continuity two predictors, for each source.
+    """The continuity losses of some feature maps. It holds a projection and a method for each source.
 
     Args:
         channels: the channel count of each source, by name.
+        settings: which method, and how strongly.
         strides: pixels to a cell, by name. Without it, each map is taken to span the images exactly.
 
     Attributes:
@@ -47,16 +48,14 @@ class ContinuityRegularizer(nn.Module):
         self.progress = 0.0
         self.embedding_scales: dict[str, Tensor] = {}
         self._strides = dict(strides or {})
-        self.projections, self.predictors = nn.ModuleList(), nn.ModuleList()
+        self.projections = nn.ModuleList()
+        self.predictors: Any = nn.ModuleList()  # the methods, under the name that checkpoints know
         # Drawing from a side stream leaves the caller's random numbers as they are without a regulariser.
         with torch.random.fork_rng(devices=[]):
             for width in channels.values():
                 self.projections.append(build_projection(settings.projection, width, settings.dim))
-                if settings.method == "mc":
-                    dim = width if settings.projection == "none" else settings.dim
-                    self.predictors.append(
-                        MultiContinuity(dim, settings.kernel_1d, settings.kernel_2d, settings.stop_gradient)
-                    )
+                dim = width if settings.projection == "none" else settings.dim
+                self.predictors.append(METHOD_REGISTRY[settings.method](dim, settings))
 
     def forward(
         self,
@@ -75,14 +74,10 @@ class ContinuityRegularizer(nn.Module):
             valid: B×H×W bool, false on padding.
         """
         settings = self.settings
-        coefficients = {
-            "first": settings.alpha1,
-            "second": settings.alpha2,
-            "1d": settings.beta1,
-            "2d": settings.beta2,
-        }
         losses: dict[str, Tensor] = {}
-        for source, result in self.analyse(maps, images, boxes, valid=valid).items():
+        results = self.analyse(maps, images, boxes, valid=valid)
+        for method, (source, result) in zip(self.predictors, results.items(), strict=True):
+            coefficients = method.coefficients
             parts = {name: coefficients.get(name, 1.0) * t.aggregate() for name, t in result.terms.items()}
             if settings.variance_floor:
                 parts["variance"] = F.relu(settings.variance_floor - result.spread).mean()
@@ -108,43 +103,34 @@ class ContinuityRegularizer(nn.Module):
         with torch.autocast(images.device.type, enabled=False):
             for index, source in enumerate(self.sources):
                 z = self.projections[index](maps[source].float())
-                weights, real = self._weights(source, (z.shape[2], z.shape[3]), images, boxes, valid)
-                mean, variance = spatial_moments(z, real)
+                weights, valid_cells = self._weights(source, (z.shape[2], z.shape[3]), images, boxes, valid)
+                mean, variance = spatial_moments(z, valid_cells)
                 if self.settings.normalize:
                     z = (z - mean) * (variance + EPSILON).rsqrt()
                 spread = (variance + EPSILON**2).sqrt().flatten(1)
-                results[source] = SourceResult(weights, self._terms(index, z, weights, real), spread)
+                results[source] = SourceResult(
+                    weights, self.predictors[index](z, weights, valid_cells), spread
+                )
         return results
 
     def _weights(
         self, source: str, cells: tuple[int, int], images: Tensor, boxes: Sequence[Tensor], valid: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """W and the cells that hold any real pixel, both B×h×w."""
+        """W and the cells that hold any pixel that is not padding, both B×h×w."""
         settings = self.settings
         stride = self._strides.get(source)
         # On the stride's own grid, a cell covers the same pixels however far the batch is padded.
         span = (cells[0] * stride, cells[1] * stride) if stride else (images.shape[2], images.shape[3])
         overhang = (0, span[1] - images.shape[3], 0, span[0] - images.shape[2])
         valid = F.pad(valid, overhang)
-        real_share = F.adaptive_avg_pool2d(valid.float(), cells)
-        real = real_share > 0
-        if settings.method in ("tv", "laplacian") and not settings.weighted_smoothing:
-            return real.float(), real
+        valid_share = F.adaptive_avg_pool2d(valid.float(), cells)
+        valid_cells = valid_share > 0
+        if not self.predictors[0].weighted:
+            return valid_cells.float(), valid_cells
         inside = box_coverage(boxes, span, cells, mask_scale=settings.mask_scale)
-        weights = 1 - (1 - settings.gamma) * (inside / real_share.clamp(min=EPSILON)).clamp(max=1)
+        weights = 1 - (1 - settings.gamma) * (inside / valid_share.clamp(min=EPSILON)).clamp(max=1)
         if settings.border_discount:
             weights *= 1 - settings.border_discount * border_share(boxes, span, cells, settings.mask_scale)
         if settings.edge_discount:
             weights *= torch.exp(-settings.edge_discount * edge_excess(F.pad(images, overhang), valid, cells))
-        return weights * real, real
-
-    def _terms(self, index: int, z: Tensor, weights: Tensor, real: Tensor) -> dict[str, Term]:
-        settings = self.settings
-        if settings.method == "mc":
-            return self.predictors[index](z, weights, real, settings.discrepancy)
-        if settings.method == "diff":
-            terms = axial_differencing_terms if settings.both_axes else differencing_terms
-            return terms(z, weights, real, settings.discrepancy)
-        if settings.method == "tv":
-            return total_variation_terms(z, weights, real, settings.discrepancy)
-        return laplacian_terms(z, weights, real)
+        return weights * valid_cells, valid_cells

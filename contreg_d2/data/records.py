@@ -5,15 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from contreg_d2.runtime.detections import Category
+
 SPLITS = ("train", "val", "test")
-
-
-@dataclass(frozen=True)
-class Category:
-    """A class under the user's own id and name. Its index in `Dataset.categories` is the model's label."""
-
-    id: int
-    name: str
 
 
 @dataclass(frozen=True, eq=False)

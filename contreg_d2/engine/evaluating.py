@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 from detectron2.utils import comm
 
-from contreg_d2.checkpoint import Checkpoint, load_checkpoint
-from contreg_d2.config.loading import apply_overrides
+from contreg_d2.config.resolve import allow_for_crowded_images
 from contreg_d2.config.validation import validate
+from contreg_d2.config.values import apply_overrides
 from contreg_d2.data.records import Category, Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.files import write_json
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.inference.predictor import restore_model
+from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint
+from contreg_d2.runs.folder import RunFolder
 
-from .data import allow_for_crowded_images, load_data, require_boxes
-from .run_folder import RunFolder
+from .data import load_data, require_boxes
 from .scoring import log_results, score_dataset
 
 logger = logging.getLogger(__name__)

@@ -3,23 +3,14 @@
 import logging
 import os
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from detectron2.engine import HookBase
-from detectron2.utils import comm
 from detectron2.utils.events import JSONWriter, TensorboardXWriter
 from tqdm import tqdm
 
-from contreg_d2.checkpoint import save_checkpoint
-from contreg_d2.data.records import ImageRecord
-from contreg_d2.inference.detections import Detections
-from contreg_d2.inference.pipeline import Pipeline
-
-from .run_folder import RunFolder
-from .scoring import detect_split, score_split
+from contreg_d2.runs.checkpoint import save_checkpoint
+from contreg_d2.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +18,7 @@ _LOG_PERIOD = 20
 _COLLAPSE_RATIO = 10
 
 
-class _StatefulHook(HookBase):
+class StatefulHook(HookBase):
     """`state` holds plain values, and goes into each checkpoint."""
 
     state: dict[str, Any]
@@ -39,48 +30,7 @@ class _StatefulHook(HookBase):
         self.state = state
 
 
-class Validation(_StatefulHook):
-    """Keeps the model of the best validation AP, and stops a run that has ceased to improve."""
-
-    def __init__(self, folder: RunFolder, pipeline: Pipeline, records: list[ImageRecord]) -> None:
-        self._folder, self._pipeline, self._records = folder, pipeline, records
-        self.state = {"best_ap": -1.0, "best_at": 0, "thresholds": (None, None)}
-        self.best_found: list[Detections] | None = None  # spares the final evaluation a pass over val
-
-    def after_step(self) -> None:
-        trainer, state = self.trainer, self.state
-        if trainer.done % trainer.schedule.validation_period and not trainer.finished:
-            return
-        if comm.get_world_size() > 1:
-            # Batch-norm statistics drift apart between ranks, and the first rank's are the ones saved.
-            for buffer in trainer.final_detector.buffers():
-                dist.broadcast(buffer, src=0)
-        found = detect_split(trainer.final_detector, self._pipeline, self._records, trainer.cfg.TEST.AMP)
-        with tempfile.TemporaryDirectory() as scratch:
-            figures, matches = score_split(found, self._pipeline, self._records, Path(scratch))
-        state["thresholds"] = (
-            matches.best_f1_confidence(),
-            matches.confidence_for_recall(trainer.cfg.TEST.TARGET_RECALL),
-        )
-        trainer.storage.put_scalars(
-            **{f"val/{name}": figures[name] for name in ("AP", "AP50")}, smoothing_hint=False
-        )
-        improved = figures["AP"] > state["best_ap"]
-        logger.info(
-            f"Iteration {trainer.done} (epoch {trainer.done / trainer.schedule.epoch:.1f}): "
-            f"val AP {figures['AP']:.1f}, AP50 {figures['AP50']:.1f}{', the best so far' if improved else ''}"
-        )
-        if improved:
-            state.update(best_ap=figures["AP"], best_at=trainer.done)
-            self.best_found = found
-            if comm.is_main_process():
-                save_checkpoint(trainer.snapshot(state["thresholds"], resumable=False), self._folder.best)
-        elif 0 < trainer.schedule.patience <= trainer.done - state["best_at"]:
-            logger.info(f"Stopping early: no gain since iteration {state['best_at']}.")
-            trainer.converged = True
-
-
-class CollapseWatch(_StatefulHook):
+class CollapseWatch(StatefulHook):
     """Warns when an embedding has shrunk so far that the continuity loss no longer acts on the detector."""
 
     def __init__(self) -> None:
@@ -102,7 +52,7 @@ class CollapseWatch(_StatefulHook):
                 )
 
 
-class MetricLog(_StatefulHook):
+class MetricLog(StatefulHook):
     """Writes metrics.json and TensorBoard's events."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -136,7 +86,7 @@ class MetricLog(_StatefulHook):
 
 
 class ResumePoints(HookBase):
-    def __init__(self, folder: RunFolder, validation: Validation) -> None:
+    def __init__(self, folder: RunFolder, validation: StatefulHook) -> None:
         self._folder, self._validation = folder, validation
 
     def after_step(self) -> None:

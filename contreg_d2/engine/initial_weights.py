@@ -7,11 +7,11 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from torch import nn
 
-from contreg_d2.checkpoint import Checkpoint, ForeignWeights, load_checkpoint
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.modeling import ContinuityDetector, Detector, build_model
-from contreg_d2.modeling.detectron2_weights import load_detectron2_weights
+from contreg_d2.modeling.weights.detectron2_files import load_detectron2_weights
+from contreg_d2.runs.checkpoint import Checkpoint, ForeignWeights, load_checkpoint
 
 logger = logging.getLogger(__name__)
 

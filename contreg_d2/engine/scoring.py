@@ -15,8 +15,8 @@ from tqdm import tqdm
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.evaluation.coco import SplitEvaluator
 from contreg_d2.evaluation.operating_point import Matches
-from contreg_d2.inference.detections import Detections
 from contreg_d2.inference.pipeline import Pipeline
+from contreg_d2.runtime.detections import Detections
 
 logger = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ from detectron2.utils.events import EventStorage
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from contreg_d2.checkpoint import Checkpoint
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.modeling import ContinuityDetector
+from contreg_d2.runs.checkpoint import Checkpoint
 
 from .optimizer import WeightAverage, build_optimizer, clip_gradients
 from .schedule import Schedule

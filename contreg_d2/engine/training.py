@@ -9,23 +9,28 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from contreg_d2.checkpoint import load_checkpoint, save_checkpoint
-from contreg_d2.config.validation import validate
+from contreg_d2.config.resolve import checked_copy, resolve
+from contreg_d2.config.stored import for_detectron2
+from contreg_d2.config.values import with_values
+from contreg_d2.data.dataset.splits import train_subset
 from contreg_d2.data.records import Dataset, ImageRecord
-from contreg_d2.data.splits import train_subset
-from contreg_d2.data.tiling import tile_grid
 from contreg_d2.errors import UserError
 from contreg_d2.files import write_json
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.modeling.build import build_model, resolve_device
+from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
+from contreg_d2.runs.folder import FORMAT_VERSION, RunFolder, read_json
+from contreg_d2.runtime.windows import tile_grid
 
-from .data import build_loader, load_data, require_boxes, settle_config, subjects_of
-from .hooks import CollapseWatch, MetricLog, ProgressBar, ResumePoints, Validation
+from .data import load_data, require_boxes
+from .hooks import CollapseWatch, MetricLog, ProgressBar, ResumePoints
 from .initial_weights import build_initial_model
-from .run_folder import FORMAT_VERSION, RunFolder, read_json
+from .loader import build_loader
+from .sampling import subjects_of
 from .schedule import Schedule
 from .scoring import log_results, score_dataset
 from .trainer import Trainer
+from .validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +41,7 @@ def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
     With `resume`, an interrupted run goes on, a finished one is left as it is, and an empty folder starts
     the run. After Ctrl-C or SIGTERM, this saves and raises KeyboardInterrupt.
     """
-    cfg = cfg.clone()
-    cfg.defrost()
-    validate(cfg)
+    cfg = checked_copy(cfg)
     device = resolve_device(cfg.MODEL.DEVICE)
     if not cfg.OUTPUT_DIR:
         raise UserError("set OUTPUT_DIR to a folder for the run")
@@ -49,16 +52,16 @@ def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
         resuming = folder.holds_a_run()
         if resuming and not resume:
             raise UserError(f"{folder.path} already holds a run: choose another OUTPUT_DIR, or pass --resume")
+        saved = folder.saved_config() if resuming else None
         if cfg.SEED < 0:
-            cfg.SEED = folder.saved_config().SEED if resuming else int(comm.shared_random_seed())
+            cfg = with_values(cfg, {"SEED": saved.SEED if saved else int(comm.shared_random_seed())})
         if cfg.SOLVER.AMP.ENABLED is None:
-            cfg.SOLVER.AMP.ENABLED = (
-                folder.saved_config().SOLVER.AMP.ENABLED if resuming else _bfloat16_pays(device)
-            )
+            amp = saved.SOLVER.AMP.ENABLED if saved else _bfloat16_pays(device)
+            cfg = with_values(cfg, {"SOLVER.AMP.ENABLED": amp})
         dataset = load_data(cfg, folder.saved_splits() if resuming else None)
         require_boxes(dataset.splits["train"], "training split")
         require_boxes(dataset.splits["val"], "validation split")
-        settle_config(cfg, dataset)
+        cfg = resolve(cfg, dataset, saved)
         if resuming:
             folder.refuse_conflicts(cfg)
         if folder.results.exists():
@@ -142,7 +145,7 @@ def _build_trainer(
     trainer = Trainer(cfg, model, loader, schedule, dataset.categories)
     trainer.register_hooks([validation, watch])
     if comm.is_main_process():
-        folder.begin(cfg, dataset)
+        folder.begin(for_detectron2(cfg, device=device.type, iterations=schedule.length), dataset)
         trainer.register_hooks(
             [MetricLog(folder), ResumePoints(folder, validation), ProgressBar(done, schedule.length)]
         )

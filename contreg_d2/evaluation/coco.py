@@ -13,7 +13,7 @@ from detectron2.evaluation import COCOEvaluator
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.file_io import PathManager
 
-from contreg_d2.data.coco_export import to_coco
+from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.files import write_json
 

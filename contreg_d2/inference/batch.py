@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from contreg_d2.data.drawing import class_colour, draw_boxes
-from contreg_d2.data.images import find_images
-from contreg_d2.data.tiling import rescale
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing, spreadsheet_text
+from contreg_d2.runtime.detections import Detections
+from contreg_d2.runtime.drawing import class_colour, draw_boxes
+from contreg_d2.runtime.images import find_images
+from contreg_d2.runtime.windows import rescale
 
-from .detections import Detections
 from .predictor import Predictor
 
 logger = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from contreg_d2.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.modeling import Detector
+from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 
 from .onnx_model import describe, import_extra
 from .parity import difference

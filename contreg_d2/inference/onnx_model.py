@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from detectron2.structures import Instances
 
-from contreg_d2.checkpoint import Checkpoint
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.detector import stack_padded
-from contreg_d2.modeling.selection import MIN_SCORE, Suppression, select_batch
+from contreg_d2.modeling.ops.selection import MIN_SCORE, Suppression, select_batch
+from contreg_d2.runs.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
 

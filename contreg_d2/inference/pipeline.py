@@ -11,12 +11,11 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Instances
 
-from contreg_d2.data.images import DEFAULT_MAX_PIXELS, read_image
 from contreg_d2.data.records import Category
-from contreg_d2.data.tiling import Window, network_pixels, rescale, tile_grid
-
-from .detections import Detections
-from .merging import merge_tiles
+from contreg_d2.runtime.detections import Detections
+from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS, read_image
+from contreg_d2.runtime.merging import merge_tiles
+from contreg_d2.runtime.windows import Window, network_pixels, rescale, tile_grid
 
 Key = TypeVar("Key")
 Network = Callable[[list[dict[str, Any]]], list[dict[str, Instances]]]

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from contreg_d2.checkpoint import Checkpoint, load_checkpoint
-from contreg_d2.data.images import to_uint8
 from contreg_d2.errors import UserError
 from contreg_d2.modeling import ContinuityDetector, build_model
+from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint
+from contreg_d2.runtime.detections import Detections
+from contreg_d2.runtime.images import to_uint8
 
-from .detections import Detections
 from .onnx_model import OnnxModel
 from .pipeline import Pipeline
 

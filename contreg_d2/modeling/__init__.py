@@ -1,9 +1,9 @@
 """Importing this package registers its detectors and backbones with Detectron2."""
 
-from . import dense, detr, families, timm_backbone  # noqa: F401
+from . import backbones, detectors  # noqa: F401
 from .build import build_model
 from .detector import Detector, FeatureMap, InputSpec
-from .selection import Suppression
+from .ops.selection import Suppression
 from .wrapper import ContinuityDetector
 
 __all__ = ["ContinuityDetector", "Detector", "FeatureMap", "InputSpec", "Suppression", "build_model"]

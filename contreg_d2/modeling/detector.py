@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
 
-from .selection import Suppression, select_batch
+from .ops.selection import Suppression, select_batch
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Detector(nn.Module):
     suppression: Suppression | None = None  # None: the candidates hold no duplicates
     sums_over_batch = False  # whether the losses are multiplied by the batch size of all ranks together
     exportable = True  # whether `candidates` traces to ONNX
+    convolutional = False  # whether it can predict on inputs of another size than it was trained on
     pixel_mean: Tensor
     pixel_std: Tensor
 

@@ -11,7 +11,7 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.utils import comm
 from torch import Tensor, nn
 
-from contreg_d2.config.defaults import continuity_settings
+from contreg_d2.config.keys.model import continuity_settings
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.errors import UserError
 

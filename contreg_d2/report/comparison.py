@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .bootstrap import draw_images, image_groups, resampled_ap
-from .runs import Run
+from contreg_d2.evaluation.bootstrap import draw_images, image_groups, resampled_ap
+from contreg_d2.runs.finished import Run
+
 from .statistics import Estimate, Interval, judge, percentile_interval
 
 FRACTION_KEY = "DATASETS.TRAIN_FRACTION"

@@ -9,13 +9,13 @@ from typing import Any
 import jinja2
 
 from contreg_d2.errors import UserError
+from contreg_d2.evaluation.bootstrap import RESAMPLES
+from contreg_d2.runs.finished import Run
 
 from . import plots, tables
-from .bootstrap import RESAMPLES
 from .comparison import Arm, Comparison, condition_text, settings_text
 from .exports import write_exports, write_text
 from .findings import cautions, findings
-from .runs import Run
 
 
 def write_run_report(run_dir: Path) -> Path:

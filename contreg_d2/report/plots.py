@@ -13,9 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FormatStrFormatter, MaxNLocator, NullLocator
 
+from contreg_d2.evaluation.matching import RECALL_LEVELS
+from contreg_d2.runs.finished import DETECTOR_LOSS
+
 from .comparison import FRACTION_KEY, Arm, Comparison, Condition, Gain, condition_text, without_fraction
-from .matching import RECALL_LEVELS
-from .runs import DETECTOR_LOSS
 
 MAX_CLASS_PANELS = 11
 _MAX_POINTS = 100

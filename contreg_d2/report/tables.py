@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from contreg_d2.runs.finished import Run
+
 from .comparison import (
     FRACTION_KEY,
     Arm,
@@ -15,7 +17,6 @@ from .comparison import (
     value_text,
     without_fraction,
 )
-from .runs import Run
 from .statistics import Interval, mean_and_spread
 
 METRICS = ("precision", "recall", "AP50", "AP")

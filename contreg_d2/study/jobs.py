@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from contreg_d2.config.defaults import default_config
-from contreg_d2.config.loading import flatten
+from contreg_d2.config.values import flatten
 from contreg_d2.errors import UserError
 from contreg_d2.files import write_json
-from contreg_d2.report.runs import is_finished
+from contreg_d2.runs.finished import is_finished
 
 FORMAT_VERSION = 1
 

@@ -11,7 +11,7 @@ from contreg_d2.config import load_config
 from contreg_d2.config.loading import find_config
 from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import Condition, settings_text
-from contreg_d2.report.runs import Run
+from contreg_d2.runs.finished import Run
 
 from .jobs import Folders, Job, Request, as_request
 from .spec import ArmSpec, Grid, Study, is_placeholder

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from contreg_d2.config.loading import MAX_CONFIG_BYTES, find_config, flatten, parse_yaml
+from contreg_d2.config.loading import find_config
+from contreg_d2.config.safe_yaml import parse_yaml, read_yaml
+from contreg_d2.config.values import flatten
 from contreg_d2.errors import UserError
-from contreg_d2.report.bootstrap import METRIC_IOUS
+from contreg_d2.evaluation.bootstrap import METRIC_IOUS
 
 STUDY_VERSION = 1
 MAX_RUNS = 10_000
@@ -46,8 +48,7 @@ class Study:
 def load_study(name: str | Path, overrides: Sequence[str] = ()) -> Study:
     """Read a study file, or a shipped one such as "studies/quick.yaml", and apply `KEY VALUE` pairs."""
     path = find_config(name)
-    with path.open("rb") as stream:
-        content = parse_yaml(stream.read(MAX_CONFIG_BYTES + 1), path)
+    content = read_yaml(path)
     if len(overrides) % 2:
         raise UserError(f"overrides come in KEY VALUE pairs, and {overrides[-1]} has no partner")
     try:

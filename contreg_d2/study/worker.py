@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from contreg_d2.config.defaults import default_config
-from contreg_d2.config.loading import apply_overrides
+from contreg_d2.config.values import apply_overrides
 from contreg_d2.engine import train
 from contreg_d2.errors import UserError
 from contreg_d2.report import write_run_report

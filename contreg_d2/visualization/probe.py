@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from contreg_d2.checkpoint import load_checkpoint
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.continuity.regularizer import SourceResult
 from contreg_d2.data.records import Category, ImageRecord
-from contreg_d2.data.tiling import Window, network_pixels, rescale
 from contreg_d2.errors import UserError
+from contreg_d2.evaluation.matching import UNMATCHED, Boxes, Matcher
 from contreg_d2.inference import Detections
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.inference.predictor import restore_model
 from contreg_d2.modeling.wrapper import offered_maps, recording
-from contreg_d2.report.matching import UNMATCHED, Boxes, Matcher
+from contreg_d2.runs.checkpoint import load_checkpoint
+from contreg_d2.runtime.windows import Window, network_pixels, rescale
 
 KINDS = ("features", "roughness", "weights", "discrepancy")
 _DEFAULT_MAPS = 4

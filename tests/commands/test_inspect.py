@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from contreg_d2.commands import main
-from contreg_d2.data.drawing import class_colour
-from contreg_d2.data.folder import load_dataset
+from contreg_d2.data.dataset.folder import load_dataset
+from contreg_d2.runtime.drawing import class_colour
 from tests.data.exports import SAMPLES, Sample, coco, contents, export, write, write_images
 
 

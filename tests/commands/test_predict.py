@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 from pycocotools.coco import COCO
 
-from contreg_d2.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.commands import main
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
+from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from tests.tiny import read_json
 
 

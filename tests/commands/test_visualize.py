@@ -7,7 +7,7 @@ from PIL import Image
 
 from contreg_d2.commands import main
 from contreg_d2.continuity import region_weights
-from contreg_d2.data.folder import load_dataset
+from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.inference import Detections
 from contreg_d2.visualization.figure import draw_figure

@@ -7,7 +7,8 @@ from detectron2.config import get_cfg
 
 from contreg_d2.config import load_config
 from contreg_d2.config.defaults import default_config
-from contreg_d2.config.loading import config_from_text, flatten
+from contreg_d2.config.loading import config_from_text
+from contreg_d2.config.values import flatten
 from contreg_d2.errors import UserError
 
 ROOT = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings, differencing_loss
-from contreg_d2.continuity.multi_continuity import MaskedPredictor
+from contreg_d2.continuity.methods.multi_continuity import MaskedPredictor
 from tests.continuity import reference
 
 SIZE = (48, 64)

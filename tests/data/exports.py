@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from contreg_d2.data.folder import load_dataset
+from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
 

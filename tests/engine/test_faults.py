@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from contreg_d2.checkpoint import load_checkpoint
-from contreg_d2.engine.run_folder import RunFolder
 from contreg_d2.errors import UserError
+from contreg_d2.runs.checkpoint import load_checkpoint
+from contreg_d2.runs.folder import RunFolder
 from tests.tiny import (
     CONFIG,
     final_weights,

@@ -8,12 +8,12 @@ from detectron2.data.datasets import register_coco_instances
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from contreg_d2.checkpoint import load_checkpoint
 from contreg_d2.commands import main
 from contreg_d2.config import load_config
 from contreg_d2.engine import evaluate
 from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
+from contreg_d2.runs.checkpoint import load_checkpoint
 from tests.tiny import CONFIG, final_weights, logged, read_json, same_tensors, tiny_overrides, tiny_run
 
 

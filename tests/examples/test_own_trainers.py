@@ -10,7 +10,7 @@ import pytest
 
 from contreg_d2.continuity import ContinuitySettings
 from contreg_d2.errors import UserError
-from contreg_d2.ultralytics_trainer import continuity_trainer
+from contreg_d2.integrations.ultralytics import continuity_trainer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # A None in sys.modules makes any import of that package fail.

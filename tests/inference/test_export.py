@@ -5,12 +5,12 @@ import onnx
 import pytest
 import torch
 
-from contreg_d2.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
 from contreg_d2.inference.export import TOLERANCE, export
 from contreg_d2.modeling import build_model
+from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from tests.modeling.shipped import mixed_batch, small_config, take_statistics
 from tests.tiny import tiny_run
 

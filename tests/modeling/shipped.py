@@ -9,7 +9,7 @@ from detectron2.utils.events import EventStorage
 
 from contreg_d2.config import load_config
 from contreg_d2.modeling import build_model
-from contreg_d2.modeling.mamba_yolo.network import SIZES, Size
+from contreg_d2.modeling.detectors.mamba_yolo.network import SIZES, Size
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FAMILIES = sorted({path.parent.name for path in CONFIGS.glob("*/*baseline.yaml")} - {"base", "studies"})

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from contreg_d2.errors import UserError
-from contreg_d2.modeling.detectron2_weights import load_detectron2_weights
+from contreg_d2.modeling.weights.detectron2_files import load_detectron2_weights
 from tests.modeling.shipped import small_model
 
 OWN_RESNET = [

@@ -7,9 +7,9 @@ import pytest
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 
-from contreg_d2.modeling.detr.dropout import Dropout
-from contreg_d2.modeling.detr.layers import Attention, LayerShape
-from contreg_d2.modeling.resnet_layers import speed_up_convolutions
+from contreg_d2.modeling.detectors.detr.dropout import Dropout
+from contreg_d2.modeling.detectors.detr.layers import Attention, LayerShape
+from contreg_d2.modeling.ops.cpu_tuning import speed_up_convolutions
 
 
 @pytest.mark.parametrize("stride", [1, 2])

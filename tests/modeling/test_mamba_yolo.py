@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from contreg_d2.modeling import InputSpec
-from contreg_d2.modeling.mamba_yolo import MambaYolo
-from contreg_d2.modeling.mamba_yolo.blocks import Block, VisionClueMerge
-from contreg_d2.modeling.mamba_yolo.network import SIZES
-from contreg_d2.modeling.mamba_yolo.scan import selective_scan
-from contreg_d2.modeling.mamba_yolo.ss2d import SS2D, merge_sequences, to_sequences
+from contreg_d2.modeling.detectors.mamba_yolo import MambaYolo
+from contreg_d2.modeling.detectors.mamba_yolo.blocks import Block, VisionClueMerge
+from contreg_d2.modeling.detectors.mamba_yolo.network import SIZES
+from contreg_d2.modeling.detectors.mamba_yolo.scan import selective_scan
+from contreg_d2.modeling.detectors.mamba_yolo.ss2d import SS2D, merge_sequences, to_sequences
 
 
 def count(module):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torchvision.ops import box_iou
 
-from contreg_d2.modeling.selection import MIN_SCORE, Suppression, select_detections
+from contreg_d2.modeling.ops.selection import MIN_SCORE, Suppression, select_detections
 
 
 def by_loops(boxes, scores, limit_iou, sigma):

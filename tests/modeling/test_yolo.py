@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torchvision.ops import box_convert
 
 from contreg_d2.errors import UserError
-from contreg_d2.modeling.dense.head import DenseHead
-from contreg_d2.modeling.dense.loss import dense_losses
-from contreg_d2.modeling.yolo.detector import ultralytics_labels
-from contreg_d2.modeling.yolo.package import import_ultralytics
+from contreg_d2.modeling.detectors.yolo.detector import ultralytics_labels
+from contreg_d2.modeling.detectors.yolo.package import import_ultralytics
+from contreg_d2.modeling.heads.dense import DenseHead
+from contreg_d2.modeling.heads.dense_loss import dense_losses
 from tests.modeling.shipped import mixed_batch, small_model, take_statistics
 
 NAMES = {"yolov8": "yolov8n", "yolov10": "yolov10n", "yolo11": "yolo11n", "yolov12": "yolo12n"}

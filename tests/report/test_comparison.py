@@ -3,8 +3,8 @@ import pytest
 
 from contreg_d2.report.comparison import FRACTION_KEY, Arm, Comparison
 from contreg_d2.report.findings import cautions, findings
-from contreg_d2.report.runs import Run
 from contreg_d2.report.tables import overview_table
+from contreg_d2.runs.finished import Run
 from tests.report.fabricated import make_detections, make_truth, write_run
 
 TRUTH = make_truth()

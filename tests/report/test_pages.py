@@ -8,8 +8,8 @@ import pytest
 from contreg_d2.errors import UserError
 from contreg_d2.report import write_comparison, write_run_report
 from contreg_d2.report.exports import latex, markdown
-from contreg_d2.report.runs import DETECTOR_LOSS, Run
 from contreg_d2.report.tables import Table
+from contreg_d2.runs.finished import DETECTOR_LOSS, Run
 from tests.report.fabricated import make_detections, make_truth, write_run
 
 NAMES = ("<b>x</b>", "=1+1", r"$\frac$", "_균열")

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from contreg_d2.errors import UserError
-from contreg_d2.study.conduct import list_runs
 from contreg_d2.study.plan import Plan
+from contreg_d2.study.running import list_runs
 from contreg_d2.study.spec import load_study
 from tests.report.fabricated import make_truth, write_run
 

@@ -1,0 +1,93 @@
+"""Time training on the CPU beside transformers and Ultralytics, in turns and under the same conditions.
+
+Needs the yolo and transformers extras, and a machine that is doing nothing else.
+
+example:
+  python tools/benchmark.py --data datasets/NEU-DET --json output/benchmark.json
+"""
+
+import argparse
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from contreg_d2.errors import UserError
+
+_SUITES = ("detr", "yolo", "overhead", "mamba")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", type=Path, required=True, metavar="PATH", help="a labelled folder")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="where to write the figures")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*_SUITES, "accuracy"], default=_SUITES, help="default: all but accuracy"
+    )
+    parser.add_argument("--minutes", type=float, default=10, help="for accuracy: each tool's (default 10)")
+    parser.add_argument("--size", type=int, default=160, help="the input's side in pixels (default 160)")
+    parser.add_argument("--batch", type=int, default=8, help="default 8")
+    parser.add_argument("--images", type=int, default=160, help="the most images in an epoch (default 160)")
+    parser.add_argument("--rounds", type=int, default=4, help="each is an epoch, or four steps (default 4)")
+
+
+def run(args: argparse.Namespace) -> None:
+    if min(args.batch, args.rounds, args.minutes) <= 0:
+        raise UserError("--batch, --rounds and --minutes must be above 0")
+    if not all(map(importlib.util.find_spec, ("transformers", "ultralytics"))):
+        raise UserError('the benchmark needs its peers: pip install "contreg_d2[yolo,transformers]"')
+
+    import torch
+
+    from contreg_d2.data.dataset.folder import load_dataset
+    from contreg_d2.files import write_json
+
+    from .accuracy import accuracy
+    from .own import Conditions
+    from .suites import SUITES
+
+    dataset = load_dataset(args.data)
+    train = dataset.splits["train"]
+    count = min(args.images, len(train)) // args.batch * args.batch
+    if count < 1:
+        raise UserError(f"{args.data}: an epoch needs at least one batch of {args.batch} training images")
+    records, threads = [train[i * len(train) // count] for i in range(count)], torch.get_num_threads()
+    figures: dict[str, Any] = {
+        "format_version": 1,
+        "conditions": {
+            "size": args.size,
+            "batch": args.batch,
+            "images": count,
+            "threads": threads,
+            "minutes": args.minutes,
+        },
+    }
+    print(f"{args.size} px, batch {args.batch}, float32, {threads} threads. Medians, with their quartiles.")
+    for name in dict.fromkeys(args.only):
+        with tempfile.TemporaryDirectory() as scratch:
+            conditions = Conditions(dataset, records, args.size, args.batch, threads, Path(scratch))
+            if name == "accuracy":
+                found = {name: accuracy(args.data, dataset, 60 * args.minutes, Path(scratch))}
+            else:
+                found = SUITES[name](conditions, args.rounds)
+        _show(found)
+        figures |= found
+        if args.json:
+            write_json(args.json, figures, indent=1)
+
+
+def _show(figures: dict[str, Any]) -> None:
+    def with_spread(values: dict[str, Any], key: str) -> str:
+        return "{:.3f} ({:.3f} to {:.3f})".format(values[key], *values[f"{key}_quartiles"])
+
+    for key, value in figures.items():
+        if isinstance(value, float):
+            print(f"{key}: {with_spread(figures, key)}")
+        elif key == "accuracy":
+            for name, own in value.items():
+                start = f"pretrained on {own['pretrained_on']}" if own["pretrained_on"] else "from scratch"
+                score = "no model yet" if own["AP50"] is None else f"test AP50 {own['AP50']:.1f}"
+                print(f"{name} with its own defaults ({own['model']}, {start}): {score}")
+        elif isinstance(value, dict):
+            for name, own in value.items():
+                wait = f", {own['data_share']:.1%} waiting for data" if key.endswith("epoch") else ""
+                print(f"  {key}, {name}: {with_spread(own, 'seconds')} s, peak {own['peak_gb']:.2f} GB{wait}")

@@ -1,0 +1,69 @@
+"""Data sets that a user registered in Detectron2's `DatasetCatalog`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.structures import BoxMode
+
+from contreg_d2.data.records import Category, Dataset, ImageRecord
+from contreg_d2.errors import UserError
+from contreg_d2.runtime.images import read_image
+
+
+def load_registered(train: Sequence[str], test: Sequence[str], max_pixels: int) -> Dataset:
+    """The `train` sets are joined. The first of `test` is for validation, and a second is for testing."""
+    if not 1 <= len(test) <= 2:
+        raise UserError("DATASETS.TEST must name a validation set, and may name a test set after it")
+    names = {"train": train, "val": test[:1], "test": test[1:]}
+    for name in (*train, *test):
+        if name not in DatasetCatalog:
+            raise UserError(f"{name} is not registered in DatasetCatalog; for a folder, set DATASETS.PATH")
+    # Some loaders only fill in their metadata when called.
+    items = {name: DatasetCatalog.get(name) for name in (*train, *test)}
+    categories = _categories(next(iter(items)))
+    labels = {category.name: label for label, category in enumerate(categories)}
+    problems: list[str] = []
+    splits: dict[str, list[ImageRecord]] = {split: [] for split in names}
+    for split, name in ((part, own) for part in names for own in names[part]):
+        own_names = [category.name for category in _categories(name)]
+        if unknown := set(own_names) - set(labels):
+            raise UserError(
+                f"{name} has classes that {next(iter(items))} lacks: {', '.join(sorted(unknown))}"
+            )
+        for index, item in enumerate(items[name]):
+            try:
+                splits[split].append(_record(item, index, [labels[n] for n in own_names], max_pixels))
+            except UserError as error:
+                problems.append(str(error))
+    if problems:
+        raise UserError("\n  ".join(["these images cannot be used:", *problems]))
+    return Dataset(Path(), "catalog", categories, splits)
+
+
+def _categories(name: str) -> list[Category]:
+    metadata = MetadataCatalog.get(name)
+    if not metadata.get("thing_classes"):
+        raise UserError(f"{name} has no thing_classes in its MetadataCatalog entry")
+    ids = {label: id_ for id_, label in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
+    return [
+        Category(int(ids.get(label, label)), str(text)) for label, text in enumerate(metadata.thing_classes)
+    ]
+
+
+def _record(item: dict[str, Any], index: int, labels: list[int], max_pixels: int) -> ImageRecord:
+    path = Path(item["file_name"])
+    height, width = read_image(path, (0.0, 1.0), max_pixels).shape[:2]
+    if (item.get("width", width), item.get("height", height)) != (width, height):
+        raise UserError(f"{path}: is {width}×{height}, but registered as {item['width']}×{item['height']}")
+    objects = item.get("annotations", [])
+    corners = [BoxMode.convert(list(o["bbox"]), o["bbox_mode"], BoxMode.XYXY_ABS) for o in objects]
+    boxes = np.array(corners, float).reshape(-1, 4).clip(0, [width, height, width, height])
+    kept = (boxes[:, 2:] > boxes[:, :2]).all(1)
+    classes = np.array([labels[o["category_id"]] for o in objects], np.int64)
+    crowd = np.array([o.get("iscrowd", 0) for o in objects], bool)
+    return ImageRecord(
+        item.get("image_id", index), path, str(path), width, height, boxes[kept], classes[kept], crowd[kept]
+    )

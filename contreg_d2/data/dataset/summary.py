@@ -1,0 +1,136 @@
+"""A data set in figures and words."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from tabulate import tabulate
+
+from contreg_d2.data.dataset.advice import Advice
+from contreg_d2.data.records import Dataset, ImageRecord
+
+_PERCENTILES = (0, 10, 50, 90, 100)
+
+
+def describe(dataset: Dataset, advice: Advice, intensity_range: tuple[float, float] | None) -> str:
+    records = every_image(dataset)
+    heading = f"{dataset.root}\nFormat: {dataset.format}. Splits: {dataset.split_origin}."
+    if intensity_range:
+        heading += "\nImages deeper than 8 bits: {:g} to {:g} becomes 0 to 255.".format(*intensity_range)
+    notes = [f"  - {_printable(note)}" for note in dataset.notes] or ["  Nothing was repaired or left out."]
+    sections = [
+        heading,
+        _by_split(dataset),
+        _by_class(dataset),
+        _sizes(records),
+        "\n".join(["Notes", *notes]),
+        _advice(advice),
+    ]
+    # A file name need not be valid text.
+    return "\n\n".join(sections).encode(errors="backslashreplace").decode()
+
+
+def every_image(dataset: Dataset) -> list[ImageRecord]:
+    """The records of all splits, train first. An image that is in two comes once."""
+    records: dict[str, ImageRecord] = {}
+    for split in dataset.splits.values():
+        for record in split:
+            records.setdefault(record.name, record)
+    return list(records.values())
+
+
+def covered_area(boxes: np.ndarray) -> float:
+    """The area of the union of N×4 boxes."""
+    boxes = boxes[boxes[:, 1].argsort()]
+    edges = np.unique(boxes[:, 0::2])
+    area = 0.0
+    for left, width in zip(edges, np.diff(edges), strict=False):
+        tops, bottoms = boxes[(boxes[:, 0] <= left) & (left < boxes[:, 2])][:, 1::2].T
+        reached = np.maximum.accumulate(np.concatenate([[-np.inf], bottoms]))[:-1]
+        area += width * (bottoms - np.maximum(tops, reached)).clip(0).sum()
+    return float(area)
+
+
+def _by_split(dataset: Dataset) -> str:
+    def counts(records: list[ImageRecord]) -> list[float]:
+        return [
+            len(records),
+            sum(not len(record.boxes) for record in records),
+            sum(len(record.boxes) for record in records),
+            sum(covered_area(record.boxes) / (record.width * record.height) for record in records),
+        ]
+
+    totals = {split: counts(records) for split, records in dataset.splits.items()}
+    totals["all"] = [sum(column) for column in zip(*totals.values(), strict=True)]
+    rows = [
+        [
+            split,
+            f"{images:,}",
+            f"{empty:,}",
+            f"{boxes:,}",
+            f"{_short(100 * covered / images)} %" if images else "-",
+        ]
+        for split, (images, empty, boxes, covered) in totals.items()
+    ]
+    return _table(["split", "images", "without boxes", "boxes", "surface inside boxes"], rows)
+
+
+def _by_class(dataset: Dataset) -> str:
+    rows = [[_printable(category.name), str(category.id)] for category in dataset.categories]
+    for records in dataset.splits.values():
+        boxes = Counter(label for record in records for label in record.classes.tolist())
+        images = Counter(label for record in records for label in set(record.classes.tolist()))
+        for label, row in enumerate(rows):
+            row.append(f"{boxes[label]:,} in {images[label]:,}" if boxes[label] else "-")
+    return _table(["boxes in images", "id", *dataset.splits], rows)
+
+
+def _sizes(records: list[ImageRecord]) -> str:
+    sides = np.concatenate([record.boxes[:, 2:] - record.boxes[:, :2] for record in records])
+    measures = {
+        "image width, px": np.array([record.width for record in records]),
+        "image height, px": np.array([record.height for record in records]),
+        "box width, px": sides[:, 0],
+        "box height, px": sides[:, 1],
+        "box √area, px": np.sqrt(sides.prod(1)),
+        "boxes in an image": np.array([len(record.boxes) for record in records]),
+    }
+    rows = [
+        [name, *map(_short, np.percentile(values, _PERCENTILES, method="nearest"))]
+        for name, values in measures.items()
+        if len(values)
+    ]
+    return _table(["size", "least", "10 %", "median", "90 %", "most"], rows)
+
+
+def _advice(advice: Advice) -> str:
+    if advice.tiled:
+        size, tiling = "the side of a tile", "resizing whole images would shrink the small boxes too far"
+    else:
+        size, tiling = (
+            "the longer side of a resized image",
+            "whole images at this size keep the boxes visible",
+        )
+    unit = "a tile" if advice.tiled else "an image"
+    settings = {
+        f"INPUT.SIZE {advice.size}": size,
+        f"INPUT.TILING.MODE {'on' if advice.tiled else 'off'}": tiling,
+        f"MODEL.DETR.NUM_QUERIES {advice.queries}": f"the most boxes in {unit} is {advice.most_boxes}",
+    }
+    return "\n".join(
+        ["Advice, from the train split", *(f"  {key:<29} {why}" for key, why in settings.items())]
+    )
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    alignment = ["left"] + ["right"] * (len(headers) - 1)
+    return str(tabulate(rows, headers, disable_numparse=True, colalign=alignment if rows else None))
+
+
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def _printable(text: str) -> str:
+    """Keep a name from moving the cursor or recolouring the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -1,0 +1,114 @@
+"""The files of a data set, and which image a label means."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from pathlib import Path
+from urllib.parse import unquote
+
+from contreg_d2.data.findings import Malformed
+from contreg_d2.data.formats.names import (
+    IMAGE_FOLDERS,
+    LABEL_FOLDERS,
+    folded,
+    folders,
+    names_a_mask,
+    split_of_folder,
+    stem,
+)
+from contreg_d2.runtime.images import IMAGE_SUFFIXES
+from contreg_d2.runtime.listing import list_files
+
+
+class Tree:
+    """All paths are POSIX and relative to `root`. No label can lead to a file outside the listing."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.files = list_files(root)
+        self.images = self.ending(*IMAGE_SUFFIXES)
+        # Each image under every tail of its path, with and without its extension.
+        self._by_tail: dict[str, list[str]] = defaultdict(list)
+        self._by_place: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for image in self.images:
+            for tail in _tails(folded(image)):
+                self._by_tail[tail].append(image)
+                self._by_tail[posixpath.splitext(tail)[0]].append(image)
+            self._by_place[_place(image)].append(image)
+
+    def ending(self, *suffixes: str) -> list[str]:
+        return [file for file in self.files if file.lower().endswith(suffixes)]
+
+    def has_image_for(self, label: str) -> bool:
+        return folded(stem(label)) in self._by_tail
+
+    def image_for(self, label: str, stated: str = "") -> str:
+        """The image of a label file that is named after it.
+
+        The file's own name comes first, because the name stated inside goes stale when files are renamed.
+        """
+        stated = stated.replace("\\", "/")
+        split = split_of_folder(label, strict=True)
+        candidates = self._by_place.get(_place(label))
+        if not candidates:
+            namesakes = self._by_tail.get(folded(stem(label))) or self._matching(stated)
+            candidates = _not_in_another_split(namesakes, split)
+        if not candidates:
+            raise Malformed(f"its image ({posixpath.basename(stated) or stem(label) + '.*'}) is missing")
+        return _closest(candidates, label, stated, split)
+
+    def image_named(
+        self, stated: str, source: str, split: str | None, likely: Container[str] = ()
+    ) -> str | None:
+        """The image that the file `source` calls `stated`, perhaps by its path on another machine."""
+        stated = stated.replace("\\", "/")
+        candidates = _not_in_another_split(self._matching(stated), split_of_folder(stated, strict=True))
+        candidates = [image for image in candidates if image in likely] or candidates
+        return _closest(candidates, source, stated, split) if candidates else None
+
+    def _matching(self, stated: str) -> list[str]:
+        # Label Studio writes addresses such as /data/local-files/?d=line%201/a.png.
+        for spelling in (stated, unquote(stated).rpartition("?d=")[2].partition("?")[0]):
+            for tail in _tails(folded(posixpath.normpath(spelling))):
+                if tail in self._by_tail:
+                    return self._by_tail[tail]
+        return []
+
+
+def _tails(path: str) -> Iterable[str]:
+    """a/b/c, b/c, c"""
+    parts = path.split("/")
+    return ("/".join(parts[start:]) for start in range(len(parts)))
+
+
+def _place(path: str) -> tuple[str, ...]:
+    """The same for train/images/a.jpg, train/labels/a.txt and train/a.txt."""
+    around = (name for name in folders(path) if name not in IMAGE_FOLDERS and name not in LABEL_FOLDERS)
+    return (*around, folded(stem(path)))
+
+
+def _not_in_another_split(images: list[str], split: str | None) -> list[str]:
+    return [image for image in images if not split or split_of_folder(image, strict=True) in (None, split)]
+
+
+def _closest(candidates: list[str], source: str, stated: str, split: str | None) -> str:
+    if len(candidates) == 1:
+        return candidates[0]
+    beside = posixpath.normpath(posixpath.join(posixpath.dirname(source), stated))
+    hints = {*folders(source), folded(stem(source))}
+
+    def closeness(image: str) -> tuple[int, ...]:
+        return (
+            image == beside,
+            split is not None and split_of_folder(image) == split,
+            len(hints.intersection(folders(image))),
+            posixpath.basename(image) == posixpath.basename(stated),
+            stem(image) in (stem(source), posixpath.basename(stated)),
+            not any(map(names_a_mask, folders(image))),
+            not IMAGE_FOLDERS.isdisjoint(folders(image)),
+        )
+
+    first, second, *_ = sorted(candidates, key=closeness, reverse=True)
+    if closeness(first) == closeness(second):
+        raise Malformed(f"could mean either {first} or {second}; rename or remove one")
+    return first

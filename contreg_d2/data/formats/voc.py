@@ -1,0 +1,75 @@
+"""Pascal VOC: an XML file for each image. Coordinates are taken as written."""
+
+import math
+import re
+from xml.etree.ElementTree import Element
+
+from contreg_d2.data.findings import Findings, Malformed
+from contreg_d2.data.formats import parsing
+from contreg_d2.data.formats.labels import Box, Corners, Entry, Labels, around_centre, around_rotated, extent
+from contreg_d2.data.formats.per_image import read_each
+from contreg_d2.data.formats.tree import Tree
+
+
+def recognise(tree: Tree) -> list[str]:
+    opening = re.compile(rb"<(\w+:)?annotation[\s>/]")
+    return [file for file in tree.ending(".xml") if opening.search(parsing.glimpse(tree.root / file))]
+
+
+def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
+    return read_each(_read_file, ".xml", tree, recognised, findings)
+
+
+def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
+    root = parsing.read_xml(tree.root / file)
+    if root.tag != "annotation":
+        raise Malformed(f"a Pascal VOC file starts with <annotation>, not <{root.tag}>")
+    boxes = []
+    for element in root.iter("object"):
+        if _text(element, "deleted") != "1":
+            with findings.reading(file, _line(element)):
+                boxes.append(Box(_corners(element), parsing.class_name(element.findtext("name"), "<name>")))
+    size = parsing.stated_size(_text(root, "size/width"), _text(root, "size/height"))
+    return Entry(tree.image_for(file, _text(root, "filename")), file, boxes, size)
+
+
+def _corners(element: Element) -> Corners:
+    boxes = element.findall("bndbox")
+    if len(boxes) > 1:
+        raise Malformed("an <object> has more than one <bndbox>")
+    if boxes:
+        x0, y0, x1, y1 = _numbers(boxes[0], "xmin", "ymin", "xmax", "ymax")
+        return around_rotated((x0, y0, x1, y1), _cvat_rotation(element))
+    if (turned := element.find("robndbox")) is not None:  # roLabelImg
+        x, y, width, height, angle = _numbers(turned, "cx", "cy", "w", "h", "angle")
+        return around_rotated(around_centre(x, y, width, height), angle)
+    if points := element.findall("polygon/pt"):  # LabelMe's XML, which CVAT writes too
+        return extent([value for point in points for value in _numbers(point, "x", "y")])
+    raise Malformed("an <object> has no <bndbox>")
+
+
+def _cvat_rotation(element: Element) -> float:
+    for attribute in element.iterfind("attributes/attribute"):
+        if _text(attribute, "name") == "rotation":
+            return math.radians(*_numbers(attribute, "value"))
+    return 0.0
+
+
+def _numbers(element: Element, *tags: str) -> list[float]:
+    values = []
+    for tag in tags:
+        child = element.find(tag)
+        try:
+            values.append(parsing.number(element.findtext(tag), f"<{tag}>"))
+        except Malformed as error:
+            error.line = _line(element if child is None else child)
+            raise
+    return values
+
+
+def _text(element: Element, path: str) -> str:
+    return element.findtext(path, "").strip()
+
+
+def _line(element: Element) -> int:
+    return int(element.attrib["line"])

@@ -1,0 +1,1 @@
+"""From a data set to the stream of augmented samples that training sees."""

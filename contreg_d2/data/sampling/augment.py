@@ -1,0 +1,143 @@
+"""Augmentations. Each takes samples and returns a new one, with boxes and fill pixels kept track of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import cv2
+import numpy as np
+
+from contreg_d2.runtime.windows import Window
+
+FILL = 114
+NOT_A_TARGET = -1
+_PASTE_TRIES = 10
+
+
+@dataclass(frozen=True)
+class Sample:
+    pixels: np.ndarray  # H×W×3 uint8
+    valid: np.ndarray  # H×W bool, false on fill
+    boxes: np.ndarray  # N×4 corners, inside the picture
+    classes: np.ndarray  # N; NOT_A_TARGET for a crowd region
+    uncut_areas: np.ndarray  # N: each box's area before anything cut it
+
+    def targets(self, min_visible: float) -> np.ndarray:
+        """N bool: the boxes to detect. The others are remnants, which only lower the continuity weight."""
+        sides = self.boxes[:, 2:] - self.boxes[:, :2]
+        return (self.classes != NOT_A_TARGET) & (sides.prod(1) >= min_visible * self.uncut_areas * (1 - 1e-9))
+
+
+def clip_boxes(sample: Sample) -> Sample:
+    height, width = sample.valid.shape
+    boxes = sample.boxes.clip(0, [width, height, width, height])
+    # Detectors work in float32, where a thinner sliver has no width.
+    kept = (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1)
+    return replace(
+        sample, boxes=boxes[kept], classes=sample.classes[kept], uncut_areas=sample.uncut_areas[kept]
+    )
+
+
+def transpose(sample: Sample) -> Sample:
+    return replace(
+        sample, pixels=sample.pixels.swapaxes(0, 1), valid=sample.valid.T, boxes=sample.boxes[:, [1, 0, 3, 2]]
+    )
+
+
+def flip_horizontally(sample: Sample) -> Sample:
+    boxes = sample.boxes.copy()
+    boxes[:, [0, 2]] = sample.valid.shape[1] - boxes[:, [2, 0]]
+    return replace(sample, pixels=cv2.flip(sample.pixels, 1), valid=sample.valid[:, ::-1], boxes=boxes)
+
+
+def flip_vertically(sample: Sample) -> Sample:
+    boxes = sample.boxes.copy()
+    boxes[:, [1, 3]] = sample.valid.shape[0] - boxes[:, [3, 1]]
+    return replace(sample, pixels=cv2.flip(sample.pixels, 0), valid=sample.valid[::-1], boxes=boxes)
+
+
+def quarter_turn(sample: Sample, clockwise: bool) -> Sample:
+    return (flip_horizontally if clockwise else flip_vertically)(transpose(sample))
+
+
+def relight(sample: Sample, brightness: float, contrast: float) -> Sample:
+    """Multiply the distance from the mean by `contrast`, then everything by `brightness`."""
+    mean = sum(cv2.sumElems(sample.pixels)) / sample.pixels.size
+    table = (((np.arange(256) - mean) * contrast + mean) * brightness).round().clip(0, 255).astype(np.uint8)
+    return replace(sample, pixels=cv2.LUT(sample.pixels, table))
+
+
+def collage(parts: Sequence[tuple[Sample, int, int]], height: int, width: int) -> Sample:
+    """Samples on a canvas of fill, each with its top left corner at its (x, y), which may be outside."""
+    pixels, valid = np.full((height, width, 3), FILL, np.uint8), np.zeros((height, width), bool)
+    for sample, x, y in parts:
+        right, bottom = min(x + sample.valid.shape[1], width), min(y + sample.valid.shape[0], height)
+        target = Window(max(x, 0), max(y, 0), right, bottom)
+        source = Window(target.x0 - x, target.y0 - y, right - x, bottom - y)
+        target.cut(pixels)[:], target.cut(valid)[:] = source.cut(sample.pixels), source.cut(sample.valid)
+    moved = [replace(sample, boxes=sample.boxes + np.array([x, y, x, y])) for sample, x, y in parts]
+    return clip_boxes(_with_boxes_of(moved, pixels, valid))
+
+
+def mosaic(samples: Sequence[Sample], size: int, rng: np.random.Generator) -> Sample:
+    """Four samples that meet at a random point of a square."""
+    x, y = rng.integers(size // 4, 3 * size // 4, 2, endpoint=True).tolist()
+    parts = [
+        (sample, x - sample.valid.shape[1] * left, y - sample.valid.shape[0] * above)
+        for sample, (left, above) in zip(samples, [(1, 1), (0, 1), (1, 0), (0, 0)], strict=True)
+    ]
+    return collage(parts, size, size)
+
+
+def mixup(first: Sample, second: Sample) -> Sample:
+    """The mean of two samples where both are real, with the boxes of both."""
+    height, width = np.maximum(first.valid.shape, second.valid.shape).tolist()
+    first, second = (collage([(sample, 0, 0)], height, width) for sample in (first, second))
+    pixels = ((first.pixels.astype(np.uint16) + second.pixels) // 2).astype(np.uint8)
+    for real, absent in ((first, second), (second, first)):
+        cv2.copyTo(real.pixels, (~absent.valid).view(np.uint8), pixels)
+    return _with_boxes_of([first, second], pixels, first.valid | second.valid)
+
+
+def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random.Generator) -> Sample:
+    """Paste each target of `donor` that overlaps no other box onto free, real surface, if there is room."""
+    for index in np.flatnonzero(donor.targets(min_visible)):
+        box = donor.boxes[index]
+        source = Window(*np.floor(box[:2]).astype(int).tolist(), *np.ceil(box[2:]).astype(int).tolist())
+        patch = source.cut(donor.pixels)
+        if touches(donor.boxes, box).sum() > 1 or (spot := _free_spot(sample, patch.shape, rng)) is None:
+            continue
+        pixels = sample.pixels.copy()
+        spot.cut(pixels)[:] = patch
+        sample = replace(
+            sample,
+            pixels=pixels,
+            boxes=np.vstack([sample.boxes, box + np.tile([spot.x0 - source.x0, spot.y0 - source.y0], 2)]),
+            classes=np.append(sample.classes, donor.classes[index]),
+            uncut_areas=np.append(sample.uncut_areas, donor.uncut_areas[index]),
+        )
+    return sample
+
+
+def touches(boxes: np.ndarray, other: np.ndarray | Window) -> np.ndarray:
+    """N bool: the boxes that share any area with `other`."""
+    return ((boxes[:, :2] < other[2:]) & (boxes[:, 2:] > other[:2])).all(1)
+
+
+def _free_spot(sample: Sample, shape: tuple[int, ...], rng: np.random.Generator) -> Window | None:
+    room = np.subtract(sample.valid.shape, shape[:2])
+    for _ in range(_PASTE_TRIES if room.min() >= 0 else 0):
+        y, x = rng.integers(0, room, endpoint=True).tolist()
+        spot = Window(x, y, x + shape[1], y + shape[0])
+        if spot.cut(sample.valid).all() and not touches(sample.boxes, spot).any():
+            return spot
+    return None
+
+
+def _with_boxes_of(samples: Sequence[Sample], pixels: np.ndarray, valid: np.ndarray) -> Sample:
+    return Sample(
+        pixels,
+        valid,
+        np.concatenate([sample.boxes for sample in samples]),
+        np.concatenate([sample.classes for sample in samples]),
+        np.concatenate([sample.uncut_areas for sample in samples]),
+    )

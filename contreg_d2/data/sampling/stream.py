@@ -1,0 +1,172 @@
+"""The endless stream of training samples. Sample n depends on the seed and n alone.
+
+So a resumed run, any number of workers or ranks, and two arms of a study all see the same data.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from detectron2.structures import Boxes, Instances
+
+from contreg_d2.data.records import ImageRecord
+from contreg_d2.runtime.windows import Window, network_pixels, rescale
+
+from . import augment
+from .augment import NOT_A_TARGET, Sample
+from .cache import ImageCache
+
+_EMPTY_TILE_TRIES = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """The keys under INPUT.AUGMENT."""
+
+    horizontal_flip: float = 0.0
+    vertical_flip: float = 0.0
+    quarter_turn: float = 0.0
+    scale: Sequence[float] = (1.0, 1.0)
+    crop: float = 0.0
+    crop_min_side: float = 0.6
+    brightness: float = 0.0
+    contrast: float = 0.0
+    mosaic: float = 0.0
+    mixup: float = 0.0
+    copy_paste: float = 0.0
+    close_mosaic: float = 0.0
+
+    @property
+    def largest_zoom(self) -> float:
+        return self.scale[1] / (self.crop_min_side if self.crop else 1)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a sample shows: an image, a tile on one of its boxes or, with neither, any defect-free tile."""
+
+    image: int | None = None
+    box: int | None = None
+
+
+def epoch_subjects(records: Sequence[ImageRecord], tiled: bool, empty_share: float) -> list[Subject]:
+    """An epoch shows each image once or, tiled, each box once along with the set share of empty tiles."""
+    if not tiled:
+        return [Subject(image) for image in range(len(records))]
+    defects = [
+        Subject(i, box) for i, record in enumerate(records) for box in np.flatnonzero(~record.crowd).tolist()
+    ]
+    return defects + [Subject()] * round(len(defects) * empty_share / (1 - empty_share))
+
+
+@dataclass(kw_only=True)
+class TrainingStream:
+    records: Sequence[ImageRecord]
+    images: ImageCache
+    subjects: Sequence[Subject]
+    size: int
+    tiled: bool
+    min_visible: float
+    augmentation: Augmentation
+    length: int  # the samples in the whole run
+    seed: int
+    bgr: bool = False
+
+    def __post_init__(self) -> None:
+        self._epoch, self._order = -1, np.empty(0, int)
+        areas = np.array([record.width * record.height for record in self.records], float)
+        self._area_shares = areas / areas.sum()
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """One input in Detectron2's form, with the wrapper's `valid` and `region_boxes`."""
+        sample = self._compose(index)
+        boxes, targets = torch.tensor(sample.boxes, dtype=torch.float32), sample.targets(self.min_visible)
+        classes = torch.tensor(sample.classes[targets], dtype=torch.int64)
+        return {
+            "image": torch.from_numpy(network_pixels(sample.pixels, self.bgr)),
+            "instances": Instances(sample.valid.shape, gt_boxes=Boxes(boxes[targets]), gt_classes=classes),
+            "region_boxes": boxes,
+            "valid": torch.from_numpy(sample.valid.copy()),
+        }
+
+    def _compose(self, index: int) -> Sample:
+        epoch, position = divmod(index, len(self.subjects))
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.subjects))
+        rng, chances = np.random.default_rng([self.seed, 1, index]), self.augmentation
+        sample = self._view(self.subjects[self._order[position]], rng)
+        if index >= self.length * (1 - chances.close_mosaic):
+            return sample
+
+        def another() -> Sample:
+            return self._view(self.subjects[int(rng.integers(len(self.subjects)))], rng)
+
+        if rng.random() < chances.mosaic:
+            parts = [sample, another(), another(), another()]
+            sample = augment.mosaic([parts[i] for i in rng.permutation(4)], self.size, rng)
+        if rng.random() < chances.copy_paste:
+            sample = augment.copy_paste(sample, another(), self.min_visible, rng)
+        if rng.random() < chances.mixup:
+            sample = augment.mixup(sample, another())
+        return sample
+
+    def _view(self, subject: Subject, rng: np.random.Generator) -> Sample:
+        """One image or tile: scaled, cropped, turned and relit."""
+        chances = self.augmentation
+        sample = self._cut(subject, rng)
+        if rng.random() < chances.horizontal_flip:
+            sample = augment.flip_horizontally(sample)
+        if rng.random() < chances.vertical_flip:
+            sample = augment.flip_vertically(sample)
+        if rng.random() < chances.quarter_turn:
+            sample = augment.quarter_turn(sample, clockwise=rng.random() < 0.5)
+        if chances.brightness or chances.contrast:
+            brightness, contrast = 1 + rng.uniform(-1, 1, 2) * [chances.brightness, chances.contrast]
+            sample = augment.relight(sample, brightness, contrast)
+        return sample
+
+    def _cut(self, subject: Subject, rng: np.random.Generator) -> Sample:
+        chances = self.augmentation
+        zoom = math.exp(rng.uniform(*np.log(chances.scale)))
+        kept = rng.uniform(chances.crop_min_side, 1, 2) if rng.random() < chances.crop else np.ones(2)
+        for _ in range(_EMPTY_TILE_TRIES):
+            image = (
+                int(rng.choice(len(self.records), p=self._area_shares))
+                if subject.image is None
+                else subject.image
+            )
+            record, pixels = self.records[image], self.images[image]
+            extent = np.array([pixels.shape[1], pixels.shape[0]])
+            boxes = record.boxes * np.tile(extent / [record.width, record.height], 2)
+            # The side of the source square that would fill the network's input.
+            reach = (self.size if self.tiled else extent.max()) / zoom
+            sides = np.floor(np.minimum(reach, extent) * kept + 1e-6).astype(int).clip(1)
+            window = _random_window(extent, sides, None if subject.box is None else boxes[subject.box], rng)
+            if subject.image is not None or not augment.touches(boxes, window).any():
+                break
+        view = rescale(window.cut(pixels), min(self.size / (reach * kept.max()), self.size / sides.max()))
+        height, width = view.shape[:2]
+        boxes = (boxes - np.tile(window[:2], 2)) * np.tile([width, height] / sides, 2)
+        # A box larger than the input can never be seen whole, so it is measured against what could be.
+        uncut_areas = np.minimum(boxes[:, 2:] - boxes[:, :2], self.size).prod(1)
+        classes = np.where(record.crowd, NOT_A_TARGET, record.classes)
+        colour = view if view.shape[2] == 3 else cv2.cvtColor(view, cv2.COLOR_GRAY2RGB)
+        return augment.clip_boxes(Sample(colour, np.ones((height, width), bool), boxes, classes, uncut_areas))
+
+
+def _random_window(
+    extent: np.ndarray, sides: np.ndarray, box: np.ndarray | None, rng: np.random.Generator
+) -> Window:
+    """A window inside an image of `extent` (width, height). Given a `box`, it holds the box's centre."""
+    low, high = np.zeros(2), extent - sides
+    if box is not None:
+        centre = (box[:2] + box[2:]) / 2
+        # Drawn before clipping, so that a defect at the image's edge is sometimes at the tile's too.
+        low, high = centre - 0.95 * sides, centre - 0.05 * sides
+    x, y = rng.uniform(low, high).round().clip(0, extent - sides).astype(int).tolist()
+    return Window(x, y, x + int(sides[0]), y + int(sides[1]))

@@ -1,0 +1,1 @@
+"""The regulariser inside other projects' trainers."""

@@ -1,0 +1,66 @@
+"""The dense detector."""
+
+from typing import Any
+
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
+from detectron2.structures import Instances
+from torch import Tensor
+
+from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
+from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput
+from contreg_d2.modeling.heads.dense_loss import dense_losses
+from contreg_d2.modeling.heads.pyramid import Pyramid
+from contreg_d2.modeling.ops.selection import Suppression
+
+from . import config
+
+
+@META_ARCH_REGISTRY.register()
+class DenseDetector(Detector):
+    sums_over_batch = True
+    convolutional = True
+
+    add_config = staticmethod(config.add_config)
+    check_config = staticmethod(config.check_config)
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        backbone: Backbone,
+        pyramid: Pyramid,
+        head: DenseHead,
+        suppression: Suppression,
+        input_spec: InputSpec,
+    ) -> None:
+        super().__init__(input_spec)
+        self.backbone, self.pyramid, self.head = backbone, pyramid, head
+        self.suppression = suppression
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        backbone = build_backbone(cfg)
+        shapes, width = list(backbone.output_shape().values()), cfg.MODEL.DENSE.WIDTH
+        return {
+            "backbone": backbone,
+            "pyramid": Pyramid(shapes, width),
+            "head": DenseHead(
+                [width] * len(shapes), [shape.stride for shape in shapes], cfg.MODEL.NUM_CLASSES
+            ),
+            "suppression": Suppression(cfg.MODEL.DENSE.NMS_IOU, cfg.MODEL.DENSE.NMS_SIGMA),
+            "input_spec": InputSpec.from_config(cfg),
+        }
+
+    def feature_maps(self) -> dict[str, FeatureMap]:
+        return named_outputs(self.backbone) | named_outputs(self.pyramid)
+
+    def losses(self, images: Tensor, sizes: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
+        return dense_losses(self._predict(images), targets)
+
+    def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        output = self._predict(images)
+        return output.boxes, output.logits.sigmoid()
+
+    def _predict(self, images: Tensor) -> DenseOutput:
+        return self.head(list(self.pyramid(list(self.backbone(images).values())).values()))

@@ -1,0 +1,69 @@
+"""DETR's set loss."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from detectron2.utils import comm
+from torch import Tensor
+from torchvision.ops import box_convert
+
+from contreg_d2.modeling.detector import mean_over_ranks
+from contreg_d2.modeling.ops.overlaps import generalized_iou, iou
+from contreg_d2.modeling.ops.targets import PaddedTargets
+
+from .matcher import TermWeights, hungarian_match
+
+
+@dataclass(frozen=True)
+class SetCriterion:
+    """With `iou_aware`, classes are sigmoids that learn their box's IoU, in place of DETR's softmax."""
+
+    weights: TermWeights
+    no_object_weight: float
+    iou_aware: bool
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.iou_aware else logits.softmax(-1)[..., :-1]
+
+    def __call__(self, logits: Tensor, boxes: Tensor, truth: PaddedTargets) -> dict[str, Tensor]:
+        """Weighted terms: `loss_ce`, `loss_bbox`, `loss_giou`, and `loss_ce_0` and so on for earlier layers.
+
+        The arguments are shaped as for `hungarian_match`.
+        """
+        layers, images, queries, objects = hungarian_match(self.scores(logits), boxes, truth, self.weights)
+        matched = (layers, images, queries)
+        corners, true_corners = box_convert(boxes[matched], "cxcywh", "xyxy"), truth.boxes[images, objects]
+        classes = truth.classes[images, objects]
+        box_count = mean_over_ranks(boxes.new_tensor(sum(truth.counts))).clamp(min=1 / comm.get_world_size())
+
+        def by_layer(values: Tensor) -> Tensor:
+            return values.view(len(boxes), len(values) // len(boxes)).sum(1) / box_count
+
+        if self.iou_aware:
+            overlaps = iou(corners, true_corners).detach()
+            class_loss = self._iou_aware_loss(logits, (*matched, classes), overlaps) / box_count
+        else:
+            class_loss = self._softmax_loss(logits, matched, classes)
+        distances = (boxes[matched] - box_convert(true_corners, "xyxy", "cxcywh")).abs().sum(1)
+        terms = {
+            "loss_ce": self.weights.classes * class_loss,
+            "loss_bbox": self.weights.l1 * by_layer(distances),
+            "loss_giou": self.weights.giou * by_layer(1 - generalized_iou(corners, true_corners)),
+        }
+        suffixes = [*(f"_{layer}" for layer in range(len(boxes) - 1)), ""]
+        return {name + suffix: term[i] for name, term in terms.items() for i, suffix in enumerate(suffixes)}
+
+    def _softmax_loss(self, logits: Tensor, matched: tuple[Tensor, ...], classes: Tensor) -> Tensor:
+        no_object = logits.shape[3] - 1
+        targets = torch.full_like(logits[..., 0], no_object, dtype=torch.int64).index_put(matched, classes)
+        weights = torch.where(targets == no_object, self.no_object_weight, 1.0)
+        losses = -logits.log_softmax(3).gather(3, targets[..., None])[..., 0]
+        return (weights * losses).sum((1, 2)) / mean_over_ranks(weights.sum((1, 2)))
+
+    @staticmethod
+    def _iou_aware_loss(logits: Tensor, positives: tuple[Tensor, ...], overlaps: Tensor) -> Tensor:
+        """Cross-entropy towards the IoU, with easy negatives weighted down as in the focal loss."""
+        targets = torch.zeros_like(logits).index_put(positives, overlaps)
+        weights = logits.detach().sigmoid().square().index_put(positives, torch.ones_like(overlaps))
+        return F.binary_cross_entropy_with_logits(logits, targets, weights, reduction="none").sum((1, 2, 3))

@@ -1,0 +1,131 @@
+"""DETR as a Detectron2 meta-architecture."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
+from detectron2.structures import Instances
+from detectron2.utils import comm
+from torch import Tensor
+from torchvision.ops import box_convert
+
+from contreg_d2.errors import UserError
+from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
+from contreg_d2.modeling.heads.dense_loss import dense_losses
+from contreg_d2.modeling.ops.cpu_tuning import speed_up_convolutions
+from contreg_d2.modeling.ops.targets import PaddedTargets
+
+from . import config
+from .criterion import SetCriterion
+from .decoder import Decoded, LearnedQueryDecoder
+from .encoder import Encoder
+from .layers import LayerShape
+from .matcher import TermWeights
+from .pretrained import load_transformers_weights
+from .proposals import ProposedQueryDecoder
+
+
+@META_ARCH_REGISTRY.register()
+class Detr(Detector):
+    """The encoder runs on the last of `in_features`. The decoder gets its output after the others."""
+
+    add_config = staticmethod(config.add_config)
+    check_config = staticmethod(config.check_config)
+    adapt_config = staticmethod(config.adapt_config)
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        backbone: Backbone,
+        in_features: Sequence[str],
+        encoder: Encoder,
+        decoder: LearnedQueryDecoder | ProposedQueryDecoder,
+        criterion: SetCriterion,
+        auxiliary_losses: bool,
+        dense_weight: float,
+        input_spec: InputSpec,
+    ) -> None:
+        super().__init__(input_spec)
+        self.backbone, self.encoder, self.decoder = backbone, encoder, decoder
+        self.in_features = list(in_features)
+        self.criterion = criterion
+        self.auxiliary_losses = auxiliary_losses
+        self.dense_weight = dense_weight
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        keys, backbone = cfg.MODEL.DETR, build_backbone(cfg)
+        speed_up_convolutions(backbone)
+        offered = backbone.output_shape()
+        if not keys.IN_FEATURES or not set(keys.IN_FEATURES) <= set(offered):
+            raise UserError(
+                f"MODEL.DETR.IN_FEATURES must be among {', '.join(offered)}, not {keys.IN_FEATURES}"
+            )
+        *finer, coarsest = (offered[name] for name in keys.IN_FEATURES)
+        shape = LayerShape(keys.HIDDEN_DIM, keys.NUM_HEADS, keys.FEEDFORWARD_DIM, keys.DROPOUT)
+        iou_aware = keys.CLASS_LOSS == "iou_aware"
+        common = {
+            "shape": shape,
+            "layers": keys.DECODER_LAYERS,
+            "queries": keys.NUM_QUERIES,
+            "outputs": cfg.MODEL.NUM_CLASSES + (not iou_aware),
+        }
+        decoder: LearnedQueryDecoder | ProposedQueryDecoder
+        if keys.QUERIES == "proposed":
+            sources = [*finer, ShapeSpec(channels=shape.width, stride=coarsest.stride)]
+            decoder = ProposedQueryDecoder(
+                sources=sources, points=keys.SAMPLING_POINTS, num_classes=cfg.MODEL.NUM_CLASSES, **common
+            )
+        elif finer:
+            raise UserError(
+                "MODEL.DETR.IN_FEATURES: learned queries read one map; set QUERIES proposed for more"
+            )
+        else:
+            decoder = LearnedQueryDecoder(stride=coarsest.stride, **common)
+        weights = TermWeights(keys.CLASS_WEIGHT, keys.L1_WEIGHT, keys.GIOU_WEIGHT)
+        return {
+            "backbone": backbone,
+            "in_features": keys.IN_FEATURES,
+            "encoder": Encoder(coarsest, shape, keys.ENCODER_LAYERS),
+            "decoder": decoder,
+            "criterion": SetCriterion(weights, keys.NO_OBJECT_WEIGHT, iou_aware),
+            "auxiliary_losses": keys.AUXILIARY_LOSSES,
+            "dense_weight": keys.DENSE_WEIGHT,
+            "input_spec": InputSpec.from_config(cfg),
+        }
+
+    def feature_maps(self) -> dict[str, FeatureMap]:
+        maps = named_outputs(self.backbone)
+        maps["encoder"] = FeatureMap(self.encoder, self.encoder.width, self.encoder.stride)
+        return maps | (named_outputs(self.decoder.pyramid) if hasattr(self.decoder, "pyramid") else {})
+
+    def load_pretrained(self, source: str) -> None:
+        load_transformers_weights(self, source)
+
+    def decode(self, images: Tensor, sizes: Tensor) -> Decoded:
+        features = self.backbone(images)
+        *finer, coarsest = (features[name] for name in self.in_features)
+        return self.decoder([*finer, self.encoder(coarsest, sizes)], sizes)
+
+    def losses(self, images: Tensor, sizes: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
+        decoded, truth = self.decode(images, sizes), PaddedTargets.of(targets)
+        first = 0 if self.auxiliary_losses else -1
+        relative = truth._replace(boxes=truth.boxes / sizes[:, None, [1, 0, 1, 0]])
+        losses = self.criterion(decoded.logits[first:], decoded.boxes[first:], relative)
+        if decoded.proposals is not None:
+            scale = self.dense_weight / (len(targets) * comm.get_world_size())
+            for name, loss in dense_losses(decoded.proposals, targets).items():
+                losses[name.replace("loss_", "loss_proposal_")] = scale * loss
+        return losses
+
+    def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        decoded = self.decode(images, sizes)
+        scores = self.criterion.scores(decoded.logits[-1])
+        if not self.criterion.iou_aware:
+            # As in the original, a query stands for its best class only.
+            scores = torch.where(scores == scores.amax(2, keepdim=True), scores, 0.0)
+        return box_convert(decoded.boxes[-1], "cxcywh", "xyxy") * sizes[:, None, [1, 0, 1, 0]], scores

@@ -1,0 +1,132 @@
+"""The decoder for small data: the encoder proposes the queries, which look locally and refine their box."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from detectron2.layers import ShapeSpec
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+
+from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput
+from contreg_d2.modeling.heads.pyramid import Pyramid
+from contreg_d2.modeling.ops.overlaps import duplicate_decay, iou
+
+from .decoder import Decoded
+from .layers import DecoderLayer, LayerShape, mlp, sine_embedding, zeroed
+
+_DUPLICATE_SIGMA = 0.2
+_POOL_PER_QUERY = 5
+
+
+class LocalAttention(nn.Module):
+    """Deformable attention (Zhu et al., 2021): each head reads a few points of each level, near its box."""
+
+    def __init__(self, shape: LayerShape, levels: int, points: int) -> None:
+        super().__init__()
+        self.layout = (shape.heads, levels, points)
+        self.values = nn.Conv2d(shape.width, shape.width, 1)
+        self.offsets = zeroed(nn.Linear(shape.width, shape.heads * levels * points * 2))
+        self.weights = zeroed(nn.Linear(shape.width, shape.heads * levels * points))
+        self.output = nn.Linear(shape.width, shape.width)
+        # At first each head looks along its own ray, from near the box's centre to its edge.
+        angles = torch.arange(shape.heads) * (2 * math.pi / shape.heads)
+        rays = torch.stack([angles.cos(), angles.sin()], 1)[:, None, None]
+        steps = torch.arange(1, points + 1)[:, None].expand(levels, points, 1)
+        self.offsets.bias.data.copy_((rays / rays.abs().amax(3, keepdim=True) * steps).flatten())
+
+    def forward(self, queries: Tensor, boxes: Tensor, maps: Sequence[Tensor]) -> Tensor:
+        """`boxes` is B×Q×4: centre and size, as shares of the maps."""
+        heads, levels, points = self.layout
+        count, width = queries.shape[1:]
+        offsets = self.offsets(queries).unflatten(2, (heads, levels * points, 2)) / (2 * points)
+        spots = boxes[:, :, None, None, :2] + offsets * boxes[:, :, None, None, 2:]
+        grids = (2 * spots - 1).transpose(1, 2).reshape(-1, count, levels, points, 2)
+        samples = [
+            F.grid_sample(
+                self.values(level).reshape(-1, width // heads, *level.shape[2:]).float(),
+                grids[:, :, index],
+                align_corners=False,
+            )
+            for index, level in enumerate(maps)
+        ]
+        weights = self.weights(queries).unflatten(2, (heads, levels * points)).softmax(3)
+        mixed = (torch.cat(samples, 3) * weights.transpose(1, 2).reshape(-1, 1, count, levels * points)).sum(
+            3
+        )
+        return self.output(mixed.reshape(-1, width, count).transpose(1, 2))
+
+
+class ProposedQueryDecoder(nn.Module):
+    """A dense head, trained one-to-many, proposes boxes and logits. Each layer corrects both."""
+
+    def __init__(
+        self,
+        *,
+        sources: Sequence[ShapeSpec],
+        shape: LayerShape,
+        layers: int,
+        queries: int,
+        points: int,
+        num_classes: int,
+        outputs: int,
+    ) -> None:
+        super().__init__()
+        width = shape.width
+        self.query_count = queries
+        self.pyramid = Pyramid(sources, width)
+        self.proposer = DenseHead([width] * len(sources), [source.stride for source in sources], num_classes)
+        self.content = nn.Sequential(nn.Linear(width + num_classes, width), nn.LayerNorm(width))
+        self.position = mlp(2 * width, width, width)
+        self.layers = nn.ModuleList(
+            DecoderLayer(shape, LocalAttention(shape, len(sources), points)) for _ in range(layers)
+        )
+        self.classifier = zeroed(nn.Linear(width, outputs))
+        self.regressor = nn.Sequential(mlp(width, width), nn.ReLU(), zeroed(nn.Linear(width, 4)))
+
+    def forward(self, maps: Sequence[Tensor], sizes: Tensor) -> Decoded:
+        levels = list(self.pyramid(maps).values())
+        proposals = self.proposer(levels)
+        chosen, distinctness = self._choose(proposals, sizes)
+        stride = self.proposer.strides[0]
+        canvas = proposals.boxes.new_tensor([levels[0].shape[3] * stride, levels[0].shape[2] * stride] * 2)
+        boxes = box_convert(_take(proposals.boxes.detach(), chosen), "xyxy", "cxcywh") / canvas
+        scores = _take(proposals.logits.detach(), chosen).sigmoid() * distinctness[..., None]
+        features = _take(torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2), chosen)
+
+        x = self.content(torch.cat([features, scores], 2))
+        # A softmax's extra output, for no object, starts from a logit of 0.
+        prior = F.pad(scores.logit(1e-6), (0, self.classifier.out_features - scores.shape[2]))
+        all_logits, all_boxes = [], []
+        for layer in self.layers:
+            x = layer(x, self.position(sine_embedding(boxes, x.shape[2] // 2)), boxes, levels)
+            change = self.regressor(x).float() / 10
+            refined = torch.cat(
+                [boxes[..., :2] + change[..., :2] * boxes[..., 2:], boxes[..., 2:] * change[..., 2:].exp()], 2
+            )
+            all_logits.append(prior + self.classifier(x))
+            all_boxes.append(refined)
+            boxes = refined.detach()
+        image_sides = sizes[:, None, [1, 0, 1, 0]]
+        return Decoded(torch.stack(all_logits), torch.stack(all_boxes) * canvas / image_sides, proposals)
+
+    @torch.no_grad()
+    def _choose(self, proposals: DenseOutput, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """B×Q cells, and the factor by which each one's score is lowered for overlapping a better one.
+
+        Matching one-to-one gives near copies opposite targets. A decoder that had to tell them apart unaided
+        would need far more steps than a small data set gets.
+        """
+        cell_starts = proposals.anchors - proposals.strides / 2
+        real = (cell_starts[:, 0] < sizes[:, 1:]) & (cell_starts[:, 1] < sizes[:, :1])
+        scores = proposals.logits.amax(2).sigmoid() * real
+        best, pool = scores.topk(min(_POOL_PER_QUERY * self.query_count, scores.shape[1]))
+        boxes = _take(proposals.boxes, pool)
+        distinctness = duplicate_decay(iou(boxes[:, :, None], boxes[:, None]), _DUPLICATE_SIGMA)
+        ranks = (best * distinctness).topk(min(self.query_count, pool.shape[1])).indices
+        return pool.gather(1, ranks), distinctness.gather(1, ranks)
+
+
+def _take(values: Tensor, cells: Tensor) -> Tensor:
+    return values.gather(1, cells[..., None].expand(-1, -1, values.shape[2]))

@@ -1,0 +1,15 @@
+"""The keys under MODEL.MAMBA_YOLO."""
+
+from detectron2.config import CfgNode
+
+from contreg_d2.config.checks import one_of, require
+
+from .network import SIZES
+
+
+def add_config(cfg: CfgNode) -> None:
+    cfg.MODEL.MAMBA_YOLO = CfgNode({"SIZE": "t"})
+
+
+def check_config(cfg: CfgNode) -> None:
+    require(cfg, "MODEL.MAMBA_YOLO", "SIZE", one_of(SIZES))

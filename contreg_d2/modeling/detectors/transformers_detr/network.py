@@ -1,0 +1,91 @@
+"""Builds one of transformers' DETR relatives around a timm backbone, with no download."""
+
+import importlib.util
+import math
+from typing import Any
+
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+
+from contreg_d2.errors import UserError
+from contreg_d2.modeling.backbones.timm_backbone import TimmBackbone
+
+_CLASS_PRIOR = 0.01
+
+
+class MaskedBackbone(nn.Module):
+    """The interface of transformers' backbones: each map with its mask of real cells."""
+
+    def __init__(self, timm: TimmBackbone) -> None:
+        super().__init__()
+        self.timm = timm
+
+    def forward(self, images: Tensor, real: Tensor) -> list[tuple[Tensor, Tensor]]:
+        shapes = self.timm.output_shape()
+        return [
+            (level, real[:, :: shapes[name].stride, :: shapes[name].stride])
+            for name, level in self.timm(images).items()
+        ]
+
+
+def require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise UserError(
+            'this detector needs transformers. Install it with: pip install "contreg_d2[transformers]"'
+        )
+
+
+def build_network(keys: CfgNode, backbone: TimmBackbone, num_classes: int) -> Any:
+    """A `...ForObjectDetection` model for the keys under MODEL.TRANSFORMERS."""
+    import transformers
+
+    shapes = backbone.output_shape()
+    channels, strides = [s.channels for s in shapes.values()], [s.stride for s in shapes.values()]
+    if not strides or strides != [strides[0] * 2**level for level in range(len(strides))]:
+        raise UserError(
+            f"MODEL.TIMM.OUT_FEATURES must be consecutive maps, fine to coarse, not {list(shapes)}"
+        )
+    particular = {
+        "deformable_detr": {"num_feature_levels": len(shapes) + 1},
+        "conditional_detr": {},
+        "rt_detr": {
+            "num_feature_levels": len(shapes),
+            "feat_strides": strides,
+            "encoder_in_channels": channels,
+            "encode_proj_layers": [len(shapes) - 1],
+            "encoder_hidden_dim": keys.HIDDEN_DIM,
+            "decoder_in_channels": [keys.HIDDEN_DIM] * len(shapes),
+        },
+    }
+    # The model takes its input widths from a backbone that it builds itself. That one is then replaced.
+    placeholder = transformers.ResNetConfig(
+        hidden_sizes=channels, depths=[1] * len(shapes), out_indices=list(range(1, len(shapes) + 1))
+    )
+    config = transformers.AutoConfig.for_model(
+        keys.TYPE,
+        backbone_config=placeholder,
+        num_labels=num_classes,
+        num_queries=keys.NUM_QUERIES,
+        d_model=keys.HIDDEN_DIM,
+        encoder_attention_heads=keys.NUM_HEADS,
+        decoder_attention_heads=keys.NUM_HEADS,
+        encoder_ffn_dim=keys.FEEDFORWARD_DIM,
+        decoder_ffn_dim=keys.FEEDFORWARD_DIM,
+        encoder_layers=keys.ENCODER_LAYERS,
+        decoder_layers=keys.DECODER_LAYERS,
+        dropout=keys.DROPOUT,
+        auxiliary_loss=keys.AUXILIARY_LOSSES,
+        **particular[keys.TYPE],
+    )
+    network = transformers.AutoModelForObjectDetection.from_config(config)
+    network.model.backbone = MaskedBackbone(backbone)
+    # Their papers start the scores low. At transformers' 0.5, the background swamps the focal loss.
+    for name, parameter in network.named_parameters():
+        if in_class_head(name) and name.endswith("bias"):
+            nn.init.constant_(parameter, math.log(_CLASS_PRIOR / (1 - _CLASS_PRIOR)))
+    return network
+
+
+def in_class_head(name: str) -> bool:
+    """Whether the shape of this parameter depends on the number of classes."""
+    return any(part in name for part in ("class_embed", "class_labels_classifier", "enc_score_head"))

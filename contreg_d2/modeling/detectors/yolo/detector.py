@@ -1,0 +1,154 @@
+"""Ultralytics' networks and losses behind this project's detector interface."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import yaml
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.structures import Instances
+from detectron2.utils import comm
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+
+from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, mean_over_ranks
+from contreg_d2.modeling.ops.selection import Suppression
+from contreg_d2.modeling.weights.foreign import existing_file, load_same_architecture
+
+from . import config
+from .package import import_ultralytics
+from .weights import read_ultralytics_weights
+
+_DEFINITIONS = {
+    "yolov8": "v8/yolov8.yaml",
+    "yolov10": "v10/yolov10{size}.yaml",
+    "yolo11": "11/yolo11.yaml",
+    "yolov12": "12/yolo12.yaml",
+}
+
+
+def build_network(name: str, size: str, num_classes: int) -> nn.Module:
+    package = import_ultralytics()
+    path = Path(package.__path__[0], "cfg", "models", _DEFINITIONS[name].format(size=size))
+    definition = yaml.safe_load(path.read_bytes()) | {"scale": size, "nc": num_classes}
+    network = package.nn.tasks.DetectionModel(definition, verbose=False)
+    network.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5)  # where its losses look for their weights
+    return network
+
+
+@META_ARCH_REGISTRY.register()
+class Yolo(Detector):
+    """`network` is an Ultralytics `DetectionModel`. The maps p3, p4 and p5 are the inputs of its head."""
+
+    sums_over_batch = True
+
+    add_config = staticmethod(config.add_config)
+    check_config = staticmethod(config.check_config)
+
+    @configurable
+    def __init__(self, *, network: Any, input_spec: InputSpec) -> None:
+        super().__init__(input_spec)
+        self.network = network
+        self._strides = [int(stride) for stride in self._head.stride]
+        # YOLOv10 has a second head that learns to give each object one box.
+        self._one_to_one = hasattr(self._head, "one2one_cv2")
+        self.suppression = None if self._one_to_one else Suppression(0.7)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {
+            "network": build_network(cfg.MODEL.YOLO.NAME, cfg.MODEL.YOLO.SIZE, cfg.MODEL.NUM_CLASSES),
+            "input_spec": InputSpec.from_config(cfg),
+        }
+
+    @property
+    def backbone(self) -> nn.Module:
+        return self.network.model[: len(self.network.yaml["backbone"])]
+
+    @property
+    def _head(self) -> Any:
+        return self.network.model[-1]
+
+    def feature_maps(self) -> dict[str, FeatureMap]:
+        return {
+            f"p{stride.bit_length() - 1}": FeatureMap(self.network.model[i], box[0].conv.in_channels, stride)
+            for i, box, stride in zip(self._head.f, self._head.cv2, self._strides, strict=True)
+        }
+
+    def losses(self, images: Tensor, sizes: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
+        native = import_ultralytics().utils.loss
+        outputs = self.network(images)
+        if self._one_to_one:
+            both = native.E2EDetectLoss(self.network)
+            branches = {
+                "": (both.one2many, outputs["one2many"]),
+                "_one_to_one": (both.one2one, outputs["one2one"]),
+            }
+        else:
+            branches = {"": (native.v8DetectionLoss(self.network), outputs)}
+        labels = ultralytics_labels(targets, images.shape[2], images.shape[3])
+        losses = {}
+        with torch.autocast(images.device.type, enabled=False):
+            for suffix, (criterion, output) in branches.items():
+                terms = _terms_over_ranks(criterion, _in_full_precision(output), labels)
+                for name, term in zip(("box", "cls", "dfl"), terms, strict=True):
+                    losses[f"loss_{name}{suffix}"] = term
+        return losses
+
+    def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        # The network's own forward pass would run both of YOLOv10's heads and keep only the best boxes.
+        geometry, head = import_ultralytics().utils.tal, self._head
+        branch = head.one2one if self._one_to_one else head.one2many
+        output = _in_full_precision(head.forward_head(self._head_inputs(images), **branch))
+        with torch.autocast(images.device.type, enabled=False):
+            anchors, strides = geometry.make_anchors(output["feats"], self._strides)
+            distances = head.dfl(output["boxes"]).transpose(1, 2)
+            boxes = geometry.dist2bbox(distances, anchors, xywh=False) * strides
+        return boxes, output["scores"].transpose(1, 2).sigmoid()
+
+    def _head_inputs(self, images: Tensor) -> list[Tensor]:
+        outputs = {-1: images}  # a layer's `f` numbers its inputs, with -1 for the layer before
+        for layer in self.network.model[:-1]:
+            outputs[-1] = layer(
+                outputs[layer.f] if isinstance(layer.f, int) else [outputs[i] for i in layer.f]
+            )
+            if layer.i in self.network.save:
+                outputs[layer.i] = outputs[-1]
+        return [outputs[i] for i in self._head.f]
+
+    def load_pretrained(self, source: str) -> None:
+        class_branches = tuple(f"model.{self._head.i}.{name}." for name in ("cv3", "one2one_cv3"))
+        load_same_architecture(
+            self.network,
+            read_ultralytics_weights(existing_file(source)),
+            source,
+            in_class_head=lambda name: name.startswith(class_branches),
+            advice="MODEL.YOLO.NAME and MODEL.YOLO.SIZE must match the file, an unfused detection model.",
+        )
+
+
+def ultralytics_labels(targets: list[Instances], height: int, width: int) -> dict[str, Tensor]:
+    """One row a box for the whole batch, as centre and size in shares of the padded image."""
+    corners = torch.cat([target.gt_boxes.tensor for target in targets])
+    return {
+        "batch_idx": torch.cat([torch.full_like(t.gt_classes, i) for i, t in enumerate(targets)]),
+        "cls": torch.cat([target.gt_classes for target in targets]),
+        "bboxes": box_convert(corners, "xyxy", "cxcywh") / corners.new_tensor([width, height] * 2),
+    }
+
+
+def _terms_over_ranks(criterion: Any, output: dict[str, Any], labels: dict[str, Tensor]) -> Tensor:
+    """Ultralytics divides by one rank's sum of class targets. This divides by that of the whole batch."""
+    sums = []
+    with criterion.assigner.register_forward_hook(lambda _, inputs, assigned: sums.append(assigned[2].sum())):
+        terms = criterion(output, labels)[0]
+    ranks = comm.get_world_size()
+    return terms * (ranks * sums[0].clamp(min=1) / mean_over_ranks(sums[0]).clamp(min=1 / ranks))
+
+
+def _in_full_precision(output: dict[str, Any]) -> dict[str, Any]:
+    """Anchors take the type of the maps, and half precision cannot count their pixels."""
+    maps = [level.float() for level in output["feats"]]
+    return {"boxes": output["boxes"].float(), "scores": output["scores"].float(), "feats": maps}

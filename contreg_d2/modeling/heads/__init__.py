@@ -1,0 +1,1 @@
+"""Pyramids, heads and losses that several detectors share."""

@@ -1,0 +1,1 @@
+"""Readers of other projects' weight files. None runs code from a file."""

@@ -1,0 +1,1 @@
+"""The one reader and writer of run folders and checkpoints."""

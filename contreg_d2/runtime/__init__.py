@@ -1,0 +1,1 @@
+"""Pixels in, verdict out. Needs NumPy and an image library, and no torch."""

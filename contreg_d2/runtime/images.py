@@ -1,0 +1,77 @@
+"""Images as the network gets them: upright, 8-bit, grey or RGB."""
+
+from pathlib import Path
+
+import numpy as np
+
+from contreg_d2.errors import UserError
+
+from .decoding import decode, row_bands
+from .listing import list_files
+
+DEFAULT_MAX_PIXELS = 250_000_000
+IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+
+_OUTLIER_SHARE = 1e-4  # of an image's values at each end: dead and hot pixels
+_MEASURED_PIXELS = 2_000_000
+
+
+def find_images(root: Path) -> list[Path]:
+    """Every image below the folder `root`, sorted."""
+    return [root / name for name in list_files(root) if name.lower().endswith(IMAGE_SUFFIXES)]
+
+
+def read_image(
+    path: Path, intensity_range: tuple[float, float] | None = None, max_pixels: int = DEFAULT_MAX_PIXELS
+) -> np.ndarray:
+    """A uint8 array, H×W×1 for grey or H×W×3 for RGB, upright by its EXIF tag. See `to_uint8`."""
+    return to_uint8(decode(path, max_pixels), intensity_range)
+
+
+def to_uint8(array: np.ndarray, intensity_range: tuple[float, float] | None = None) -> np.ndarray:
+    """Turn H×W or H×W×{1,3,4} pixels into contiguous uint8 H×W×1 or H×W×3. Alpha is ignored.
+
+    8-bit values stay as they are. Deeper ones are mapped linearly, `intensity_range` to 0..255, and
+    clipped; without a range, the image's own is measured. NaN becomes 0.
+    """
+    channels = array.shape[2] if array.ndim == 3 else 1
+    if (
+        array.ndim not in (2, 3)
+        or channels not in (1, 3, 4)
+        or not array.size
+        or array.dtype.kind not in "uif"
+    ):
+        raise UserError(
+            f"an image must be an H×W or H×W×1, 3 or 4 array of numbers, not {array.dtype} {array.shape}"
+        )
+    array = np.atleast_3d(array)[:, :, :3]
+    if array.dtype == np.uint8:
+        return np.ascontiguousarray(array)
+    low, high = intensity_range or with_width(*own_range(array))
+    if not low < high:
+        raise UserError(f"an intensity range must run from low to high, not from {low} to {high}")
+    result = np.empty(array.shape, np.uint8)
+    for rows in row_bands(*array.shape[:2]):
+        band = array[rows].astype(np.promote_types(array.dtype, np.float32))
+        band -= low
+        band *= 255 / (high - low)
+        result[rows] = np.rint(np.fmin(np.fmax(band, 0, out=band), 255, out=band), out=band)
+    return result
+
+
+def own_range(array: np.ndarray) -> tuple[float, float]:
+    step = int(np.ceil(np.sqrt(array.shape[0] * array.shape[1] / _MEASURED_PIXELS)))
+    sample = array[::step, ::step]
+    sample = sample[np.isfinite(sample)]
+    if not sample.size:
+        return 0.0, 0.0
+    low = np.quantile(sample, _OUTLIER_SHARE, method="higher")
+    high = np.quantile(sample, 1 - _OUTLIER_SHARE, method="lower")
+    if low >= high:  # a flat surface: the outliers are all there is to see
+        finite = np.isfinite(array)
+        low, high = array.min(where=finite, initial=low), array.max(where=finite, initial=high)
+    return float(low), float(high)
+
+
+def with_width(low: float, high: float) -> tuple[float, float]:
+    return low, high if high > low else low + max(1.0, abs(low))

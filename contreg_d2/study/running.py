@@ -1,0 +1,102 @@
+"""Carries a plan out: the search, then the reported runs, then the report."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from contreg_d2.errors import UserError
+from contreg_d2.report.comparison import Arm, Comparison, Trial
+from contreg_d2.runs.finished import Run
+
+from .executors import Executor
+from .jobs import Job
+from .plan import Plan, PlannedArm
+
+logger = logging.getLogger(__name__)
+
+
+def list_runs(plan: Plan) -> list[str]:
+    """A line for each run, with its state and its folder, and a last one that counts them."""
+    rows = [(job.state, job.folder) for job in plan.trials]
+    for arm in plan.arms:
+        rows += [(job.state, job.folder) for job in plan.reported_jobs(arm).values()] or [
+            ("after search", arm.folder / f"seed{seed}") for seed in plan.study.seeds
+        ]
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(state for state, _ in rows).items())
+    return [*(f"{state:<13}{folder}" for state, folder in rows), f"{len(rows)} runs: {counts}"]
+
+
+def train_all(plan: Plan, executor: Executor) -> int:
+    """Train whatever has not finished, failed runs included. Returns how many runs failed."""
+    _check_data(plan)
+    folder = plan.study.output_dir
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / "study.lock", timeout=0):
+            failures = _execute("Search", plan.trials, executor)
+            # Seed by seed, so that a study that is cut short has whole pairs.
+            arms = [plan.reported_jobs(arm) for arm in plan.arms]
+            jobs = [by_seed[seed] for seed in plan.study.seeds for by_seed in arms if by_seed]
+            return failures + _execute("Study", jobs, executor)
+    except Timeout:
+        raise UserError(f"{folder}: another call is running a study here") from None
+
+
+def gather(plan: Plan) -> Comparison:
+    """What is on disk for this plan. Folders of other configs are left out."""
+    study = plan.study
+    return Comparison(
+        study.title, [_gather_arm(plan, arm) for arm in plan.arms], study.baseline, study.metric
+    )
+
+
+def _check_data(plan: Plan) -> None:
+    """Spare the user one identical failure for every run."""
+    for path in {candidate.request["DATASETS.PATH"] for arm in plan.arms for candidate in arm.candidates}:
+        if not path:
+            raise UserError(f"{plan.study.path}: name the data by adding DATASETS.PATH FOLDER to the command")
+        if not Path(path).exists():
+            raise UserError(f"DATASETS.PATH {path}: no such folder")
+
+
+def _execute(stage: str, jobs: Sequence[Job], executor: Executor) -> int:
+    waiting = [job for job in jobs if not job.finished]
+    if not waiting:
+        return 0
+    logger.info(f"{stage}: {len(waiting)} of {len(jobs)} runs to train")
+    for job in waiting:
+        job.prepare()
+    with closing(executor(waiting)) as outcomes:
+        for count, (job, failure) in enumerate(outcomes, start=1):
+            if failure:
+                job.record_failure(failure)
+            logger.info(
+                f"[{count}/{len(waiting)}] {job.folder} {f'failed: {failure}' if failure else 'finished'}"
+            )
+    return sum(not job.finished for job in waiting)
+
+
+def _gather_arm(plan: Plan, arm: PlannedArm) -> Arm:
+    jobs, chosen = plan.reported_jobs(arm), plan.choice(arm)
+    missing = {seed: _problem([job]) for seed, job in jobs.items() if not job.finished}
+    trials = [
+        Trial(c.settings, c.score(plan.study.metric), chosen=c is chosen, problem=_problem(c.trials))
+        for c in arm.candidates
+        if arm.searched
+    ]
+    return Arm(
+        arm.name,
+        {seed: Run(job.folder) for seed, job in jobs.items() if job.finished},
+        arm.condition,
+        missing if jobs else dict.fromkeys(plan.study.seeds, "its search has chosen no settings"),
+        trials,
+    )
+
+
+def _problem(jobs: Sequence[Job]) -> str:
+    failures = [f"failed: {job.failure}" for job in jobs if job.failure]
+    return failures[0] if failures else "" if all(job.finished for job in jobs) else "not finished"

@@ -1,0 +1,151 @@
+import random
+import shutil
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from contreg_d2.data.dataset.folder import load_dataset
+from contreg_d2.data.dataset.splits import stratified_split, train_subset
+from contreg_d2.errors import UserError
+from tests.data.exports import Sample, export, note, record, refusal, split_names, write, write_image
+
+SHARES = {"train": 0.6, "val": 0.2, "test": 0.2}
+
+
+def population(counts):
+    """`counts[k]` records of class k; the last count is of records without boxes."""
+    return [
+        record(f"{label}_{index}.png", *([[0, 0, 1, 1], [label]] if label < len(counts) - 1 else []))
+        for label, count in enumerate(counts)
+        for index in range(count)
+    ]
+
+
+def by_class(records):
+    return Counter(int(record.name.split("_")[0]) for record in records)
+
+
+def samples(count, pattern="{}.png"):
+    return [Sample(pattern.format(index, index // 4), [("pit", 1, 1, 5, 5)]) for index in range(count)]
+
+
+def sizes(dataset):
+    return [len(records) for records in dataset.splits.values()]
+
+
+counts = st.lists(st.integers(1, 40), min_size=1, max_size=6)
+
+
+@given(counts)
+def test_a_split_is_a_stratified_partition_whatever_the_order(counts):
+    groups = [[record] for record in population(counts)]
+    splits = stratified_split(groups, SHARES)
+    assert sorted(r.name for records in splits.values() for r in records) == sorted(g[0].name for g in groups)
+    assert sum(counts) < 3 or all(splits.values())
+    if min(counts) >= 3:
+        for split, share in SHARES.items():
+            assert all(
+                abs(by_class(splits[split])[k] - share * count) < 1.5 for k, count in enumerate(counts)
+            )
+        assert len(by_class(splits["train"])) == len(counts)
+    random.Random(0).shuffle(groups)
+    assert stratified_split(groups, SHARES) == splits
+
+
+@given(counts, st.integers(0, 9))
+def test_subsets_are_nested_and_stratified(counts, seed):
+    records = population(counts)
+    smaller = []
+    for fraction in (0.001, 0.1, 0.25, 0.5, 1):
+        subset = train_subset(records, fraction, seed)
+        assert len(subset) == max(1, round(fraction * len(records)))
+        assert set(smaller) <= set(subset)
+        assert len(by_class(subset)) == min(len(subset), len(counts))
+        if fraction * min(counts) >= 1:
+            assert all(abs(by_class(subset)[k] - fraction * count) <= 2 for k, count in enumerate(counts))
+        smaller = subset
+    assert smaller == records
+
+
+def test_subsets_follow_the_seed_and_refuse_impossible_fractions():
+    records = population([30, 30])
+    assert train_subset(records, 0.2, 0) == train_subset(records[::-1], 0.2, 0)[::-1]
+    assert train_subset(records, 0.2, 0) != train_subset(records, 0.2, 1)
+    with pytest.raises(UserError, match="TRAIN_FRACTION"):
+        train_subset(records, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("folders", "result"),
+    [
+        (["."], [12, 4, 4]),
+        (["train"], [12, 4, 4]),
+        (["salt_spray_test", "rig"], [24, 8, 8]),
+        (["train", "valid"], [20, 20, 0]),
+        (["pcb_train", "pcb_test"], [15, 5, 20]),
+        (["all", "Validation"], [20, 20, 0]),
+        (["train2017", "val2017", "extra"], [20, 20, 0]),
+    ],
+)
+def test_missing_splits_are_completed(tmp_path, folders, result):
+    for folder in folders:
+        export(tmp_path / folder, "voc", samples(20))
+    dataset = load_dataset(tmp_path)
+    assert sizes(dataset) == result
+    assert ("the test split is empty" in dataset.notes) == (result[2] == 0)
+    assert any("none of the folder's splits: 20" in note for note in dataset.notes) == ("extra" in folders)
+
+
+def test_a_list_that_names_a_missing_image_is_refused_with_its_line(tmp_path):
+    write(export(tmp_path, "voc", samples(3)) / "splits/train.txt", "0\n\nimages/1.png\nlost\n")
+    assert "splits/train.txt:4: the image lost is missing" in refusal(tmp_path)
+
+
+def test_identical_images_share_a_split_even_in_another_file_format(tmp_path):
+    images = export(tmp_path, "voc", samples(20)) / "images"
+    for index in range(20):
+        Image.open(images / f"{index}.png").save(images / f"copy{index}.bmp")
+    for names in split_names(load_dataset(tmp_path)).values():
+        assert names
+        assert {f"copy{name[:-4]}.bmp" for name in names if "png" in name} == {n for n in names if "bmp" in n}
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"), [("{0}_pos{1}.png", r"_(pos\d+)"), ("pos{1}_png.rf.{0:032x}.png", "")]
+)
+def test_groups_share_a_split(tmp_path, name, pattern):
+    dataset = load_dataset(export(tmp_path, "voc", samples(40, name)), group_pattern=pattern)
+    assert sizes(dataset) == [24, 8, 8]
+    positions = [{name.partition("pos")[2][0] for name in names} for names in split_names(dataset).values()]
+    assert [len(each) for each in positions] == [6, 2, 2]
+
+
+def test_leaks_across_the_users_own_splits_are_reported_not_changed(tmp_path):
+    for split in ("train", "val"):
+        export(tmp_path / split, "voc", samples(2, split + "_{}.png"))
+    shutil.copy(tmp_path / "train/images/train_0.png", tmp_path / "val/images/val_1.png")
+    dataset = load_dataset(tmp_path, group_pattern=r"\d")
+    assert sizes(dataset) == [2, 2, 0]
+    assert "train_0.png in train = val/images/val_1.png in val" in note(dataset, "identical")
+    assert ": 2 (" in note(dataset, "one group")
+
+
+def test_a_useless_group_pattern_is_refused(tmp_path):
+    export(tmp_path, "voc")
+    assert "not a regular expression" in refusal(tmp_path, group_pattern="*.png")
+    assert "matches no file name" in refusal(tmp_path, group_pattern="part")
+
+
+def test_saved_splits_outlast_new_images_but_not_lost_ones(tmp_path):
+    export(tmp_path, "voc", samples(3))
+    saved = {"train": ["images/2.png"], "val": ["images/0.png"], "test": ["images/1.png"]}
+    write_image(tmp_path / "images/new.png")
+    dataset = load_dataset(tmp_path, saved_splits=saved)
+    assert split_names(dataset) == {"train": ["2.png"], "val": ["0.png"], "test": ["1.png"]}
+    assert "images/new.png" in note(dataset, "saved splits")
+    (tmp_path / "images/1.png").unlink()
+    (tmp_path / "labels/1.xml").unlink()
+    assert "images/1.png: is in the run's saved test split" in refusal(tmp_path, saved_splits=saved)

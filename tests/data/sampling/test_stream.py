@@ -1,0 +1,134 @@
+"""Augmented samples, from images whose defects can be read off their pixels."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from contreg_d2.data.records import ImageRecord
+from contreg_d2.data.sampling.augment import FILL
+from contreg_d2.data.sampling.cache import ImageCache
+from contreg_d2.data.sampling.stream import Augmentation, TrainingStream, epoch_subjects
+
+SURFACE = 20
+LAYOUTS = [[(6, 4, 26, 14, 0), (50, 22, 62, 44, 1)], [(30, 10, 54, 30, 1)], []]
+
+
+@pytest.fixture
+def stream(tmp_path):
+    """Class 0 is red and class 1 is green, on a dark surface."""
+
+    def build(layouts=LAYOUTS, extent=(64, 48), tiled=False, seed=0, reads=None, **augmentation):
+        def read(path):
+            if reads is not None:
+                reads.append(path)
+            pixels = np.full((*extent[::-1], 3), SURFACE, np.uint8)
+            for x0, y0, x1, y1, label in layouts[int(path.name)]:
+                pixels[y0:y1, x0:x1, label] = 250
+            return pixels
+
+        tables = [np.array(layout, np.int64).reshape(-1, 5) for layout in layouts]
+        records = [
+            ImageRecord(i, Path(str(i)), str(i), *extent, rows[:, :4] * 1.0, rows[:, 4], rows[:, 4] < 0)
+            for i, rows in enumerate(tables)
+        ]
+        return TrainingStream(
+            records=records,
+            images=ImageCache(records, read, None, tmp_path),
+            subjects=epoch_subjects(records, tiled, 0.25),
+            size=64,
+            tiled=tiled,
+            min_visible=0.3,
+            augmentation=Augmentation(**augmentation),
+            length=100,
+            seed=seed,
+        )
+
+    return build
+
+
+def mask_of(boxes, shape):
+    mask = np.zeros(shape, bool)
+    for x0, y0, x1, y1 in boxes.round().int().tolist():
+        mask[y0:y1, x0:x1] = True
+    return mask
+
+
+AUGMENTATIONS = [
+    {"horizontal_flip": 0.5},
+    {"vertical_flip": 0.5},
+    {"quarter_turn": 0.7},
+    {"scale": (0.5, 2.0)},
+    {"crop": 1.0},
+    {"brightness": 0.2},
+    {"contrast": 0.2},
+    {"mosaic": 1.0},
+    {"mixup": 1.0, "quarter_turn": 0.5},
+    {"copy_paste": 1.0},
+]
+EVERYTHING = {key: value for chances in AUGMENTATIONS for key, value in chances.items()}
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize(
+    "augmentation", [*AUGMENTATIONS, EVERYTHING], ids=lambda chances: "+".join(chances)[:30]
+)
+def test_boxes_follow_the_pixels_and_fill_is_marked(stream, augmentation, tiled):
+    extent = (150, 100) if tiled else (64, 48)
+    samples, plain = stream(extent=extent, tiled=tiled, **augmentation), stream(extent=extent, tiled=tiled)
+    assert any(not torch.equal(samples[i]["image"], plain[i]["image"]) for i in range(20))
+    for index in range(20):
+        item = samples[index]
+        pixels, valid = item["image"].numpy().astype(int), item["valid"].numpy()
+        assert max(valid.shape) <= 64
+        assert (pixels[:, ~valid] == FILL).all() and (pixels[2, valid] < 60).all()
+        coloured, boxed = pixels[:2] - pixels[2] > 40, mask_of(item["region_boxes"], valid.shape)
+        # Resizing blurs an outline by a pixel.
+        assert coloured.any(0)[ndimage.binary_erosion(boxed, iterations=2)].all()
+        assert coloured.any(0)[~ndimage.binary_dilation(boxed, np.ones((3, 3)), iterations=2)].sum() <= 24
+        for label in (0, 1):
+            targets = item["instances"].gt_boxes.tensor[item["instances"].gt_classes == label]
+            assert coloured[label][ndimage.binary_erosion(mask_of(targets, valid.shape), iterations=2)].all()
+
+
+def test_a_sample_depends_on_the_seed_and_its_number_alone(stream):
+    first, again, other = stream(**EVERYTHING), stream(**EVERYTHING), stream(seed=1, **EVERYTHING)
+    images = [first[index]["image"] for index in range(9)]
+    assert all(torch.equal(images[index], again[index]["image"]) for index in reversed(range(9)))
+    assert not any(torch.equal(images[index], other[index]["image"]) for index in range(9))
+
+
+def test_an_epoch_shows_each_image_once_in_an_order_that_follows_the_seed(stream):
+    def epochs(samples):
+        return [[len(samples[3 * epoch + i]["instances"]) for i in range(3)] for epoch in range(6)]
+
+    assert all(sorted(epoch) == [0, 1, 2] for epoch in epochs(stream()))
+    assert epochs(stream()) != epochs(stream(seed=1))
+
+
+def test_mosaic_closes_for_the_last_share_of_the_run(stream):
+    samples = stream(mosaic=1.0, close_mosaic=0.2)
+    assert [samples[index]["image"].shape[1] for index in (78, 79, 80, 81)] == [64, 64, 48, 48]
+
+
+def test_tiles_are_native_a_set_share_is_empty_and_each_image_is_decoded_once(stream):
+    reads, layouts = [], [[(100, 60, 110, 70, 0)], [(0, 0, 10, 10, 1), (290, 190, 300, 200, 0)]]
+    samples = stream(layouts, extent=(300, 200), tiled=True, reads=reads)
+    items = [samples[index] for index in range(80)]
+    assert sum(not len(item["region_boxes"]) for item in items) == 20
+    assert all(item["image"].shape == (3, 64, 64) for item in items)
+    assert torch.cat([item["instances"].gt_boxes.area() for item in items]).median() == 100
+    assert len(reads) == 2
+
+
+def test_a_remnant_is_no_target_but_still_lowers_the_weight(stream):
+    samples = stream([[(100, 60, 120, 80, 0), (135, 60, 155, 80, 1)]], extent=(300, 200), tiled=True)
+    remnants = 0
+    for index in range(100):
+        item = samples[index]
+        areas = (item["region_boxes"][:, 2:] - item["region_boxes"][:, :2]).prod(1)
+        assert torch.equal(item["instances"].gt_boxes.tensor, item["region_boxes"][areas >= 0.3 * 400])
+        remnants += (areas < 0.3 * 400).sum()
+    assert remnants > 5

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from contreg_d2.evaluation.bootstrap import draw_images, image_groups, resampled_ap
+from contreg_d2.evaluation.matching import Boxes, Matcher
+from contreg_d2.runs.finished import Run
+from tests.report.fabricated import coco_precision, make_detections, make_truth, write_run
+
+
+def scored(folder, truth, detections):
+    return Run(write_run(folder, truth, detections)).evaluation("test")
+
+
+@pytest.mark.parametrize(("seed", "images", "most"), [(0, 12, 4), (1, 12, 12), (2, 2, 200)])
+def test_ap_and_curves_are_pycocotools_own(tmp_path, seed, images, most):
+    truth = make_truth(images, ("a", "b", "c"), seed, crowds=0.1, most=most)
+    detections = make_detections(truth, seed=seed)
+    for item in detections:
+        item["score"] = round(item["score"], 1)  # ties
+    truth["categories"].append({"id": 99, "name": "absent"})
+    matcher = scored(tmp_path, truth, detections).matcher
+    reference, whole = coco_precision(truth, detections), np.ones((images, 1))
+    assert resampled_ap(matcher, whole, "AP") == pytest.approx([100 * np.nanmean(reference)])
+    assert resampled_ap(matcher, whole, "AP50") == pytest.approx([100 * np.nanmean(reference[0])])
+    np.testing.assert_allclose(list(matcher.precision_curves().values()), reference[0, :, :3].T)
+
+
+def test_a_resample_scores_as_pycocotools_scores_its_copied_images(tmp_path):
+    truth = make_truth(8, ("a", "b", "c", "d", "e"), crowds=0.1)
+    detections = make_detections(truth)
+    draws = draw_images(np.arange(8), seed=0)[:, :6]
+    expected = []
+    for counts in draws.T.astype(int):
+        copies = [(f"i{image}", f"i{image}-{n}") for image, count in enumerate(counts) for n in range(count)]
+        annotations, found = (
+            [item | {"image_id": new} for old, new in copies for item in items if item["image_id"] == old]
+            for items in (truth["annotations"], detections)
+        )
+        annotations = [item | {"id": number} for number, item in enumerate(annotations, start=1)]
+        resample = truth | {"images": [{"id": new} for _, new in copies], "annotations": annotations}
+        expected.append(100 * np.nanmean(coco_precision(resample, found)))
+    assert resampled_ap(scored(tmp_path, truth, detections).matcher, draws, "AP") == pytest.approx(expected)
+
+
+def test_no_detections_score_zero_and_no_boxes_score_nothing(tmp_path):
+    matcher = scored(tmp_path, make_truth(), []).matcher
+    nothing_drawn, all_drawn = resampled_ap(matcher, np.tile([0.0, 1.0], (12, 1)), "AP50")
+    assert np.isnan(nothing_drawn) and all_drawn == 0
+
+
+def test_images_of_a_group_are_drawn_together():
+    groups = image_groups(["x/s1_a.png", "s2_a.png", "y/s1_b.png", "loose.png"], r"^(s\d)_")
+    assert groups.tolist() == [0, 1, 0, 2]
+    draws = draw_images(groups, seed=0)
+    assert (draws[0] == draws[2]).all() and (draws[[0, 1, 3]].sum(0) == 3).all()
+    assert image_groups(["a.png", "b.png"], "unmatched").tolist() == [0, 1]
+
+
+def test_confusion_prefers_the_right_class_and_ignores_crowds():
+    def boxes(places, classes):
+        return Boxes(
+            np.zeros(len(places), int), np.array(classes), np.array([[x, 0, 9.0, 9] for x in places])
+        )
+
+    truth, crowd = boxes([0, 20, 40, 60], [0, 0, 1, 1]), np.array([False, False, False, True])
+    found = boxes([0, 0, 20, 40, 60], [1, 0, 1, 1, 1])
+    counts = Matcher(truth, crowd, found, np.array([0.9, 0.6, 0.8, 0.1, 0.9])).confusion(2, confidence=0.5)
+    assert counts.tolist() == [[1, 1, 0], [0, 0, 1], [0, 1, 0]]
