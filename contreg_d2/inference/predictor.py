@@ -35,6 +35,7 @@ class Predictor:
             self.model = restore_model(checkpoint, path)
         self.categories = checkpoint.categories
         self.threshold, self.recall_threshold = checkpoint.threshold, checkpoint.recall_threshold
+        self.rule, self.frames, self.cfg = checkpoint.default_rule, checkpoint.frames, checkpoint.cfg
         self.pipeline = Pipeline.from_config(checkpoint.cfg, checkpoint.categories)
 
     def read(self, path: str | Path) -> np.ndarray:

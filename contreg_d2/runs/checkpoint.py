@@ -1,6 +1,7 @@
 """The checkpoint file: plain tensors and text, enough to run a model without its data or the network."""
 
-import pickle
+import copy
+import zipfile
 from dataclasses import asdict, dataclass, field
 from io import BytesIO
 from pathlib import Path
@@ -14,9 +15,20 @@ from contreg_d2.config.loading import config_from_text
 from contreg_d2.config.stored import dump_config
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
-from contreg_d2.files import replacing
+from contreg_d2.files import replacing, require_version
+from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.runtime.frames import FrameSummary
 
 FORMAT_VERSION = 1
+_ENTRIES: dict[str, Any] = {
+    "config": str,
+    "categories": list,
+    "model": dict,
+    "threshold": float | int | None,
+    "recall_threshold": float | int | None,
+    "regularizer": dict,
+    "training": dict,
+}
 
 
 class ForeignWeights(UserError):
@@ -25,16 +37,38 @@ class ForeignWeights(UserError):
 
 @dataclass
 class Checkpoint:
-    cfg: CfgNode  # with input size, tiling and intensity range settled
+    """A trained model and all that is stored with it.
+
+    Attributes:
+        cfg: the run's config, with input size, tiling and intensity range resolved.
+        categories: the classes, in the order of the model's labels.
+        detector: the detector's state dict.
+        threshold: the confidence of the best mean F1 on validation. None if validation gave none.
+        recall_threshold: the highest confidence that gives TEST.TARGET_RECALL on validation.
+        regularizer: the regulariser's state dict.
+        training: what `--resume` needs.
+        rule: an acceptance rule that takes the place of `threshold`.
+        frames: a summary of the training images, for the frame check.
+    """
+
+    cfg: CfgNode
     categories: list[Category]
     detector: dict[str, Tensor]
-    threshold: float | None = None  # the confidence of the best mean F1 on validation
-    recall_threshold: float | None = None  # the highest that gives TEST.TARGET_RECALL on validation
+    threshold: float | None = None
+    recall_threshold: float | None = None
     regularizer: dict[str, Tensor] = field(default_factory=dict)
-    training: dict[str, Any] = field(default_factory=dict)  # what `--resume` needs
+    training: dict[str, Any] = field(default_factory=dict)
+    rule: AcceptanceRule | None = None
+    frames: FrameSummary | None = None
+
+    @property
+    def default_rule(self) -> AcceptanceRule | None:
+        """The rule that `predict` applies by default: `rule`, or else `threshold` alone, or else none."""
+        return self.rule or (None if self.threshold is None else AcceptanceRule(self.threshold))
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    """Write `checkpoint` to `path`, whole or not at all, with every tensor on the CPU."""
     content = {
         "contreg_format_version": FORMAT_VERSION,
         "config": dump_config(checkpoint.cfg),
@@ -44,31 +78,71 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "recall_threshold": checkpoint.recall_threshold,
         "regularizer": checkpoint.regularizer,
         "training": checkpoint.training,
+        "rule": checkpoint.rule and checkpoint.rule.to_json(),
+        "frames": checkpoint.frames and checkpoint.frames.to_json(),
     }
     # torch.save would report a full disk as an obscure RuntimeError.
     buffer = BytesIO()
-    torch.save(content, buffer)
+    torch.save(_on_cpu(content), buffer)
     with replacing(path) as stream:
         stream.write(buffer.getbuffer())
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
+    """Read a checkpoint, without running any code from it.
+
+    Raises:
+        ForeignWeights: the file is not one of this project's, or too damaged to tell.
+        UserError: it is one, but damaged or of a newer format.
+    """
     if not path.is_file():
         raise UserError(f"{path}: no such checkpoint")
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError, ValueError) as error:
+    except Exception as error:  # unpickling damaged bytes raises errors of almost any type
         raise ForeignWeights(f"{path}: damaged, or not a contreg_d2 checkpoint") from error
     if not isinstance(content, dict) or "contreg_format_version" not in content:
         raise ForeignWeights(f"{path}: not a contreg_d2 checkpoint")
-    if content["contreg_format_version"] != FORMAT_VERSION:
-        raise UserError(f"{path}: format {content['contreg_format_version']} needs a newer contreg_d2")
+    require_version(content["contreg_format_version"], FORMAT_VERSION, path)
+    _verify_checksums(path)
+    for key, kind in _ENTRIES.items():
+        if key not in content or not isinstance(content[key], kind):
+            raise UserError(f"{path}: damaged: its entry {key!r} is missing or of the wrong type")
+    try:
+        categories = [Category(**category) for category in content["categories"]]
+        rule = AcceptanceRule.from_json(content["rule"]) if content.get("rule") else None
+        frames = FrameSummary.from_json(content["frames"]) if content.get("frames") else None
+    except (TypeError, UserError) as error:
+        raise UserError(f"{path}: damaged: {error}") from error
     return Checkpoint(
         cfg=config_from_text(content["config"], path),
-        categories=[Category(**category) for category in content["categories"]],
+        categories=categories,
         detector=content["model"],
         threshold=content["threshold"],
         recall_threshold=content["recall_threshold"],
         regularizer=content["regularizer"],
         training=content["training"],
+        rule=rule,
+        frames=frames,
     )
+
+
+def _verify_checksums(path: Path) -> None:
+    """torch.load ignores them, and a network with overwritten weights quietly finds nothing."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            intact = archive.testzip() is None
+    except zipfile.BadZipFile:
+        intact = False
+    if not intact:
+        raise UserError(f"{path}: damaged: its content does not match its checksums; copy it again")
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.cpu()
+    if isinstance(value, dict):
+        moved = copy.copy(value)  # a state dict keeps its modules' versions in an attribute
+        moved.update((key, _on_cpu(item)) for key, item in value.items())
+        return moved
+    return type(value)(map(_on_cpu, value)) if type(value) in (list, tuple) else value

@@ -44,6 +44,8 @@ class Header:
     orientation: int
     deep: bool  # more than 8 bits a sample
     several_pages: bool
+    width: int = 0
+    height: int = 0
 
 
 def read_header(path: Path, max_pixels: int) -> Header:
@@ -51,7 +53,7 @@ def read_header(path: Path, max_pixels: int) -> Header:
         return _header(image)
 
 
-def decode(path: Path, max_pixels: int) -> np.ndarray:
+def decode(path: Path, max_pixels: int, notes: list[str] | None = None) -> np.ndarray:
     """The upright pixels, H×W×1 or H×W×3 RGB, in the file's own number type. Alpha is ignored."""
     with _opened(path, max_pixels) as image:
         header = _header(image)
@@ -105,7 +107,10 @@ def _header(image: Image.Image) -> Header:
         deep = ";16" in str(image.tile[0][3])
     elif image.format == "TIFF":
         deep = int(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1))) > 8
+    turned = image.format != "TIFF" and ORIENTATIONS.get(orientation, (False,))[0]
     return Header(
+        width=image.height if turned else image.width,
+        height=image.width if turned else image.height,
         pixels=image.width * image.height,
         orientation=orientation if orientation in ORIENTATIONS else 1,
         deep=deep,

@@ -17,26 +17,45 @@ class Category:
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """In order of falling score."""
+    """The boxes that a model found in one image, in order of falling score.
 
-    boxes: np.ndarray  # N×4 corners (x0, y0, x1, y1), in the pixels of the whole image
-    scores: np.ndarray  # N, from 0 to 1
-    labels: np.ndarray  # N indices into `categories`
+    Attributes:
+        boxes: N×4 corners (x0, y0, x1, y1), in the pixels of the whole image.
+        scores: N, from 0 to 1.
+        labels: N indices into `categories`.
+        categories: the model's classes.
+    """
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
     categories: Sequence[Category]
+
+    @classmethod
+    def none(cls, categories: Sequence[Category]) -> "Detections":
+        """No detections."""
+        return cls(np.empty((0, 4)), np.empty(0), np.empty(0, int), categories)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Detections":
+        """Those that a slice, a mask or an array of positions picks."""
+        if isinstance(index, int):
+            raise TypeError("detections are picked by a slice, a mask or an array; for one, use `boxes[i]`")
+        return Detections(self.boxes[index], self.scores[index], self.labels[index], self.categories)
 
     def __len__(self) -> int:
         return len(self.scores)
 
     @property
     def names(self) -> list[str]:
+        """The class name of each detection."""
         return [self.categories[label].name for label in self.labels]
 
     def above(self, threshold: float) -> "Detections":
         """Those that score at least `threshold`."""
-        kept = self.scores >= threshold
-        return Detections(self.boxes[kept], self.scores[kept], self.labels[kept], self.categories)
+        return self[self.scores >= threshold]
 
     def to_coco(self, image_id: int | str) -> list[dict[str, Any]]:
+        """COCO's results for the image `image_id`, with boxes as (x, y, width, height)."""
         return [
             {
                 "image_id": image_id,

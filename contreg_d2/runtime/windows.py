@@ -16,6 +16,7 @@ class Window(NamedTuple):
     y1: int
 
     def cut(self, pixels: np.ndarray) -> np.ndarray:
+        """This part of an H×W×… array, as a view."""
         return pixels[self.y0 : self.y1, self.x0 : self.x1]
 
 
@@ -32,6 +33,25 @@ def tile_grid(height: int, width: int, size: int, overlap: float) -> list[Window
         for y in starts(height)
         for x in starts(width)
     ]
+
+
+def equal_tiles(height: int, width: int, largest: int, overlap: int, step: float) -> list[Window]:
+    """The fewest tiles of one shape that cover the image, each no larger than it need be.
+
+    Args:
+        largest: the longest side that a tile may have, in pixels.
+        overlap: the pixels that neighbours share at least. It must be below `largest`.
+        step: sides grow to a multiple of this, since the network would pad them to it anyway.
+    """
+
+    def spans(length: int) -> list[tuple[int, int]]:
+        count = max(1, math.ceil((length - overlap) / (largest - overlap)))
+        needed = math.ceil((length + (count - 1) * overlap) / count)
+        side = min(length, largest, max(needed, int(math.ceil(needed / step) * step)))
+        starts = np.linspace(0, length - side, count).round().astype(int).tolist()
+        return [(start, start + side) for start in starts]
+
+    return [Window(x0, y0, x1, y1) for y0, y1 in spans(height) for x0, x1 in spans(width)]
 
 
 def rescale(pixels: np.ndarray, scale: float) -> np.ndarray:

@@ -1,0 +1,143 @@
+"""From whole images to detections. Evaluation, prediction and the bundle all go through here."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .decoding import decode
+from .detections import Category, Detections
+from .frames import FrameSummary, check_frame
+from .images import DEFAULT_MAX_PIXELS, read_image, to_uint8
+from .merging import EDGE_PIXELS, merge_tiles
+from .network import STRIDE, Network, View, padded_shape
+from .selection import Cap, Found
+from .windows import Window, equal_tiles, network_pixels, rescale, tile_grid
+
+Key = TypeVar("Key")
+
+_BATCH_SIDE = 512  # inputs larger than both this and `size` go in smaller batches
+
+
+class Frame(NamedTuple):
+    """An image as H×W×C uint8, with the reason why it cannot be judged, or "" if it can."""
+
+    pixels: np.ndarray
+    fault: str
+
+
+class _Piece(NamedTuple):
+    key: Any
+    window: Window
+    last: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline:
+    """How a model reads an image, cuts or resizes it, and joins what it finds.
+
+    Attributes:
+        categories: the classes, in the order of the model's labels.
+        size: the side of the network's input in training, in pixels.
+        tiled: whether images are cut into tiles. Otherwise their longer side is resized to `size`.
+        overlap: the share of `size` that neighbouring tiles have in common at least.
+        scale: a tiled image is resized by this factor.
+        window: the longest side of a tile after resizing. With 0, tiles are squares of `size`.
+        intensity_range: the values of an image deeper than 8 bits that become 0 and 255.
+        max_pixels: a larger image is refused.
+        bgr: whether the network takes its channels as blue, green, red.
+        batch_size: the most windows that the network gets at once.
+        max_detections: the most detections of an image,
+        keep_above: except that none with at least this score is dropped.
+    """
+
+    categories: Sequence[Category]
+    size: int
+    tiled: bool
+    overlap: float = 0.2
+    scale: float = 1.0
+    window: int = 0
+    intensity_range: tuple[float, float] | None = None
+    max_pixels: int = DEFAULT_MAX_PIXELS
+    bgr: bool = False
+    batch_size: int = 8
+    max_detections: int = 100
+    keep_above: float = math.inf
+
+    def read(self, path: Path) -> np.ndarray:
+        """An image file as H×W×C uint8, unchecked."""
+        return read_image(path, self.intensity_range, self.max_pixels)
+
+    def frame(self, image: Path | np.ndarray, summary: FrameSummary | None) -> Frame:
+        """A file or an array, read and put through the frame check. A file that will not decode raises."""
+        raw = image if isinstance(image, np.ndarray) else decode(image, self.max_pixels)
+        pixels = to_uint8(raw, self.intensity_range)
+        return Frame(pixels, check_frame(pixels, summary))
+
+    def windows(self, height: int, width: int) -> list[Window]:
+        """The parts of such an image that the network sees, row by row, in the image's own pixels."""
+        if not self.tiled:
+            return [Window(0, 0, width, height)]
+        if not self.window:
+            return tile_grid(height, width, round(self.size / self.scale), self.overlap)
+        largest = int(max(self.window, self.size) / self.scale)
+        overlap = min(math.ceil(self.size * self.overlap / self.scale), largest - 1)
+        return equal_tiles(height, width, largest, overlap, STRIDE / self.scale)
+
+    def zoom(self, height: int, width: int) -> float:
+        """The factor by which each window of such an image is resized for the network."""
+        if not self.tiled:
+            return self.size / max(height, width)
+        return self.scale if self.window else self.size / round(self.size / self.scale)
+
+    def detect(
+        self, network: Network, images: Iterable[tuple[Key, np.ndarray]]
+    ) -> Iterator[tuple[Key, Detections]]:
+        """Each key with the detections of its H×W×C uint8 image, in order.
+
+        Images are taken only as batches need them.
+        """
+        cap, windows, parts = Cap(self.max_detections, self.keep_above), [], []
+        for batch in self._batches(images):
+            for (piece, _), found in zip(batch, network.find([view for _, view in batch], cap), strict=True):
+                windows.append(piece.window)
+                parts.append(found)
+                if piece.last:
+                    yield piece.key, self._join(windows, parts)
+                    windows, parts = [], []
+
+    def _batches(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[list[tuple[_Piece, View]]]:
+        """Only inputs of one padded shape share a batch, so that none changes the result of another."""
+        budget = self.batch_size * max(self.size, _BATCH_SIDE) ** 2
+        for shape, alike in groupby(self._views(images), lambda pair: padded_shape([pair[1]], self.size)):
+            count = min(self.batch_size, max(1, budget // math.prod(shape)))
+            while batch := list(islice(alike, count)):
+                yield batch
+
+    def _views(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[_Piece, View]]:
+        for key, pixels in images:
+            windows, zoom = self.windows(*pixels.shape[:2]), self.zoom(*pixels.shape[:2])
+            for window in windows:
+                part = window.cut(pixels)
+                planes = network_pixels(part if zoom == 1 else rescale(part, zoom), self.bgr)
+                yield _Piece(key, window, window is windows[-1]), View(planes, *part.shape[:2])
+
+    def _join(self, windows: list[Window], found: list[Found]) -> Detections:
+        boxes, scores, labels = (np.concatenate(parts) for parts in zip(*found, strict=True))
+        if len(windows) > 1:
+            tiles = np.repeat(windows, [len(part.scores) for part in found], axis=0)
+            boxes, scores, labels = merge_tiles(
+                boxes + tiles[:, [0, 1, 0, 1]],
+                scores,
+                labels,
+                tiles,
+                (windows[-1].x1, windows[-1].y1),
+                self.max_detections,
+                keep_above=self.keep_above,
+                edge=EDGE_PIXELS / self.scale,
+            )
+        return Detections(boxes.astype(float), scores.astype(float), labels, self.categories)
