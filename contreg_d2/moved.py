@@ -73,6 +73,10 @@ NAMES = {
         "add_detector_keys": ".retired.add_detector_keys",
         "validate_detector_keys": ".retired.validate_detector_keys",
     },
+    ".data.sampling.stream": {
+        "Subject": ".data.sampling.stream.SampleSource",
+        "epoch_subjects": ".data.sampling.stream.epoch_sources",
+    },
     ".engine.data": {
         "allow_for_crowded_images": ".config.resolve.allow_for_crowded_images",
         "build_loader": ".engine.loader.build_loader",

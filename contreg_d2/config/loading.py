@@ -11,10 +11,14 @@ from contreg_d2.files import require_version
 from contreg_d2.plugins import require_plugins
 
 from .defaults import CONFIG_VERSION, default_config
+from .migration import RECIPE_CHANGES
 from .safe_yaml import MAX_DEPTH, parse_yaml, read_yaml
 from .stored import undo_derived
 from .validation import validate
 from .values import apply_overrides, assign, flatten
+
+# A wheel carries the shipped configs inside the package; a clone has them beside it.
+_SHIPPED = [folder / "configs" for folder in Path(__file__).resolve().parents[1:3]]
 
 
 def load_config(config_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
@@ -26,9 +30,17 @@ def load_config(config_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNo
     Returns:
         A Detectron2 config, which may still be changed.
     """
-    path = find_config(config_file)
+    return _load(find_config(config_file), overrides, released=False)
+
+
+def load_released_config(config_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
+    """`load_config` with the shipped recipes as they were in version 1, for a study that began with those."""
+    return _load(find_config(config_file), overrides, released=True)
+
+
+def _load(path: Path, overrides: Sequence[Any], released: bool) -> CfgNode:
     cfg = default_config()
-    _merge_file(cfg, path, depth=0)
+    _merge_file(cfg, path, depth=0, released=released)
     apply_overrides(cfg, overrides)
     cfg.OUTPUT_DIR = cfg.OUTPUT_DIR or str(Path("output", path.resolve().parent.name, path.stem))
     validate(cfg)
@@ -44,23 +56,24 @@ def config_from_text(text: str | bytes, origin: str | Path) -> CfgNode:
 
 def find_config(name: str | Path, beside: Path = Path()) -> Path:
     """The file `name` in the folder `beside`, or else among the shipped configs."""
-    package = Path(__file__).parents[1]
-    # A wheel carries the shipped configs inside the package; a clone has them beside it.
-    for folder in (beside, package / "configs", package.parent / "configs"):
+    for folder in (beside, *_SHIPPED):
         if (folder / name).is_file():
             return folder / name
     raise UserError(f"{name}: no such config file, and no shipped config has that name")
 
 
-def _merge_file(cfg: CfgNode, path: Path, depth: int) -> None:
+def _merge_file(cfg: CfgNode, path: Path, depth: int, released: bool) -> None:
     # yacs would follow `_BASE_` too, but to files that have not been checked, and to URLs.
     if depth > MAX_DEPTH:
         raise UserError(f"{path}: _BASE_ files refer to each other, or go more than {MAX_DEPTH} deep")
     content = read_yaml(path)
     bases = content.pop("_BASE_", [])
     for base in bases if isinstance(bases, list) else [bases]:
-        _merge_file(cfg, find_config(str(base), path.parent), depth + 1)
+        _merge_file(cfg, find_config(str(base), path.parent), depth + 1, released)
     _merge(cfg, content, path)
+    for name, changes in RECIPE_CHANGES.items() if released else ():
+        if any(path.resolve() == folder / name for folder in _SHIPPED):
+            apply_overrides(cfg, [part for key, (value, _) in changes.items() for part in (key, value)])
 
 
 def _merge(cfg: CfgNode, content: Mapping[str, Any], origin: str | Path) -> None:

@@ -1,23 +1,26 @@
 """Filling in the settings that were left to the data. After that a run's config never changes."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from contreg_d2.data.dataset.advice import advise
+from contreg_d2.data.dataset.advice import Advice, advise
 from contreg_d2.data.dataset.intensity import measure_intensity_range
-from contreg_d2.data.records import Dataset
+from contreg_d2.data.records import Dataset, ImageRecord
+from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
 
 from .keys.model import detector_class
+from .migration import for_resuming
 from .stored import undo_derived
 from .validation import validate
+from .values import flatten, with_values
 
 logger = logging.getLogger(__name__)
 
-# For a tiling mode that the user chose against the advice.
-_OTHER_SIZE = {"on": 256, "off": 640}
+_WINDOW = 1024
 
 
 def checked_copy(cfg: CfgNode) -> CfgNode:
@@ -30,41 +33,82 @@ def checked_copy(cfg: CfgNode) -> CfgNode:
     return cfg
 
 
-def resolve(cfg: CfgNode, dataset: Dataset, saved: CfgNode | None = None) -> CfgNode:
+def resolve(
+    cfg: CfgNode, dataset: Dataset, saved: CfgNode | None = None, start: CfgNode | None = None
+) -> CfgNode:
     """A frozen copy of `cfg` with nothing left to the data.
 
     Args:
-        saved: the config of the run that is being resumed, whose choices stand.
+        saved: the config of the run that is being resumed. What was chosen for it stands.
+        start: the config of the checkpoint to fine-tune. Its scale, tiling and levels stand.
     """
-    cfg = cfg.clone()
-    cfg.defrost()
-    fill_from_data(cfg, dataset)
-    cfg.freeze()
-    return cfg
+    resolved = cfg.clone()
+    resolved.defrost()
+    fill_from_data(resolved, dataset, saved or start)
+    if saved is None:
+        return with_values(resolved, {})
+    given, stored = dict(flatten(cfg)), dict(flatten(saved))
+    chosen = [key for key, value in flatten(resolved) if value != given[key] and key != "DATASETS.PATH"]
+    return for_resuming(with_values(resolved, {key: stored[key] for key in chosen}), saved)
 
 
-def fill_from_data(cfg: CfgNode, dataset: Dataset) -> None:
+def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = None) -> None:
     """`resolve`, in place. The whole training split decides, so that all fractions of it agree."""
-    advice = advise(dataset.splits["train"])
-    tiling = cfg.INPUT.TILING
-    if tiling.MODE == "auto":
-        # A size that the user chose says how large a whole image should be.
-        tiling.MODE = "on" if advice.tiled and not cfg.INPUT.SIZE else "off"
-        if advice.tiled and cfg.INPUT.SIZE:
-            logger.warning("The defects are small for whole images: consider INPUT.TILING.MODE on.")
-    if not cfg.INPUT.SIZE:
-        cfg.INPUT.SIZE = advice.size if advice.tiled == (tiling.MODE == "on") else _OTHER_SIZE[tiling.MODE]
+    if earlier is not None:
+        _keep_input_of(earlier, cfg)
+    advice = _choose_input(cfg, dataset.splits["train"])
     if not cfg.INPUT.INTENSITY_RANGE:
-        max_pixels = cfg.DATASETS.MAX_PIXELS or DEFAULT_MAX_PIXELS
-        cfg.INPUT.INTENSITY_RANGE = [
-            float(v) for v in measure_intensity_range(dataset.splits["train"], max_pixels) or ()
-        ]
+        measured = measure_intensity_range(
+            dataset.splits["train"], cfg.DATASETS.MAX_PIXELS or DEFAULT_MAX_PIXELS
+        )
+        kept = earlier.INPUT.INTENSITY_RANGE if measured and earlier is not None else ()
+        cfg.INPUT.INTENSITY_RANGE = [float(value) for value in kept or measured or ()]
     if cfg.DATASETS.PATH:
         cfg.DATASETS.PATH = str(Path(cfg.DATASETS.PATH).resolve())
     cfg.MODEL.NUM_CLASSES = len(dataset.categories)
     allow_for_crowded_images(cfg, dataset)
-    if adapt := getattr(detector_class(cfg), "adapt_config", None):
-        adapt(cfg, advice)
+    detector = detector_class(cfg)
+    if earlier is not None and hasattr(detector, "inherit_config"):
+        detector.inherit_config(cfg, earlier)
+    if hasattr(detector, "adapt_config"):
+        detector.adapt_config(cfg, advice)
+
+
+def _keep_input_of(earlier: CfgNode, cfg: CfgNode) -> None:
+    """Weights have learnt defects at one scale. A user who names another size or mode has chosen anew."""
+    tiling, theirs = cfg.INPUT.TILING, earlier.INPUT.TILING
+    if tiling.MODE in ("auto", theirs.MODE) and cfg.INPUT.SIZE in (0, earlier.INPUT.SIZE):
+        cfg.INPUT.SIZE, tiling.MODE = earlier.INPUT.SIZE, theirs.MODE
+        tiling.SCALE = tiling.SCALE if tiling.SCALE not in (0, 1) else theirs.SCALE
+        if tiling.WINDOW < 0:
+            tiling.WINDOW = theirs.WINDOW
+
+
+def _choose_input(cfg: CfgNode, records: list[ImageRecord]) -> Advice:
+    tiling, size = cfg.INPUT.TILING, cfg.INPUT.SIZE
+    tiled = {"auto": None, "on": True, "off": False}[tiling.MODE]
+    if tiled is None and tiling.SCALE not in (0, 1):
+        tiled = True
+    elif tiled is None and size:  # a size alone says how large a whole image should be
+        tiled = False
+        if (free := advise(records)).tiled or free.size > 2 * size:
+            logger.warning(
+                f"The defects are small for whole images of {size} px: consider INPUT.TILING.MODE on."
+            )
+    # A tile of a given size is in the image's own pixels, unless a scale is given too.
+    advice = advise(records, scale=tiling.SCALE or float(bool(size)), size=size, tiled=tiled)
+    if not size and 0 < tiling.WINDOW < advice.size:
+        advice = advise(records, scale=advice.scale, size=tiling.WINDOW, tiled=advice.tiled)
+    cfg.INPUT.SIZE, tiling.MODE, tiling.SCALE = advice.size, "on" if advice.tiled else "off", advice.scale
+
+    convolutional = getattr(detector_class(cfg), "convolutional", False)
+    if tiling.WINDOW < 0:
+        # A network that has only seen parts of a defect finds it in parts, and only tiles are joined up.
+        tiling.WINDOW = _WINDOW if convolutional and advice.tiled and advice.boxes_fit and not size else 0
+    elif tiling.WINDOW not in (0, advice.size) and not convolutional:
+        raise UserError("INPUT.TILING.WINDOW must be 0 for this detector, which predicts at one size only")
+    # A size of the user's own may be small for the sake of speed, and says nothing against a level.
+    return replace(advice, strides=tuple(sorted({*advice.strides, 32}))) if size else advice
 
 
 def allow_for_crowded_images(cfg: CfgNode, dataset: Dataset) -> None:

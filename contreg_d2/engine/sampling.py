@@ -7,23 +7,28 @@ from detectron2.config import CfgNode
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.data.sampling.cache import ImageCache
-from contreg_d2.data.sampling.stream import Augmentation, Subject, TrainingStream, epoch_subjects
+from contreg_d2.data.sampling.stream import Augmentation, SampleSource, TrainingStream, epoch_sources
 from contreg_d2.inference.pipeline import Pipeline
 
 
-def subjects_of(cfg: CfgNode, records: list[ImageRecord]) -> list[Subject]:
+def subjects_of(cfg: CfgNode, records: list[ImageRecord]) -> list[SampleSource]:
     """What the samples of one epoch show."""
-    return epoch_subjects(records, cfg.INPUT.TILING.MODE == "on", cfg.INPUT.TILING.EMPTY_SHARE)
+    return epoch_sources(records, cfg.INPUT.TILING.MODE == "on", cfg.INPUT.TILING.EMPTY_SHARE)
 
 
 def build_stream(cfg: CfgNode, records: list[ImageRecord], pipeline: Pipeline, length: int) -> TrainingStream:
     """The run's `length` samples."""
     augmentation = Augmentation(**{key.lower(): value for key, value in cfg.INPUT.AUGMENT.items()})
     longest_side = None if pipeline.tiled else math.ceil(pipeline.size * augmentation.largest_zoom)
+    scale = cfg.INPUT.TILING.SCALE
     return TrainingStream(
         records=records,
         images=ImageCache(
-            records, pipeline.read, longest_side, Path(cfg.DATALOADER.CACHE_DIR or cfg.OUTPUT_DIR)
+            records,
+            pipeline.read,
+            longest_side,
+            Path(cfg.DATALOADER.CACHE_DIR or cfg.OUTPUT_DIR),
+            scale * augmentation.largest_zoom,
         ),
         subjects=subjects_of(cfg, records),
         size=pipeline.size,
@@ -33,4 +38,5 @@ def build_stream(cfg: CfgNode, records: list[ImageRecord], pipeline: Pipeline, l
         length=length,
         seed=cfg.SEED,
         bgr=pipeline.bgr,
+        scale=scale,
     )

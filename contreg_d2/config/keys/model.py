@@ -22,11 +22,17 @@ def add_keys(cfg: CfgNode) -> None:
     model.PIXEL_MEAN = [123.675, 116.28, 103.53]
     model.PIXEL_STD = [58.395, 57.12, 57.375]
     model.CPU_TUNING = True
+    model.FLIP_AVERAGING = False
 
     model.CONTINUITY = CfgNode({name.upper(): value for name, value in default_settings().items()})
     model.CONTINUITY.METHOD = "none"
     model.CONTINUITY.DETECTOR = "Detr"
     model.CONTINUITY.SOURCES = []
+
+    # Of the pyramid and head that several detectors share.
+    model.DENSE_HEAD = CfgNode()
+    model.DENSE_HEAD.ASSIGNMENT = "centre"
+    model.DENSE_HEAD.LEVELS = "given"
 
     model.TIMM = CfgNode()
     model.TIMM.NAME = "resnet18.a1_in1k"
@@ -41,6 +47,8 @@ def check(cfg: CfgNode) -> None:
     )
     require(cfg, "MODEL.BACKBONE", "NAME", one_of([name for name, _ in BACKBONE_REGISTRY]))
     require(cfg, "MODEL.BACKBONE", "FREEZE_AT", NOT_NEGATIVE)
+    require(cfg, "MODEL.DENSE_HEAD", "ASSIGNMENT", one_of(["auto", "centre", "overlap"]))
+    require(cfg, "MODEL.DENSE_HEAD", "LEVELS", one_of(["auto", "given"]))
     require(cfg, "MODEL.RESNETS", "DEPTH", one_of([18, 34, 50, 101, 152]))
     require(cfg, "MODEL.RESNETS", "NUM_GROUPS WIDTH_PER_GROUP STEM_OUT_CHANNELS RES2_OUT_CHANNELS", POSITIVE)
     norm = Rule(f"one of {', '.join(_NORMS)}, or empty", lambda value: value in ("", *_NORMS))

@@ -24,8 +24,8 @@ def add_keys(cfg: CfgNode) -> None:
 
     tiling = cfg.INPUT.TILING = CfgNode()
     tiling.MODE = "auto"
-    tiling.SCALE = 1.0  # an image is resized by this before it is cut
-    tiling.WINDOW = 0  # the side of the tiles to predict on; 0 for INPUT.SIZE
+    tiling.SCALE = 1.0  # an image is resized by this before it is cut; 0: from the data
+    tiling.WINDOW = 0  # the side of the tiles to predict on; 0: INPUT.SIZE, -1: from the data
     tiling.OVERLAP = 0.2
     tiling.EMPTY_SHARE = 0.3
     tiling.MIN_VISIBLE = 0.3
@@ -47,7 +47,18 @@ def add_keys(cfg: CfgNode) -> None:
 
 def check(cfg: CfgNode) -> None:
     require(cfg, "INPUT", "FORMAT", one_of(["RGB", "BGR"]))
-    require(cfg, "INPUT", "SIZE TILING.WINDOW", _SIDE)
+    require(cfg, "INPUT", "SIZE", _SIDE)
+    window = Rule(
+        "-1, 0, or a multiple of 32 from INPUT.SIZE up",
+        lambda v: v in (-1, 0) or (v % 32 == 0 and v >= max(64, cfg.INPUT.SIZE)),
+    )
+    require(cfg, "INPUT.TILING", "WINDOW", window)
+    require(
+        cfg,
+        "INPUT.TILING",
+        "SCALE",
+        Rule("from 0.01 to 2, or 0 to follow the data", lambda v: not v or 0.01 <= v <= 2),
+    )
     require(cfg, "INPUT", "INTENSITY_RANGE", _INTENSITIES)
     require(cfg, "INPUT.TILING", "MODE", one_of(["auto", "on", "off"]))
     require(cfg, "INPUT.TILING", "OVERLAP EMPTY_SHARE", BELOW_ONE)

@@ -7,36 +7,106 @@ import numpy as np
 
 from contreg_d2.data.records import ImageRecord
 
-_SMALLEST_BOX = 20  # pixels that the small boxes should keep across
-_LARGEST_WHOLE = 512
-_SMALLEST_WHOLE = 160
-_TILE_SIDES = (192, 640)
+_SHORTER_SIDE = 14  # pixels that nine boxes in ten should keep
+_SHORTER_SIDE_IN_A_CLASS = 4  # likewise within each class, so that a rare thin kind does not vanish
+_NEEDS_STRIDE_4 = (12, 6)  # shorter sides below these, overall and within a class
+_NEEDS_STRIDE_32 = 96  # longer sides above this
+_SMALLEST_SIZE = 160
+_LARGEST_CROP = 256
+_NATIVE_TILES = (192, 640)
+_LARGEST_WHOLE = 512  # where the other choice is tiles at a given scale
+_SCALE_STEPS = 16
 _FEWEST_QUERIES = 20
 
 
 @dataclass(frozen=True)
 class Advice:
-    size: int  # INPUT.SIZE: the longer side of a resized image, or the side of a tile
+    """How a data set should meet the network. Sides are in the network's pixels, after any scaling."""
+
+    size: int  # INPUT.SIZE: the longer side of a resized image, or the side of a crop
     tiled: bool
     queries: int  # MODEL.DETR.NUM_QUERIES
-    most_boxes: int  # in one input of the network: an image or a tile
+    most_boxes: int  # in one input of the network: an image or a crop
+    scale: float = 1.0  # INPUT.TILING.SCALE
+    strides: tuple[int, ...] = (8, 16, 32)  # of the pyramid's levels that the boxes need
+    boxes_fit: bool = True  # whether nineteen boxes in twenty fit into one input
+
+    def settings(self) -> dict[str, str]:
+        """Each advised `KEY VALUE`, with its reason."""
+        if self.tiled:
+            lines = {
+                f"INPUT.SIZE {self.size}": "the side of the crops to train on",
+                "INPUT.TILING.MODE on": "whole images would be slow, or would shrink the small boxes too far",
+                f"INPUT.TILING.SCALE {self.scale:g}": "the least that keeps the small boxes visible",
+            }
+        else:
+            lines = {
+                f"INPUT.SIZE {self.size}": "the longer side of a resized image",
+                "INPUT.TILING.MODE off": "whole images at this size keep the boxes visible",
+            }
+        most = f"the most boxes in {'a crop' if self.tiled else 'an image'} is {self.most_boxes}"
+        return lines | {f"MODEL.DETR.NUM_QUERIES {self.queries}": most}
 
 
-def advise(records: list[ImageRecord]) -> Advice:
-    """The smallest input in which nine boxes in ten stay 20 pixels across, or as large as they were."""
+def advise(
+    records: list[ImageRecord], *, scale: float = 1.0, size: int = 0, tiled: bool | None = None
+) -> Advice:
+    """The smallest input in which the boxes stay visible. docs/scale.md gives the rules.
+
+    Args:
+        scale: by how much an image is resized before it is cropped, or 0 to choose that too.
+        size, tiled: the user's own choices, which the rest then follows.
+    """
     targets = [record.boxes[~record.crowd] for record in records]
     boxes = np.concatenate([np.zeros((0, 4)), *targets])
-    sides = boxes[:, 2:] - boxes[:, :2]
-    image_side = float(np.median([max(record.width, record.height) for record in records] or [0]))
-    if len(boxes):
-        needed = image_side * min(1.0, _SMALLEST_BOX / float(np.percentile(np.sqrt(sides.prod(1)), 10)))
-        tile = int(np.clip(_round_up(1.5 * float(np.percentile(sides.max(1), 90)), 32), *_TILE_SIDES))
+    image_sides = np.array([max(record.width, record.height) for record in records] or [0])
+    if not len(boxes):
+        whole = _round_up(min(float(np.median(image_sides)), _LARGEST_WHOLE), 32)
+        return Advice(size or max(_SMALLEST_SIZE, whole), bool(tiled), _FEWEST_QUERIES, 0, scale or 1.0)
+    classes = np.concatenate([record.classes[~record.crowd] for record in records])
+    own_image = np.repeat(image_sides, [len(each) for each in targets])
+    shorter, longer = np.sort(boxes[:, 2:] - boxes[:, :2]).T
+
+    def enough(units: np.ndarray | float) -> float:
+        """The least factor, times `units` for each box, that keeps the boxes visible. None is enlarged."""
+        overall, within = (
+            units * (side / shorter).clip(max=1) for side in (_SHORTER_SIDE, _SHORTER_SIDE_IN_A_CLASS)
+        )
+        return max(_ninetieth(overall), _ninetieth(within, classes))
+
+    # A twentieth less costs no accuracy that one could measure, and a step up in size costs much time.
+    whole = max(_SMALLEST_SIZE, _round_up(0.95 * enough(own_image), 32))
+    if scale:
+        crop = int(np.clip(_round_up(1.5 * scale * _ninetieth(longer), 32), *_NATIVE_TILES))
+        crops_pay = whole > max(_LARGEST_WHOLE, crop)
     else:
-        needed = tile = min(int(image_side), _LARGEST_WHOLE)
-    tiled = needed > _LARGEST_WHOLE and tile < needed
-    size = tile if tiled else max(_SMALLEST_WHOLE, _round_up(needed, 32))
-    most = max((_most_in_a_tile(each, size) if tiled else len(each) for each in targets), default=0)
-    return Advice(size, tiled, max(_FEWEST_QUERIES, _round_up(2 * most, 10)), most)
+        scale = _round_up(enough(1.0) * _SCALE_STEPS, 1) / _SCALE_STEPS
+        crop = int(np.clip(_round_up(1.5 * scale * _ninetieth(longer), 32), _SMALLEST_SIZE, _LARGEST_CROP))
+        crops_pay = whole > 1.5 * crop
+    tiled = crops_pay if tiled is None else tiled
+    size = size or (crop if tiled else whole)
+
+    factors = scale if tiled else size / own_image
+    shorter, longer = shorter * factors, longer * factors
+    smallest = (-_ninetieth(-shorter), -_ninetieth(-shorter, classes))
+    fine = any(side < limit for side, limit in zip(smallest, _NEEDS_STRIDE_4, strict=True))
+    coarse = _ninetieth(longer, classes) > _NEEDS_STRIDE_32
+    most = max(_most_in_a_tile(each * scale, size) if tiled else len(each) for each in targets)
+    return Advice(
+        size=size,
+        tiled=tiled,
+        queries=max(_FEWEST_QUERIES, _round_up(2 * most, 10)),
+        most_boxes=most,
+        scale=scale if tiled else 1.0,
+        strides=(*[4] * fine, 8, 16, *[32] * coarse),
+        boxes_fit=bool(np.percentile(longer, 95) <= size),
+    )
+
+
+def _ninetieth(values: np.ndarray, classes: np.ndarray | None = None) -> float:
+    """The 90th percentile or, with `classes`, the highest of any class."""
+    parts = [values] if classes is None else [values[classes == label] for label in np.unique(classes)]
+    return max(float(np.percentile(part, 90)) for part in parts)
 
 
 def _round_up(value: float, step: int) -> int:

@@ -19,23 +19,29 @@ def write_surface_dataset(
     size: int = 96,
     seed: int = 0,
     defect_sides: tuple[int, int] = (14, 36),
+    thin: bool = False,
 ) -> None:
-    """Write a COCO folder of square grey images with 0 to 3 defects, `counts` for train, val and test."""
+    """Write a COCO folder of square grey images with 0 to 3 defects, `counts` for train, val and test.
+
+    Args:
+        size: the images' side in pixels.
+        defect_sides: the range of the boxes' sides in pixels.
+        thin: draw upright and level scratches 2 to 4 px wide, of these lengths, and pits of 4 to 6 px.
+    """
+    categories, draw = (CATEGORIES[:2], _add_thin_defect) if thin else (CATEGORIES, _add_defect)
     for split_index, (split, count) in enumerate(zip(SPLITS, counts, strict=True)):
         (root / "images" / split).mkdir(parents=True, exist_ok=True)
         records = []
         for index in range(count):
             rng = np.random.default_rng([seed, split_index, index])
             pixels = _surface(size, rng)
-            classes = rng.integers(len(CATEGORIES), size=rng.choice(4, p=[0.1, 0.4, 0.3, 0.2]))
-            boxes = np.array([_add_defect(pixels, label, defect_sides, rng) for label in classes]).reshape(
-                -1, 4
-            )
+            classes = rng.integers(len(categories), size=rng.choice(4, p=[0.1, 0.4, 0.3, 0.2]))
+            boxes = np.array([draw(pixels, label, defect_sides, rng) for label in classes]).reshape(-1, 4)
             name = f"images/{split}/{split}_{index:04}.png"
             (root / name).write_bytes(cv2.imencode(".png", pixels.clip(0, 255).astype(np.uint8))[1].tobytes())
             crowd = np.zeros(len(classes), bool)
             records.append(ImageRecord(index + 1, root / name, name, size, size, boxes, classes, crowd))
-        write_json(root / "annotations" / f"instances_{split}.json", to_coco(records, CATEGORIES))
+        write_json(root / "annotations" / f"instances_{split}.json", to_coco(records, categories))
 
 
 def _surface(size: int, rng: np.random.Generator) -> np.ndarray:
@@ -65,4 +71,15 @@ def _add_defect(
     else:
         mark = blob * (0.5 + 0.35 * rng.standard_normal(blob.shape))
     pixels[y : y + height, x : x + width] += strength * mark
+    return np.array([x, y, x + width, y + height], float)
+
+
+def _add_thin_defect(
+    pixels: np.ndarray, label: int, lengths: tuple[int, int], rng: np.random.Generator
+) -> np.ndarray:
+    is_line = CATEGORIES[label].name == "scratch"
+    sides = [rng.integers(*span, endpoint=True) for span in (((2, 4), lengths) if is_line else ((4, 6),) * 2)]
+    width, height = rng.permutation(sides).tolist()
+    x, y = rng.integers(0, [len(pixels) - width, len(pixels) - height], endpoint=True).tolist()
+    pixels[y : y + height, x : x + width] += rng.uniform(40, 70) * (1 if is_line else -1)
     return np.array([x, y, x + width, y + height], float)

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class ImageCache:
-    """Indexed like `records`. Images are shrunk to `longest_side`; None keeps every pixel, for tiling."""
+    """Indexed like `records`. Images are shrunk to `longest_side` or, for tiling, by `scale`."""
 
     def __init__(
         self,
@@ -25,8 +25,9 @@ class ImageCache:
         read: Callable[[Path], np.ndarray],
         longest_side: int | None,
         folder: Path,
+        scale: float = 1.0,
     ) -> None:
-        self._records, self._read, self._longest_side = records, read, longest_side
+        self._records, self._read, self._longest_side, self._scale = records, read, longest_side, scale
         self._places: list[tuple[int, tuple[int, ...]]] = []
         folder.mkdir(parents=True, exist_ok=True)
         # The system removes it however the process ends.
@@ -55,5 +56,5 @@ class ImageCache:
 
     def _decode(self, index: int) -> np.ndarray:
         pixels = self._read(self._records[index].path)
-        scale = self._longest_side / max(pixels.shape[:2]) if self._longest_side else 1
+        scale = self._longest_side / max(pixels.shape[:2]) if self._longest_side else self._scale
         return rescale(pixels, scale) if scale < 1 else pixels

@@ -46,28 +46,32 @@ class Augmentation:
 
 
 @dataclass(frozen=True)
-class Subject:
+class SampleSource:
     """What a sample shows: an image, a tile on one of its boxes or, with neither, any defect-free tile."""
 
     image: int | None = None
     box: int | None = None
 
 
-def epoch_subjects(records: Sequence[ImageRecord], tiled: bool, empty_share: float) -> list[Subject]:
+def epoch_sources(records: Sequence[ImageRecord], tiled: bool, empty_share: float) -> list[SampleSource]:
     """An epoch shows each image once or, tiled, each box once along with the set share of empty tiles."""
     if not tiled:
-        return [Subject(image) for image in range(len(records))]
+        return [SampleSource(image) for image in range(len(records))]
     defects = [
-        Subject(i, box) for i, record in enumerate(records) for box in np.flatnonzero(~record.crowd).tolist()
+        SampleSource(i, box)
+        for i, record in enumerate(records)
+        for box in np.flatnonzero(~record.crowd).tolist()
     ]
-    return defects + [Subject()] * round(len(defects) * empty_share / (1 - empty_share))
+    return defects + [SampleSource()] * round(len(defects) * empty_share / (1 - empty_share))
 
 
 @dataclass(kw_only=True)
 class TrainingStream:
+    """The samples of a run, by number. Each is an image or a crop of `size` pixels, augmented."""
+
     records: Sequence[ImageRecord]
     images: ImageCache
-    subjects: Sequence[Subject]
+    subjects: Sequence[SampleSource]  # of one epoch
     size: int
     tiled: bool
     min_visible: float
@@ -75,6 +79,7 @@ class TrainingStream:
     length: int  # the samples in the whole run
     seed: int
     bgr: bool = False
+    scale: float = 1.0  # of the images that tiles are cut from
 
     def __post_init__(self) -> None:
         self._epoch, self._order = -1, np.empty(0, int)
@@ -115,10 +120,10 @@ class TrainingStream:
             sample = augment.mixup(sample, another())
         return sample
 
-    def _view(self, subject: Subject, rng: np.random.Generator) -> Sample:
+    def _view(self, source: SampleSource, rng: np.random.Generator) -> Sample:
         """One image or tile: scaled, cropped, turned and relit."""
         chances = self.augmentation
-        sample = self._cut(subject, rng)
+        sample = self._cut(source, rng)
         if rng.random() < chances.horizontal_flip:
             sample = augment.flip_horizontally(sample)
         if rng.random() < chances.vertical_flip:
@@ -130,24 +135,25 @@ class TrainingStream:
             sample = augment.relight(sample, brightness, contrast)
         return sample
 
-    def _cut(self, subject: Subject, rng: np.random.Generator) -> Sample:
+    def _cut(self, source: SampleSource, rng: np.random.Generator) -> Sample:
         chances = self.augmentation
         zoom = math.exp(rng.uniform(*np.log(chances.scale)))
         kept = rng.uniform(chances.crop_min_side, 1, 2) if rng.random() < chances.crop else np.ones(2)
         for _ in range(_EMPTY_TILE_TRIES):
             image = (
                 int(rng.choice(len(self.records), p=self._area_shares))
-                if subject.image is None
-                else subject.image
+                if source.image is None
+                else source.image
             )
             record, pixels = self.records[image], self.images[image]
             extent = np.array([pixels.shape[1], pixels.shape[0]])
             boxes = record.boxes * np.tile(extent / [record.width, record.height], 2)
             # The side of the source square that would fill the network's input.
-            reach = (self.size if self.tiled else extent.max()) / zoom
+            cached = extent.max() / max(record.width, record.height)
+            reach = (self.size * cached / self.scale if self.tiled else extent.max()) / zoom
             sides = np.floor(np.minimum(reach, extent) * kept + 1e-6).astype(int).clip(1)
-            window = _random_window(extent, sides, None if subject.box is None else boxes[subject.box], rng)
-            if subject.image is not None or not augment.touches(boxes, window).any():
+            window = _random_window(extent, sides, None if source.box is None else boxes[source.box], rng)
+            if source.image is not None or not augment.touches(boxes, window).any():
                 break
         view = rescale(window.cut(pixels), min(self.size / (reach * kept.max()), self.size / sides.max()))
         height, width = view.shape[:2]

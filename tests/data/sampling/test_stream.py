@@ -10,7 +10,7 @@ from scipy import ndimage
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.data.sampling.augment import FILL
 from contreg_d2.data.sampling.cache import ImageCache
-from contreg_d2.data.sampling.stream import Augmentation, TrainingStream, epoch_subjects
+from contreg_d2.data.sampling.stream import Augmentation, TrainingStream, epoch_sources
 
 SURFACE = 20
 LAYOUTS = [[(6, 4, 26, 14, 0), (50, 22, 62, 44, 1)], [(30, 10, 54, 30, 1)], []]
@@ -37,7 +37,7 @@ def stream(tmp_path):
         return TrainingStream(
             records=records,
             images=ImageCache(records, read, None, tmp_path),
-            subjects=epoch_subjects(records, tiled, 0.25),
+            subjects=epoch_sources(records, tiled, 0.25),
             size=64,
             tiled=tiled,
             min_visible=0.3,

@@ -8,6 +8,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
+from contreg_d2.modeling.heads import config as head_config
 from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput
 from contreg_d2.modeling.heads.dense_loss import dense_losses
 from contreg_d2.modeling.heads.pyramid import Pyramid
@@ -18,11 +19,15 @@ from . import config
 
 @META_ARCH_REGISTRY.register()
 class DenseDetector(Detector):
+    """A backbone, a light pyramid on each of its maps, and YOLOv8's head."""
+
     sums_over_batch = True
     convolutional = True
 
     add_config = staticmethod(config.add_config)
     check_config = staticmethod(config.check_config)
+    inherit_config = staticmethod(head_config.inherit_config)
+    adapt_config = staticmethod(head_config.adapt_config)
 
     @configurable
     def __init__(
@@ -46,7 +51,10 @@ class DenseDetector(Detector):
             "backbone": backbone,
             "pyramid": Pyramid(shapes, width),
             "head": DenseHead(
-                [width] * len(shapes), [shape.stride for shape in shapes], cfg.MODEL.NUM_CLASSES
+                [width] * len(shapes),
+                [shape.stride for shape in shapes],
+                cfg.MODEL.NUM_CLASSES,
+                cfg.MODEL.DENSE_HEAD.ASSIGNMENT,
             ),
             "suppression": Suppression(cfg.MODEL.DENSE.NMS_IOU, cfg.MODEL.DENSE.NMS_SIGMA),
             "input_spec": InputSpec.from_config(cfg),

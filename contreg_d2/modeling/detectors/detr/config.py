@@ -1,11 +1,14 @@
 """The keys under MODEL.DETR. docs/detectors.md describes each."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from detectron2.config import CfgNode
 
 from contreg_d2.config.checks import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule, one_of, require
 from contreg_d2.data.dataset.advice import Advice
+from contreg_d2.modeling.heads import config as head_config
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +48,29 @@ def check_config(cfg: CfgNode) -> None:
     require(cfg, group, "HIDDEN_DIM", width)
 
 
+def inherit_config(cfg: CfgNode, earlier: CfgNode) -> None:
+    with _reading_every_level(cfg):
+        head_config.inherit_config(cfg, earlier)
+
+
 def adapt_config(cfg: CfgNode, advice: Advice) -> None:
+    with _reading_every_level(cfg):
+        head_config.adapt_config(cfg, advice)
     keys = cfg.MODEL.DETR
     keys.NUM_QUERIES = keys.NUM_QUERIES or advice.queries
     if advice.most_boxes > keys.NUM_QUERIES:
         logger.warning(
             f"An input has {advice.most_boxes} boxes, but MODEL.DETR.NUM_QUERIES is {keys.NUM_QUERIES}."
         )
+
+
+@contextmanager
+def _reading_every_level(cfg: CfgNode) -> Iterator[None]:
+    """The levels may change in the block only if proposed queries read them all, and go on doing so."""
+    keys, timm = cfg.MODEL.DETR, cfg.MODEL.TIMM
+    follows = keys.QUERIES == "proposed" and list(keys.IN_FEATURES) == list(timm.OUT_FEATURES)
+    if not follows:
+        cfg.MODEL.DENSE_HEAD.LEVELS = "given"
+    yield
+    if follows:
+        keys.IN_FEATURES = list(timm.OUT_FEATURES)

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from detectron2.utils import comm
 from torch import Tensor
-from torchvision.ops import box_convert
+from torchvision.ops import box_convert, generalized_box_iou_loss
 
 from contreg_d2.modeling.detector import mean_over_ranks
-from contreg_d2.modeling.ops.overlaps import generalized_iou, iou
+from contreg_d2.modeling.ops.overlaps import iou
 from contreg_d2.modeling.ops.targets import PaddedTargets
 
 from .matcher import TermWeights, hungarian_match
@@ -49,7 +49,7 @@ class SetCriterion:
         terms = {
             "loss_ce": self.weights.classes * class_loss,
             "loss_bbox": self.weights.l1 * by_layer(distances),
-            "loss_giou": self.weights.giou * by_layer(1 - generalized_iou(corners, true_corners)),
+            "loss_giou": self.weights.giou * by_layer(generalized_box_iou_loss(corners, true_corners, eps=0)),
         }
         suffixes = [*(f"_{layer}" for layer in range(len(boxes) - 1)), ""]
         return {name + suffix: term[i] for name, term in terms.items() for i, suffix in enumerate(suffixes)}

@@ -34,6 +34,7 @@ class Detr(Detector):
 
     add_config = staticmethod(config.add_config)
     check_config = staticmethod(config.check_config)
+    inherit_config = staticmethod(config.inherit_config)
     adapt_config = staticmethod(config.adapt_config)
 
     @configurable
@@ -78,7 +79,11 @@ class Detr(Detector):
         if keys.QUERIES == "proposed":
             sources = [*finer, ShapeSpec(channels=shape.width, stride=coarsest.stride)]
             decoder = ProposedQueryDecoder(
-                sources=sources, points=keys.SAMPLING_POINTS, num_classes=cfg.MODEL.NUM_CLASSES, **common
+                sources=sources,
+                points=keys.SAMPLING_POINTS,
+                num_classes=cfg.MODEL.NUM_CLASSES,
+                assignment=cfg.MODEL.DENSE_HEAD.ASSIGNMENT,
+                **common,
             )
         elif finer:
             raise UserError(

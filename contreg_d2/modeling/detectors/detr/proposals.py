@@ -71,12 +71,15 @@ class ProposedQueryDecoder(nn.Module):
         points: int,
         num_classes: int,
         outputs: int,
+        assignment: str = "centre",
     ) -> None:
         super().__init__()
         width = shape.width
         self.query_count = queries
         self.pyramid = Pyramid(sources, width)
-        self.proposer = DenseHead([width] * len(sources), [source.stride for source in sources], num_classes)
+        self.proposer = DenseHead(
+            [width] * len(sources), [source.stride for source in sources], num_classes, assignment
+        )
         self.content = nn.Sequential(nn.Linear(width + num_classes, width), nn.LayerNorm(width))
         self.position = mlp(2 * width, width, width)
         self.layers = nn.ModuleList(

@@ -1,0 +1,35 @@
+"""Keeps runs and studies going that were started under a release whose shipped recipes have since changed."""
+
+import logging
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from .checks import value_of
+from .values import with_values
+
+logger = logging.getLogger(__name__)
+
+# For each shipped file, the keys that it now sets otherwise: (the value in version 1, today's).
+RECIPE_CHANGES: dict[str, dict[str, tuple[Any, Any]]] = {
+    "base/small_data.yaml": {
+        "INPUT.TILING.SCALE": (1.0, 0.0),
+        "INPUT.TILING.WINDOW": (0, -1),
+        "MODEL.DENSE_HEAD.ASSIGNMENT": ("centre", "auto"),
+        "MODEL.DENSE_HEAD.LEVELS": ("given", "auto"),
+    },
+    "base/yolo.yaml": {"TEST.DETECTIONS_PER_IMAGE": (300, 100)},
+}
+
+
+def for_resuming(cfg: CfgNode, saved: CfgNode) -> CfgNode:
+    """`cfg` with the values of the stopped run `saved`, wherever only a changed recipe parts the two."""
+    kept = {
+        key: released
+        for changes in RECIPE_CHANGES.values()
+        for key, (released, today) in changes.items()
+        if (value_of(saved, key), value_of(cfg, key)) == (released, today)
+    }
+    if kept:
+        logger.info(f"The run keeps its own {', '.join(kept)}, which the shipped recipe now sets otherwise.")
+    return with_values(cfg, kept)

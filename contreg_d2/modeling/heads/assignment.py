@@ -1,0 +1,88 @@
+"""Task-aligned assignment: which cells of a dense head learn which true box.
+
+Each box claims the ten candidate cells that predict it best. Under "centre", which is YOLOv8's rule, a
+candidate has its centre inside the box, so a box thinner than a cell may have none. Under "overlap" any cell
+that the box touches is a candidate, and every box keeps at least one.
+"""
+
+import torch
+from torch import Tensor
+
+from contreg_d2.modeling.ops.overlaps import complete_iou, iou
+from contreg_d2.modeling.ops.targets import PaddedTargets
+
+from .dense import DenseOutput
+
+_POSITIVES = 10
+_MARGIN = 1.0  # pixels
+_LEAST_QUALITY = 0.2  # of a box's best cell: at first its IoU is near 0, and would leave nothing to learn
+
+
+def with_margin(boxes: Tensor) -> Tensor:
+    """…×4 corners grown by a pixel, so that missing a thin box by little still counts as overlap."""
+    return torch.cat([boxes[..., :2] - _MARGIN, boxes[..., 2:] + _MARGIN], -1)
+
+
+@torch.no_grad()
+def assign(output: DenseOutput, truth: PaddedTargets) -> tuple[Tensor, Tensor]:
+    """For each cell, B×K: the index of its box, and its class target, which is 0 for background."""
+    owners = torch.zeros_like(output.logits[..., 0], dtype=torch.int64)
+    quality = torch.zeros_like(output.logits[..., 0])
+    # An image at a time, or one crowded image would make the whole batch pay for its boxes.
+    for image, count in enumerate(truth.counts):
+        if count:
+            boxes, classes = truth.boxes[image, :count], truth.classes[image, :count]
+            rule = _by_centre if output.bins is None else _by_overlap
+            owners[image], quality[image] = rule(output, image, boxes, classes)
+    return owners, quality
+
+
+def _by_centre(output: DenseOutput, image: int, boxes: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    inside = _within(output.anchors, boxes, 0.0)
+    rows, cells = inside.nonzero(as_tuple=True)
+    overlap, alignment = (torch.zeros_like(inside, dtype=boxes.dtype) for _ in range(2))
+    overlap[rows, cells] = pairs = complete_iou(output.boxes[image, cells], boxes[rows]).clamp(min=0)
+    alignment[rows, cells] = output.logits[image, cells, classes[rows]].sigmoid().sqrt() * pairs**6
+    claimed = _claims(alignment.where(inside, -1), inside)
+    claims = claimed.sum(0)
+    owners = torch.where(claims > 1, overlap.max(0).indices, claimed.byte().max(0).indices)
+    positive = torch.zeros_like(inside).scatter(0, owners[None], claims[None] > 0)
+    alignment, overlap = alignment * positive, overlap * positive
+    quality = alignment * overlap.amax(1, keepdim=True) / (alignment.amax(1, keepdim=True) + 1e-9)
+    return owners, quality.amax(0)
+
+
+def _by_overlap(output: DenseOutput, image: int, boxes: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    touched = _within(output.anchors, boxes, output.strides[:, 0] / 2)
+    rows, cells = touched.nonzero(as_tuple=True)
+    pairs = iou(with_margin(output.boxes[image, cells]), with_margin(boxes[rows])).clamp(min=1e-6)
+    overlap = torch.zeros_like(touched, dtype=boxes.dtype).index_put_((rows, cells), pairs)
+    # In logarithms, since the sixth power of a thin box's first IoU is below any epsilon.
+    alignment = torch.full_like(overlap, -torch.inf)
+    logits = output.logits[image, cells, classes[rows]]
+    alignment[rows, cells] = torch.nn.functional.logsigmoid(logits) / 2 + 6 * pairs.log()
+    best, owners = overlap.where(_claims(alignment, touched), 0).max(0)
+    positive = torch.zeros_like(touched).scatter(0, owners[None], best[None] > 0)
+    # A box that lost every cell to its neighbours takes the best one that no other box depends on.
+    for row in (~positive.any(1)).nonzero()[:, 0].tolist():
+        spare = touched[row] & ~positive[positive.sum(1) == 1].any(0)
+        if spare.any():
+            cell = alignment[row].where(spare, -torch.inf).argmax()
+            positive[:, cell], owners[cell] = False, row
+            positive[row, cell] = True
+    rows, cells = positive.nonzero(as_tuple=True)
+    peak = alignment.where(positive, -torch.inf).amax(1)
+    ceiling = (overlap * positive).amax(1).clamp(min=_LEAST_QUALITY)
+    quality = (alignment[rows, cells] - peak[rows]).exp() * ceiling[rows]
+    return owners, torch.zeros_like(best).index_put_((cells,), quality)
+
+
+def _within(anchors: Tensor, boxes: Tensor, reach: Tensor | float) -> Tensor:
+    """N×K bool: the cells whose centre is inside each box, or less than `reach` outside it."""
+    (x, y), (x0, y0, x1, y1) = anchors.T, boxes.T[:, :, None]
+    return (x + reach > x0) & (x - reach < x1) & (y + reach > y0) & (y - reach < y1)
+
+
+def _claims(alignment: Tensor, candidates: Tensor) -> Tensor:
+    best = alignment.topk(min(_POSITIVES, alignment.shape[1]), dim=1).indices
+    return torch.zeros_like(candidates).scatter(1, best, True) & candidates
