@@ -22,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         default="auto",
-        choices=["auto", "coco", "voc", "yolo", "labelme"],
         help="which labels to read if there are several kinds (in training: DATASETS.FORMAT)",
     )
     parser.add_argument(

@@ -12,21 +12,53 @@ SPLITS = ("train", "val", "test")
 
 @dataclass(frozen=True, eq=False)
 class ImageRecord:
-    id: int | str  # the user's own id where the format has one; unique within a split
+    """One image and its N checked boxes.
+
+    Attributes:
+        id: the user's own id where the format has one; unique within a split.
+        path: the image file.
+        name: its POSIX path relative to the data set's folder.
+        width: in pixels, of the upright array that `read_image` returns. So is `height`.
+        boxes: N×4 float64 pixel corners (x0, y0, x1, y1), inside the image and of positive area.
+        classes: N int64 indices into `Dataset.categories`.
+        crowd: N bools, COCO's `iscrowd`: a region that is neither a target nor a false alarm.
+        outlines: None if no box has a polygon or mask. Otherwise a list of polygons for each box, empty
+            where the box is all that is known. A polygon is K×2 floats (x, y) in the frame of `boxes`,
+            so the top left pixel spans (0, 0) to (1, 1). It may reach past the image's edge.
+    """
+
+    id: int | str
     path: Path
-    name: str  # POSIX path relative to the data set's folder
-    width: int  # of the array that `read_image` returns
+    name: str
+    width: int
     height: int
-    boxes: np.ndarray  # N×4 float64 pixel corners (x0, y0, x1, y1), inside the image, of positive area
-    classes: np.ndarray  # N int64 indices into `Dataset.categories`
-    crowd: np.ndarray  # N bool: COCO's `iscrowd`, a region that is neither a target nor a false alarm
+    boxes: np.ndarray
+    classes: np.ndarray
+    crowd: np.ndarray
+    outlines: list[list[np.ndarray]] | None = None
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A checked and split set of labelled images.
+
+    Attributes:
+        root: the folder that was read.
+        format: the name of its label format.
+        categories: the classes, under the user's ids and names.
+        splits: the records of each of train, val and test.
+        notes: what was repaired, left out or looks wrong, a line for each kind.
+        split_origin: how the splits came about, in words.
+        good: the defect-free parts of DATASETS.GOOD for each split, or {} without that folder. They are
+            not in `splits`. Their names and ids are those of their own folder, and may recur in `splits`.
+        defect_free: for each image in `splits` that has no box, by name, the evidence that it is good.
+    """
+
     root: Path
     format: str
     categories: list[Category]
-    splits: dict[str, list[ImageRecord]]  # a key for each of SPLITS
-    notes: list[str] = field(default_factory=list)  # what was repaired, dropped or looks wrong
-    split_origin: str = ""  # how the splits came about, in words
+    splits: dict[str, list[ImageRecord]]
+    notes: list[str] = field(default_factory=list)
+    split_origin: str = ""
+    good: dict[str, list[ImageRecord]] = field(default_factory=dict)
+    defect_free: dict[str, str] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 from detectron2.config import CfgNode
 
 from contreg_d2.config.checks import NOT_NEGATIVE, POSITIVE_SHARE, one_of, require
-from contreg_d2.data.formats import READERS
+from contreg_d2.data.formats import format_names
 
 
 def add_keys(cfg: CfgNode) -> None:
@@ -15,6 +15,6 @@ def add_keys(cfg: CfgNode) -> None:
 
 
 def check(cfg: CfgNode) -> None:
-    require(cfg, "DATASETS", "FORMAT", one_of(["auto", *READERS]))
+    require(cfg, "DATASETS", "FORMAT", one_of(["auto", *format_names()]))
     require(cfg, "DATASETS", "TRAIN_FRACTION", POSITIVE_SHARE)
     require(cfg, "DATASETS", "MAX_PIXELS", NOT_NEGATIVE)

@@ -84,6 +84,27 @@ def fit_boxes(entry: Entry, scan: Scan, findings: Findings) -> tuple[np.ndarray,
     return clipped[kept], np.flatnonzero(kept)
 
 
+def fit_outlines(entry: Entry, scan: Scan, kept: np.ndarray) -> list[list[np.ndarray]] | None:
+    """The polygons of the boxes that `fit_boxes` kept, in the upright image's pixels, or None."""
+    if not any(entry.boxes[index].outline for index in kept):
+        return None
+    scale = np.array([scan.width, scan.height] if entry.normalised else [1, 1], np.float64)
+    unturned = entry.stated_size not in (None, (scan.width, scan.height))
+    return [
+        [
+            _turned(points * scale, scan) if unturned else points * scale
+            for points in entry.boxes[index].outline
+        ]
+        for index in kept
+    ]
+
+
+def _turned(points: np.ndarray, scan: Scan) -> np.ndarray:
+    """K×2 points of the image as it is stored, in the image that EXIF has transposed."""
+    _, *mirrored = ORIENTATIONS[scan.header.orientation]
+    return np.where(mirrored, [scan.width, scan.height] - points[:, ::-1], points[:, ::-1])
+
+
 def _scan(pixels: np.ndarray, header: Header) -> Scan:
     digest = hashlib.sha1(f"{pixels.shape}{pixels.dtype}".encode(), usedforsecurity=False)
     height, width = pixels.shape[:2]
@@ -99,7 +120,7 @@ def _ordered(boxes: np.ndarray) -> np.ndarray:
 def _in_upright_frame(boxes: np.ndarray, entry: Entry, scan: Scan, findings: Findings) -> np.ndarray:
     """Some tools obey EXIF and some do not. The size that the label states is the evidence of which."""
     width, height, orientation = scan.width, scan.height, scan.header.orientation
-    transpose, mirror_x, mirror_y = ORIENTATIONS[orientation]
+    transpose = ORIENTATIONS[orientation][0]
     if entry.stated_size is None or entry.stated_size == (width, height):
         if orientation != 1 and not (transpose and entry.stated_size and width != height):
             findings.note(
@@ -113,12 +134,7 @@ def _in_upright_frame(boxes: np.ndarray, entry: Entry, scan: Scan, findings: Fin
         findings.note(
             "images labelled without their EXIF orientation, whose boxes were turned too", entry.image
         )
-        boxes = boxes[:, [1, 0, 3, 2]]
-        if mirror_x:
-            boxes[:, 0::2] = width - boxes[:, 0::2]
-        if mirror_y:
-            boxes[:, 1::2] = height - boxes[:, 1::2]
-        return _ordered(boxes)
+        return _ordered(_turned(boxes.reshape(-1, 2), scan))
     turned = f" after its EXIF orientation {orientation}" if orientation != 1 else ""
     findings.problem(
         entry.image,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from contreg_d2.data.dataset.checks import Scan, fit_boxes, scan_images
+from contreg_d2.data.dataset.checks import Scan, fit_boxes, fit_outlines, scan_images
 from contreg_d2.data.dataset.coco_export import with_unique_ids
 from contreg_d2.data.dataset.groups import Likenesses, compile_pattern, find_likenesses, group, note_leaks
 from contreg_d2.data.dataset.own_splits import entries_with_splits
@@ -15,6 +15,7 @@ from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats import read_labels
 from contreg_d2.data.formats.labels import Entry
 from contreg_d2.data.formats.tree import Tree
+from contreg_d2.data.options import ReadOptions
 from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
@@ -30,6 +31,7 @@ def load_dataset(
     group_pattern: str = "",
     max_pixels: int = DEFAULT_MAX_PIXELS,
     saved_splits: Mapping[str, list[str]] | None = None,
+    options: ReadOptions | None = None,
 ) -> Dataset:
     """Read, check and split the folder `path`. One `UserError` lists every file that cannot be used.
 
@@ -42,9 +44,9 @@ def load_dataset(
         raise UserError(f"{path} {cause}; give the folder that holds the images and their labels")
     pattern = compile_pattern(group_pattern)
     findings = Findings()
-    tree = Tree(root)
+    tree = Tree(root, options, max_pixels)
     format, labels = read_labels(tree, format, findings)
-    entries = entries_with_splits(tree, labels, lists_every_image=format == "coco", findings=findings)
+    entries = entries_with_splits(tree, labels, labels.lists_every_image, findings)
     scans = scan_images(root, sorted({entry.image for entry in entries}), max_pixels, findings)
     stated = _make_records(root, entries, scans, labels.categories, findings)
     findings.raise_problems(root)
@@ -87,6 +89,7 @@ def _make_records(
             # A name is unknown only where the file that lists the classes is itself a problem.
             classes=np.array([labels.get(entry.boxes[index].name, -1) for index in kept], np.int64),
             crowd=np.array([entry.boxes[index].crowd for index in kept], bool),
+            outlines=fit_outlines(entry, scan, kept),
         )
         stated[entry.split].append(record)
     return stated

@@ -23,6 +23,7 @@ def entries_with_splits(
     An image that the user put in two splits comes twice. `lists_every_image` says that the format has
     a way to name an image without boxes, so that one it does not name is no part of the data.
     """
+    labels = replace(labels, entries=[e for e in labels.entries if e.boxes or not e.doubt])
     sources = labels.split_sources or _list_files(tree, {entry.source for entry in labels.entries})
     members = _members(tree, sources, {entry.image for entry in labels.entries}, findings)
     entries = labels.entries + _unlabelled(tree, labels.entries, members, lists_every_image, findings)
@@ -96,9 +97,9 @@ def _unlabelled(
     labelled_stems = {posixpath.splitext(image)[0] for image in labelled}
     labelled_folders = {posixpath.dirname(image) for image in labelled}
     labelled_splits = {split for image in labelled for split in members.get(image, [])}
-    kept = []
+    kept, sources = [], {entry.source for entry in entries}
     for image in tree.images:
-        if image in labelled:
+        if image in labelled or image in sources:
             continue
         if lists_every_image:
             findings.note("images left out because no annotation file lists them", image)

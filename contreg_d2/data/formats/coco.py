@@ -10,6 +10,7 @@ from contreg_d2.data.formats import parsing
 from contreg_d2.data.formats.coco_boxes import best_corners, read_geometry
 from contreg_d2.data.formats.labels import Box, Entry, Labels
 from contreg_d2.data.formats.names import split_named, split_of_folder, stem
+from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import SPLITS, Category
 
@@ -26,6 +27,7 @@ def recognise(tree: Tree) -> list[str]:
     return [file for file in tree.ending(".json") if is_coco(file)]
 
 
+@register_format("coco", recognise, title="COCO JSON")
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
     # A file that is damaged beyond recognition must not make a whole split vanish.
     files = {*recognised, *(file for file in tree.ending(".json") if _USUAL_NAME.fullmatch(stem(file)))}
@@ -44,7 +46,7 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
             entries += file_entries
             declared += categories
     _refuse_borrowed_images(entries, findings)
-    return Labels(entries, _merge_by_name(declared, findings))
+    return Labels(entries, _merge_by_name(declared, findings), lists_every_image=True)
 
 
 def _split_of(file: str) -> str | None:

@@ -8,6 +8,7 @@ from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing
 from contreg_d2.data.formats.labels import Box, Corners, Entry, Labels, around_centre, extent
 from contreg_d2.data.formats.per_image import read_each
+from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.tree import Tree
 
 _NOT_CLASSES = ("__ignore__", "_background_")
@@ -18,6 +19,7 @@ def recognise(tree: Tree) -> list[str]:
     return [file for file in tree.ending(".json") if keys.search(parsing.glimpse(tree.root / file))]
 
 
+@register_format("labelme", recognise, title="LabelMe JSON")
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
     return read_each(_read_file, ".json", tree, recognised, findings)
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from contreg_d2.data.findings import Malformed
 from contreg_d2.data.records import Category
 
@@ -13,29 +15,67 @@ Corners = tuple[float, float, float, float]
 
 @dataclass(frozen=True)
 class Box:
+    """One defect, as its label states it.
+
+    Attributes:
+        corners: x0, y0, x1, y1 in pixels, or in shares of the image if its entry is `normalised`.
+        name: its class.
+        crowd: COCO's `iscrowd`, a region that is neither a target nor a false alarm.
+        outline: its polygons, if it has any: each K×2 points (x, y), in the units of `corners`.
+    """
+
     corners: Corners
     name: str
     crowd: bool = False
+    outline: Sequence[np.ndarray] = field(default=(), compare=False)
 
 
 @dataclass
 class Entry:
-    """One image and its boxes. Paths are POSIX and relative to the data set's folder."""
+    """One image and its boxes. Paths are POSIX and relative to the data set's folder.
+
+    Attributes:
+        image: as `Tree.image_for` or `Tree.image_named` gives it.
+        source: the label file; empty if the image has none.
+        boxes: its defects. With none, the image counts as free of defects.
+        stated_size: the width and height that the label states, to be checked against the image.
+        normalised: whether coordinates are shares of the width and height.
+        id: the user's id for the image.
+        split: "train", "val" or "test", if the label says.
+        doubt: why having no boxes would not show the image to be good, such as "their task was skipped".
+            If it has none, it is left out with this reason.
+    """
 
     image: str
-    source: str  # the label file; empty if the image has none
+    source: str
     boxes: list[Box] = field(default_factory=list)
-    stated_size: tuple[int, int] | None = None  # width, height
-    normalised: bool = False  # corners are shares of the width and height
+    stated_size: tuple[int, int] | None = None
+    normalised: bool = False
     id: int | str | None = None
     split: str | None = None
+    doubt: str = ""
 
 
 @dataclass
 class Labels:
+    """All that a reader found in a folder.
+
+    Attributes:
+        entries: one for each labelled image.
+        categories: the classes. `categories_by_name` numbers them for a format that has no ids.
+        split_sources: for each split, the folders and list files that hold its images.
+        lists_every_image: whether the format names images without boxes too, so that an image which it
+            does not name was never looked at.
+        other_files: files that were read as labels but are no entry's `source`.
+        other_formats: the files of other formats in the folder, by format. `read_labels` fills it in.
+    """
+
     entries: list[Entry]
     categories: list[Category]
-    split_sources: dict[str, list[str]] = field(default_factory=dict)  # split -> folders and list files
+    split_sources: dict[str, list[str]] = field(default_factory=dict)
+    lists_every_image: bool = False
+    other_files: list[str] = field(default_factory=list)
+    other_formats: dict[str, list[str]] = field(default_factory=dict)
 
 
 def categories_by_name(entries: Iterable[Entry]) -> list[Category]:
@@ -67,4 +107,5 @@ def around_rotated(corners: Corners, radians: float) -> Corners:
 
 
 def around_centre(x: float, y: float, width: float, height: float) -> Corners:
+    """The corners of a box with this centre and size."""
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2

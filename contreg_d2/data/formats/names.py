@@ -17,6 +17,11 @@ SPLIT_WORDS = {
 IMAGE_FOLDERS = {"images", "image", "img", "imgs", "jpegimages"}
 LABEL_FOLDERS = {"labels", "label", "annotations", "annotation", "ann", "xml", "xmls", "json", "jsons"}
 _FILLER = IMAGE_FOLDERS | LABEL_FOLDERS | {"obj", "data", "dataset", "set", "list", "instances", "coco"}
+_GOOD = re.compile(
+    r"good|ok|normal|negatives?|backgrounds?|(\w+ )?(?<!not )free|defectfree|(no|non|without) ?defect(s|ive)?"
+)
+_BESIDE_GOOD = _FILLER | SPLIT_WORDS.keys() | {"parts", "samples"}
+_NOT_GOOD = {"unlabelled", "unlabeled", "unsorted", "todo", "ng", "nok", "not", "bad", "defective", "defects"}
 
 
 def folded(name: str) -> str:
@@ -35,6 +40,26 @@ def folders(path: str) -> list[str]:
 def names_a_mask(name: str) -> bool:
     """Whether a folder or a stem, such as `SegmentationClass` or `a_mask`, says that it is no photograph."""
     return bool(re.search(r"(^|[_. -])(masks?|gt|ground.?truth)$|^segmentation|[_.-]label$", name.lower()))
+
+
+def words(name: str) -> list[str]:
+    """The runs of letters in a name, in lower case: `MT_Free2` and `mtFree` give mt and free."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def says_good(folder: str) -> bool:
+    """Whether the name of one folder, such as `good`, `OK_parts` or `MT_Free`, says it has no defects."""
+    return bool(_GOOD.fullmatch(" ".join(word for word in words(folder) if word not in _BESIDE_GOOD)))
+
+
+def in_good_folder(path: str) -> bool:
+    """Whether a folder around the file `path` says that it is good, and none further in says otherwise."""
+    for folder in reversed(path.split("/")[:-1]):
+        if says_good(folder):
+            return True
+        if _NOT_GOOD.intersection(words(folder)):
+            break
+    return False
 
 
 def split_named(name: str, strict: bool = False) -> str | None:

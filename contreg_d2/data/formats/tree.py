@@ -16,15 +16,26 @@ from contreg_d2.data.formats.names import (
     split_of_folder,
     stem,
 )
-from contreg_d2.runtime.images import IMAGE_SUFFIXES
+from contreg_d2.data.options import ReadOptions
+from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS, IMAGE_SUFFIXES
 from contreg_d2.runtime.listing import list_files
 
 
 class Tree:
-    """All paths are POSIX and relative to `root`. No label can lead to a file outside the listing."""
+    """The listing of a data set's folder. No label can lead to a file outside it.
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    Attributes:
+        root: the folder. Every other path is POSIX and relative to it.
+        files: its files, sorted, without hidden ones and this program's own outputs.
+        images: those of them that are images.
+        options: the user's `ReadOptions`.
+        max_pixels: the limit on the size of an image or a mask.
+    """
+
+    def __init__(
+        self, root: Path, options: ReadOptions | None = None, max_pixels: int = DEFAULT_MAX_PIXELS
+    ) -> None:
+        self.root, self.options, self.max_pixels = root, options or ReadOptions(), max_pixels
         self.files = list_files(root)
         self.images = self.ending(*IMAGE_SUFFIXES)
         # Each image under every tail of its path, with and without its extension.

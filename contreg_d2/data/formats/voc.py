@@ -8,6 +8,7 @@ from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing
 from contreg_d2.data.formats.labels import Box, Corners, Entry, Labels, around_centre, around_rotated, extent
 from contreg_d2.data.formats.per_image import read_each
+from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.tree import Tree
 
 
@@ -16,6 +17,7 @@ def recognise(tree: Tree) -> list[str]:
     return [file for file in tree.ending(".xml") if opening.search(parsing.glimpse(tree.root / file))]
 
 
+@register_format("voc", recognise, title="Pascal VOC XML")
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
     return read_each(_read_file, ".xml", tree, recognised, findings)
 

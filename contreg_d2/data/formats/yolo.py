@@ -7,6 +7,7 @@ from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing
 from contreg_d2.data.formats.labels import Box, Corners, Entry, Labels, around_centre, extent
 from contreg_d2.data.formats.names import folders, split_named, stem
+from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.formats.yolo_project import Project, is_names_file, read_project
 from contreg_d2.data.records import Category
@@ -24,6 +25,7 @@ def recognise(tree: Tree) -> list[str]:
     return [file for file in files if posixpath.dirname(file) in label_folders or "labels" in folders(file)]
 
 
+@register_format("yolo", recognise, title="YOLO text")
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
     project = read_project(tree, findings)
     files = {*recognised, *filter(tree.has_image_for, _candidates(tree))}

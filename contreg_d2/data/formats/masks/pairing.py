@@ -1,0 +1,163 @@
+"""Which images of a folder are masks, and of which other image each one is."""
+
+import posixpath
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from contreg_d2.data.formats.names import (
+    IMAGE_FOLDERS,
+    LABEL_FOLDERS,
+    SPLIT_WORDS,
+    folded,
+    in_good_folder,
+    says_good,
+    split_of_folder,
+    stem,
+    words,
+)
+from contreg_d2.data.formats.tree import Tree
+
+_MARK = r"(?:masks?|gt|ground.?truth|labels?|label.?ids|seg|segmentation|anno?)"
+_MARKED_STEM = re.compile(rf"(.+?)[_. -]{_MARK}(?:[_. -]?\d{{1,3}})?|{_MARK}[_. -](.+)")
+_MASK_WORDS = LABEL_FOLDERS | {
+    "mask",
+    "masks",
+    "gt",
+    "gts",
+    "groundtruth",
+    "truth",
+    "lab",
+    "seg",
+    "segmentation",
+}
+# Words that say what kind of file a folder holds, and nothing of the parts in them.
+_ROLE_WORDS = _MASK_WORDS | IMAGE_FOLDERS | SPLIT_WORDS.keys()
+_ROLE_WORDS |= {
+    "ground",
+    "dir",
+    "data",
+    "dataset",
+    "raw",
+    "photos",
+    "pictures",
+    "jpeg",
+    "jpg",
+    "png",
+    "binary",
+}
+_VOC_CLASSES, _VOC_OBJECTS = "segmentationclass", "segmentationobject"
+_MASK_SUFFIXES = (".png", ".gif", ".pgm", ".bmp", ".tif", ".tiff")  # of namesakes, the earlier is the mask
+
+
+@dataclass
+class Pairing:
+    """The masks of a folder.
+
+    Attributes:
+        images: the image of each mask. An image may have several masks.
+        problems: for each mask whose image is missing or in doubt, the cause.
+    """
+
+    images: dict[str, str] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+
+
+def pair_masks(tree: Tree) -> Pairing:
+    """Find masks by their names and folders alone."""
+    pairing = Pairing()
+    files = [file for file in tree.images if not _is_other_rendering(file)]
+    _pair_in_one_folder(files, pairing)
+    taken = {*pairing.images, *pairing.images.values()}
+    masks = {file for file in files if file not in taken and (_unmarked(file) or _in_mask_folder(file))}
+    by_stem = defaultdict(list)
+    for file in files:
+        if file not in masks and file not in pairing.images:
+            by_stem[folded(stem(file))].append(file)
+            by_stem[folded(posixpath.basename(file))].append(file)
+    for mask in sorted(masks):
+        namesakes = by_stem.get(folded(stem(mask))) or by_stem.get(_unmarked(mask), [])
+        match _nearest(mask, namesakes):
+            case [image]:
+                pairing.images[mask] = image
+            case [first, second, *_]:
+                pairing.problems[mask] = f"could be the mask of {first} or {second}; rename or remove one"
+            case _:
+                pairing.problems[mask] = "this mask's image is missing"
+    return pairing
+
+
+def class_folder(path: str) -> str | None:
+    """The innermost folder around a file whose name could be that of a class."""
+    named = (name for name in reversed(path.split("/")[:-1]) if _own_words(name) and not says_good(name))
+    return next(named, None)
+
+
+def _pair_in_one_folder(files: list[str], pairing: Pairing) -> None:
+    """x.jpg with x.png, or with x_mask.png."""
+    by_name = defaultdict(list)
+    for file in files:
+        by_name[folded(posixpath.splitext(file)[0])].append(file)
+    for file in files:
+        if name := _unmarked(file):
+            images = by_name.get(posixpath.join(folded(posixpath.dirname(file)), name))
+            if images:
+                pairing.images[file] = max(images, key=_rank_as_mask)
+    with_a_mask = set(pairing.images.values())
+    for namesakes in by_name.values():
+        if len(namesakes) == 2 and with_a_mask.isdisjoint(namesakes):
+            mask, image = sorted(namesakes, key=_rank_as_mask)
+            if mask.lower().endswith(_MASK_SUFFIXES):
+                pairing.images.setdefault(mask, image)
+
+
+def _rank_as_mask(file: str) -> int:
+    suffix = posixpath.splitext(file)[1].lower()
+    return _MASK_SUFFIXES.index(suffix) if suffix in _MASK_SUFFIXES else len(_MASK_SUFFIXES)
+
+
+def _unmarked(file: str) -> str:
+    """The stem without its `_mask`; empty if it has none."""
+    match = _MARKED_STEM.fullmatch(folded(stem(file)))
+    return match[1] or match[2] if match else ""
+
+
+def _in_mask_folder(file: str) -> bool:
+    for name in reversed(file.split("/")[:-1]):
+        if _MASK_WORDS.intersection(words(name)):
+            return True
+        if name.lower() in IMAGE_FOLDERS:  # crack_segmentation/images holds no masks
+            break
+    return False
+
+
+def _is_other_rendering(file: str) -> bool:
+    """Pascal VOC's layout repeats its class masks as instance masks and as overlays."""
+    return any(name.startswith((_VOC_OBJECTS, _VOC_CLASSES + "vis")) for name in folded(file).split("/")[:-1])
+
+
+def _own_words(folder: str) -> list[str]:
+    if folder.lower().startswith(_VOC_CLASSES):
+        return []
+    if any(word in _ROLE_WORDS for word in words(folder)):
+        return [word for word in words(folder) if word not in _ROLE_WORDS]
+    return [folded(folder)]
+
+
+def _nearest(mask: str, namesakes: list[str]) -> list[str]:
+    """The namesakes whose folders agree best with the mask's, the words that name a role aside."""
+
+    def place(file: str) -> set[str]:
+        return {word for name in file.split("/")[:-1] for word in _own_words(name)}
+
+    split, own = split_of_folder(mask), place(mask)
+    scores = {}
+    for image in namesakes:
+        theirs, their_split = place(image), split_of_folder(image)
+        other_split = split and their_split and split != their_split
+        # ground_truth/scratch/000 must not fall to test/good/000 when its own image is lost.
+        other_class = own - theirs and theirs - own and (len(namesakes) > 1 or in_good_folder(image))
+        if not other_split and not other_class:
+            shared = len(posixpath.commonprefix([mask.split("/"), image.split("/")]))
+            scores[image] = (-len(own ^ theirs), split == their_split, shared, not in_good_folder(image))
+    return [image for image, score in scores.items() if score == max(scores.values())]

@@ -1,0 +1,54 @@
+"""Marked pixels to defects: their boxes and outlines."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from contreg_d2.data.formats.labels import Corners
+
+
+@dataclass(frozen=True)
+class Region:
+    """The pixels of one defect.
+
+    Attributes:
+        corners: the box around them: x0, y0, x1, y1.
+        area: their number.
+        outline: a K×2 polygon around each connected part.
+    """
+
+    corners: Corners
+    area: int
+    outline: list[np.ndarray]
+
+
+def find_regions(marked: np.ndarray, max_gap: int) -> list[Region]:
+    """The 8-connected regions of H×W bools. Those with at most `max_gap` pixels between them are one."""
+    import cv2
+
+    left, top, width, height = cv2.boundingRect(marked.view(np.uint8))
+    if not width:
+        return []
+    marked = marked[top : top + height, left : left + width]
+    reach = np.ones((min(max_gap, height) + 1, min(max_gap, width) + 1), np.uint8)
+    _, numbers, extents, _ = cv2.connectedComponentsWithStats(cv2.dilate(marked.astype(np.uint8), reach))
+    regions = []
+    for number, (x, y, across, down, _) in enumerate(extents.tolist()[1:], 1):
+        window = np.s_[y : y + down, x : x + across]
+        own = marked[window] & (numbers[window] == number)
+        outline = trace(own, left + x, top + y)
+        points = np.concatenate(outline)
+        (x0, y0), (x1, y1) = points.min(0).tolist(), points.max(0).tolist()
+        regions.append(Region((x0, y0, x1, y1), int(own.sum()), outline))
+    return sorted(regions, key=lambda region: (region.corners[1], region.corners[0]))
+
+
+def trace(marked: np.ndarray, left: float = 0, top: float = 0) -> list[np.ndarray]:
+    """K×2 polygons along the outer edges of the true pixels of an H×W array that lies at `left`, `top`."""
+    import cv2
+
+    # OpenCV goes through pixel centres. At twice the size, each of those is next to one pixel corner.
+    doubled = marked.astype(np.uint8).repeat(2, 0).repeat(2, 1)
+    contours, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    polygons = [(contour[:, 0] + 1) // 2 + np.array([left, top], np.float64) for contour in contours]
+    return [points[(points != np.roll(points, 1, 0)).any(1)] for points in polygons]
