@@ -1,10 +1,12 @@
 """Real training runs that take a second or two."""
 
 import json
+import signal
 import subprocess
 import sys
 
 import torch
+from detectron2.engine import HookBase
 
 from contreg_d2.config import load_config
 from contreg_d2.engine import train
@@ -35,8 +37,19 @@ def tiny_overrides(data, folder, changes=None):
     return pairs({**TINY, "DATASETS.PATH": data, "OUTPUT_DIR": folder, **(changes or {})})
 
 
-def tiny_run(data, folder, changes=None, config=CONFIG, resume=False):
-    return train(load_config(config, tiny_overrides(data, folder, changes)), resume=resume)
+def tiny_run(data, folder, changes=None, config=CONFIG, resume=False, hooks=()):
+    return train(load_config(config, tiny_overrides(data, folder, changes)), resume=resume, hooks=hooks)
+
+
+class StopAt(HookBase):
+    """Presses Ctrl-C during the step that brings the run to `done` steps."""
+
+    def __init__(self, done):
+        self.done = done
+
+    def before_step(self):
+        if self.trainer.done + 1 == self.done:
+            signal.raise_signal(signal.SIGINT)
 
 
 def start_command(*arguments, **options):

@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
     from detectron2.utils import comm
 
     from contreg_d2.config import load_config
+    from contreg_d2.config.values import flatten
 
     cfg = load_config(args.config_file, args.overrides)
     if args.num_gpus < 0:
@@ -45,14 +46,16 @@ def run(args: argparse.Namespace) -> None:
     from contreg_d2.engine import evaluate, train
     from contreg_d2.engine.distributed import process_group
     from contreg_d2.report import write_run_report
+    from contreg_d2.runs.folder import RunFolder
 
     with process_group(cfg.MODEL.DEVICE):
         if args.eval_only:
             # In a config file, MODEL.WEIGHTS is what training started from.
             named = "MODEL.WEIGHTS" in args.overrides[::2]
-            weights = cfg.MODEL.WEIGHTS if named else Path(cfg.OUTPUT_DIR, "model_best.pth")
-            data = [(f"DATASETS.{key}", cfg.DATASETS[key]) for key in ("PATH", "TRAIN", "TEST")]
-            from_file = [part for pair in data for part in pair] if any(value for _, value in data) else []
+            weights = cfg.MODEL.WEIGHTS if named else RunFolder(cfg.OUTPUT_DIR).best
+            names_data = cfg.DATASETS.PATH or cfg.DATASETS.TRAIN or cfg.DATASETS.TEST
+            data = flatten(cfg.DATASETS, "DATASETS.") if names_data else ()
+            from_file = [part for pair in data for part in pair]
             evaluate(weights, cfg.OUTPUT_DIR, [*from_file, *args.overrides])
             return
         train(cfg, resume=args.resume)

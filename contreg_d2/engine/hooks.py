@@ -65,7 +65,7 @@ class MetricLog(StatefulHook):
         metrics.touch()
         # Steps after the last checkpoint are about to be taken again.
         os.truncate(metrics, min(self.state["bytes"], metrics.stat().st_size))
-        events = str(self._folder.path / "tensorboard")
+        events = str(self._folder.tensorboard)
         self._writers = [JSONWriter(str(metrics)), TensorboardXWriter(events, purge_step=self.trainer.done)]
 
     def after_step(self) -> None:

@@ -74,6 +74,7 @@ class Trainer(SimpleTrainer):
                     self.before_step()
                     self.run_step()
                     self.after_step()
+                self.iter = self.done  # Detectron2's hooks know a complete run by `iter == max_iter`
             finally:
                 self.after_train()
 

@@ -1,12 +1,14 @@
 """A whole run: data, model, training, and the final evaluation."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from contreg_d2.config.resolve import checked_copy, resolve
@@ -15,31 +17,38 @@ from contreg_d2.config.values import with_values
 from contreg_d2.data.dataset.splits import train_subset
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.files import write_json
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.modeling.build import build_model, resolve_device
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
-from contreg_d2.runs.folder import FORMAT_VERSION, RunFolder, read_json
+from contreg_d2.runs.folder import RunFolder, RunSummary
+from contreg_d2.runs.guards import refuse_foreign_files, refuse_inside_data
 from contreg_d2.runtime.windows import tile_grid
 
 from .data import load_data, require_boxes
 from .hooks import CollapseWatch, MetricLog, ProgressBar, ResumePoints
 from .initial_weights import build_initial_model
 from .loader import build_loader
+from .precision import mixed_precision_pays
 from .sampling import subjects_of
 from .schedule import Schedule
 from .scoring import log_results, score_dataset
 from .trainer import Trainer
+from .user_hooks import UserHooks
 from .validation import Validation
 
 logger = logging.getLogger(__name__)
 
 
-def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
+def train(cfg: CfgNode, resume: bool = False, hooks: Sequence[HookBase | None] = ()) -> dict[str, Any]:
     """Train into OUTPUT_DIR and return the content of its results.json.
 
-    With `resume`, an interrupted run goes on, a finished one is left as it is, and an empty folder starts
-    the run. After Ctrl-C or SIGTERM, this saves and raises KeyboardInterrupt.
+    After Ctrl-C or SIGTERM, this saves and raises KeyboardInterrupt.
+
+    Args:
+        cfg: from `load_config`, or from Detectron2's `get_cfg` with `add_contreg_config`. It is not changed.
+        resume: go on with an interrupted run, leave a finished one as it is, or start in an empty folder.
+        hooks: Detectron2 hooks, which run after the plug-ins' own. They find the losses, the rate and the
+            validation scores in `trainer.storage`.
     """
     cfg = checked_copy(cfg)
     device = resolve_device(cfg.MODEL.DEVICE)
@@ -48,6 +57,9 @@ def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
     if cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
         raise UserError(f"SOLVER.IMS_PER_BATCH must be a multiple of the {comm.get_world_size()} processes")
     folder = RunFolder(cfg.OUTPUT_DIR)
+    if cfg.DATASETS.PATH:
+        refuse_inside_data(folder.path, Path(cfg.DATASETS.PATH))
+    refuse_foreign_files(folder)
     with folder.claim() if comm.is_main_process() else nullcontext():
         resuming = folder.holds_a_run()
         if resuming and not resume:
@@ -56,7 +68,7 @@ def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
         if cfg.SEED < 0:
             cfg = with_values(cfg, {"SEED": saved.SEED if saved else int(comm.shared_random_seed())})
         if cfg.SOLVER.AMP.ENABLED is None:
-            amp = saved.SOLVER.AMP.ENABLED if saved else _bfloat16_pays(device)
+            amp = saved.SOLVER.AMP.ENABLED if saved else all(comm.all_gather(mixed_precision_pays(device)))
             cfg = with_values(cfg, {"SOLVER.AMP.ENABLED": amp})
         dataset = load_data(cfg, folder.saved_splits() if resuming else None)
         require_boxes(dataset.splits["train"], "training split")
@@ -64,26 +76,21 @@ def train(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
         cfg = resolve(cfg, dataset, saved)
         if resuming:
             folder.refuse_conflicts(cfg)
-        if folder.results.exists():
+        if folder.finished:
             logger.info(f"{folder.path} is finished already.")
-            results = read_json(folder.results)
+            results = folder.read_results()
         else:
-            results = _train_and_score(cfg, dataset, folder)
+            results = _train_and_score(cfg, dataset, folder, UserHooks(cfg, hooks))
         log_results(results)
     return results
 
 
-def _bfloat16_pays(device: torch.device) -> bool:
-    """On a CPU with its instructions, and on every rank. CUDA is untested, so the user decides."""
-    return all(comm.all_gather(device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()))
-
-
-def _train_and_score(cfg: CfgNode, dataset: Dataset, folder: RunFolder) -> dict[str, Any]:
+def _train_and_score(cfg: CfgNode, dataset: Dataset, folder: RunFolder, hooks: UserHooks) -> dict[str, Any]:
     records = train_subset(dataset.splits["train"], cfg.DATASETS.TRAIN_FRACTION, cfg.SEED)
     require_boxes(records, "subset that DATASETS.TRAIN_FRACTION keeps")
     pipeline = Pipeline.from_config(cfg, dataset.categories)
     validation, watch = Validation(folder, pipeline, dataset.splits["val"]), CollapseWatch()
-    trainer = _build_trainer(cfg, dataset, records, pipeline, folder, validation, watch)
+    trainer = _build_trainer(cfg, dataset, records, pipeline, folder, validation, watch, hooks)
     trainer.run()
     if not trainer.finished:
         logger.info(f"Stopped, and saved at iteration {trainer.done}. Continue with --resume.")
@@ -96,18 +103,15 @@ def _train_and_score(cfg: CfgNode, dataset: Dataset, folder: RunFolder) -> dict[
     detector.load_state_dict(load_checkpoint(folder.best).detector)
     results = score_dataset(detector, pipeline, dataset, folder.path, cfg.TEST, validation.best_found)
     if comm.is_main_process():
-        summary = {
-            "format_version": FORMAT_VERSION,
-            "categories": [asdict(category) for category in dataset.categories],
-            "iterations": trainer.done,
-            "best_iteration": validation.state["best_at"],
-            "train_seconds": trainer.seconds,
-            "train_images": len(records),
-            "collapsed": watch.state["collapsed"],
-        }
-        write_json(folder.summary, summary, indent=1)
-        write_json(folder.results, results, indent=1)
-        folder.prune(keep=0)
+        summary = RunSummary(
+            categories=dataset.categories,
+            train_images=len(records),
+            iterations=trainer.done,
+            best_iteration=validation.state["best_at"],
+            train_seconds=trainer.seconds,
+            collapsed=watch.state["collapsed"],
+        )
+        folder.finish(summary, results)
     return results
 
 
@@ -119,6 +123,7 @@ def _build_trainer(
     folder: RunFolder,
     validation: Validation,
     watch: CollapseWatch,
+    hooks: UserHooks,
 ) -> Trainer:
     """A trainer at the start of the run, or at its last checkpoint."""
     pieces = sum(
@@ -143,7 +148,7 @@ def _build_trainer(
         f"{f'from iteration {done}, ' if done else ''}into {folder.path}."
     )
     trainer = Trainer(cfg, model, loader, schedule, dataset.categories)
-    trainer.register_hooks([validation, watch])
+    trainer.register_hooks([validation, watch, hooks])
     if comm.is_main_process():
         folder.begin(for_detectron2(cfg, device=device.type, iterations=schedule.length), dataset)
         trainer.register_hooks(

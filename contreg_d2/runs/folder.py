@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ from filelock import FileLock, Timeout
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.config.stored import dump_config
 from contreg_d2.config.values import flatten
-from contreg_d2.data.records import Dataset
+from contreg_d2.data.records import Category, Dataset
 from contreg_d2.errors import UserError
-from contreg_d2.files import replacing, write_json
+from contreg_d2.files import replacing, require_version, write_json
 
 FORMAT_VERSION = 1
+SCORED_SPLITS = ("val", "test")
 # These leave the weights as they are, so a resumed run may change them.
 _FREE_KEYS = (
     "OUTPUT_DIR",
@@ -29,7 +31,28 @@ _FREE_KEYS = (
 )
 
 
+@dataclass(frozen=True)
+class RunSummary:
+    """The content of run.json: what a finished run trained on, and for how long.
+
+    Attributes:
+        train_images: the images that DATASETS.TRAIN_FRACTION kept.
+        best_iteration: the steps that model_best.pth had taken.
+        train_seconds: the time of the steps alone, without validation.
+        collapsed: the regulariser's sources whose embedding collapsed.
+    """
+
+    categories: list[Category]
+    train_images: int
+    iterations: int = 0
+    best_iteration: int = 0
+    train_seconds: float = 0.0
+    collapsed: list[str] = field(default_factory=list)
+
+
 class RunFolder:
+    """The folder of one training run: the path of each file in it, and their readers and writers."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
@@ -39,21 +62,56 @@ class RunFolder:
         self.final = self.path / "model_final.pth"
         self.summary = self.path / "run.json"
         self.results = self.path / "results.json"  # written last: it marks a finished run
+        self.log = self.path / "log.txt"
+        self.tensorboard = self.path / "tensorboard"
+        self.report = self.path / "report.html"
+        self.labels = self.path / "suspect_labels.csv"
+        self.examples = self.path / "examples.json"
+        self.difference = self.path / "difference.json"
+        self.evaluation = self.path / "eval"  # where scoring the run again goes
+        self.lock = self.path / ".lock"
+
+    def ground_truth(self, split: str) -> Path:
+        """The COCO annotations that `split` was scored against."""
+        return self.path / split / "ground_truth.json"
+
+    def detections(self, split: str) -> Path:
+        """The best checkpoint's detections on `split`, as COCO results."""
+        return self.path / split / "coco_instances_results.json"
+
+    def verdicts(self, split: str) -> Path:
+        """The verdict on each image of `split`."""
+        return self.path / split / "verdicts.csv"
+
+    def replaced_files(self) -> list[Path]:
+        """The files that a run writes anew."""
+        described = [self.config, self.splits, self.metrics, self.summary, self.results]
+        reported = [self.report, self.labels, self.examples]
+        scored = [
+            of(split) for split in SCORED_SPLITS for of in (self.ground_truth, self.detections, self.verdicts)
+        ]
+        return [*described, self.best, self.final, *reported, *scored]
+
+    @property
+    def finished(self) -> bool:
+        """Whether training and the final scoring are over."""
+        return self.results.is_file()
 
     def holds_a_run(self) -> bool:
-        return self.results.exists() or any(self.path.glob("*.pth"))
+        """Whether there are results or weights here that a new run would destroy."""
+        return any(path.exists() for path in (self.results, self.best, self.final, *self.checkpoints()))
 
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Keep other runs out, and copy the log to log.txt."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+            lock = FileLock(self.lock).acquire(blocking=False)
         except Timeout:
             raise UserError(f"{self.path} is in use by another run") from None
         logger, log_file = (
             logging.getLogger("contreg_d2"),
-            logging.FileHandler(self.path / "log.txt", encoding="utf-8"),
+            logging.FileHandler(self.log, encoding="utf-8"),
         )
         logger.addHandler(log_file)
         with lock:
@@ -64,21 +122,46 @@ class RunFolder:
                 log_file.close()
 
     def begin(self, cfg: CfgNode, dataset: Dataset) -> None:
+        """Write config.yaml and splits.json."""
         names = {split: [record.name for record in records] for split, records in dataset.splits.items()}
         write_json(self.splits, {"format_version": FORMAT_VERSION, "splits": names}, indent=1)
         with replacing(self.config) as stream:
             stream.write(dump_config(cfg).encode())
 
+    def finish(self, summary: RunSummary, results: dict[str, Any]) -> None:
+        """Write run.json and results.json, and remove the resume points."""
+        write_json(self.summary, {"format_version": FORMAT_VERSION, **asdict(summary)}, indent=1)
+        write_json(self.results, results, indent=1)
+        self.prune(keep=0)
+
+    def read_summary(self) -> RunSummary:
+        """The content of run.json."""
+        content = _read_versioned(self.summary)
+        try:
+            known = {part.name: content[part.name] for part in fields(RunSummary) if part.name in content}
+            classes = [Category(category["id"], category["name"]) for category in content["categories"]]
+            return RunSummary(**known | {"categories": classes})
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{self.summary}: damaged: {error}") from error
+
+    def read_results(self) -> dict[str, Any]:
+        """The content of results.json: the scores of each split."""
+        return read_json(self.results)
+
+    def read_metrics(self) -> list[dict[str, float]]:
+        """The lines of metrics.json: each has an `iteration`, and the values logged at it."""
+        try:
+            return [json.loads(line) for line in self.metrics.read_bytes().splitlines()]
+        except ValueError as error:
+            raise UserError(f"{self.metrics}: damaged: {error}") from error
+
     def saved_config(self) -> CfgNode:
+        """The resolved config that the run started with."""
         return config_from_text(self.config.read_bytes(), self.config)
 
     def saved_splits(self) -> dict[str, list[str]] | None:
-        if not self.splits.exists():
-            return None
-        content = read_json(self.splits)
-        if content.get("format_version") != FORMAT_VERSION:
-            raise UserError(f"{self.splits}: format {content.get('format_version')} needs a newer contreg_d2")
-        return content["splits"]
+        """The names of the images in each split, or None if no run has begun here."""
+        return _read_versioned(self.splits)["splits"] if self.splits.exists() else None
 
     def refuse_conflicts(self, cfg: CfgNode) -> None:
         saved = dict(flatten(self.saved_config()))
@@ -104,7 +187,16 @@ class RunFolder:
             path.unlink()
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    require_version(
+        content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION, path
+    )
+    return content
+
+
+def read_json(path: Path) -> Any:
+    """The content of a JSON file, or a `UserError` that names it."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from contreg_d2.errors import UserError
+from contreg_d2.plugins import plugin_flags
 
 from .jobs import Job
 
@@ -42,7 +43,7 @@ class LocalExecutor:
                     if slot not in running and waiting:
                         job = waiting.pop(0)
                         logger.info(f"Training; the log is {job.log}")
-                        running[slot] = job, _start(job, self.environment(slot))
+                        running[slot] = job, _start(job, plugin_flags(), self.environment(slot))
                 time.sleep(0.2)
                 for slot, (job, process) in list(running.items()):
                     if process.poll() is not None:
@@ -76,7 +77,7 @@ class SlurmExecutor:
         try:
             executor = submitit.AutoExecutor(self.folder, cluster=self.cluster)
             executor.update_parameters(**{**SLURM_DEFAULTS, **self.parameters})
-            submitted = executor.map_array(_run_to_end, jobs)
+            submitted = executor.map_array(_run_to_end, jobs, [plugin_flags()] * len(jobs))
         except (RuntimeError, NameError, ValueError, AssertionError) as error:
             raise UserError(f"could not submit to Slurm: {error}") from error
         logger.info(f"Submitted {len(jobs)} runs, from job {submitted[0].job_id}")
@@ -93,14 +94,14 @@ class SlurmExecutor:
                 handle.cancel(check=False)
 
 
-def _run_to_end(job: Job) -> str:
-    return _failure(job, _start(job, {}).wait())
+def _run_to_end(job: Job, flags: Sequence[str]) -> str:
+    return _failure(job, _start(job, flags, {}).wait())
 
 
-def _start(job: Job, variables: Mapping[str, str]) -> subprocess.Popen:
+def _start(job: Job, flags: Sequence[str], variables: Mapping[str, str]) -> subprocess.Popen:
     with job.log.open("ab") as log:
         return subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "contreg_d2.study.worker", job.folder.absolute()],
+            [sys.executable, "-P", "-u", "-m", "contreg_d2.study.worker", job.folder.absolute(), *flags],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from contreg_d2.config.defaults import default_config
+from contreg_d2.config.stored import portable_config
 from contreg_d2.config.values import flatten
-from contreg_d2.errors import UserError
-from contreg_d2.files import write_json
-from contreg_d2.runs.finished import is_finished
+from contreg_d2.files import require_version, write_json
+from contreg_d2.runs.folder import RunFolder, read_json
 
 FORMAT_VERSION = 1
 
@@ -24,12 +24,8 @@ def as_request(cfg: Mapping[str, Any]) -> Request:
 
 def read_request(folder: Path) -> Request:
     path = folder.with_suffix(".json")
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path}: damaged: {error}") from error
-    if content["format_version"] != FORMAT_VERSION:
-        raise UserError(f"{path}: format {content['format_version']} needs a newer contreg_d2")
+    content = read_json(path)
+    require_version(content.get("format_version"), FORMAT_VERSION, path)
     return content["config"]
 
 
@@ -46,7 +42,7 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return is_finished(self.folder)
+        return RunFolder(self.folder).finished
 
     @property
     def failure(self) -> str:
@@ -72,7 +68,7 @@ class Folders:
     """Gives a request the folder that already holds it, or else one that holds nothing."""
 
     def __init__(self) -> None:
-        self._defaults = as_request(default_config())
+        self._defaults = as_request(portable_config(default_config()))
         self._given: set[Path] = set()
 
     def job(self, parent: Path, request: Request, seed: int) -> Job:

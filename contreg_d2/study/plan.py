@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from detectron2.config import CfgNode
+
 from contreg_d2.config import load_config
 from contreg_d2.config.loading import find_config
+from contreg_d2.config.stored import portable_config
 from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import Condition, settings_text
-from contreg_d2.runs.finished import Run
+from contreg_d2.runs.folder import RunFolder
 
 from .jobs import Folders, Job, Request, as_request
 from .spec import ArmSpec, Grid, Study, is_placeholder
@@ -29,7 +32,7 @@ class Candidate:
         """The mean on validation. Nothing else of a trial's results is ever used."""
         if not all(job.finished for job in self.trials):
             return None
-        scores = [Run(job.folder).results["val"][metric] for job in self.trials]
+        scores = [RunFolder(job.folder).read_results()["val"][metric] for job in self.trials]
         return None if None in scores else sum(scores) / len(scores)
 
 
@@ -84,14 +87,15 @@ class Plan:
     ) -> PlannedArm:
         study, points = self.study, list(_points(spec.search))
         try:
-            requests = [self._request(spec, condition | variant | point) for point in points]
+            configs = [self._config(spec, condition | variant | point) for point in points]
         except UserError as error:
             raise UserError(f"{study.path}, arm {name}: {error}") from None
-        condition, variant = _as_loaded(condition, requests[0]), _as_loaded(variant, requests[0])
+        condition, variant = _as_loaded(condition, configs[0]), _as_loaded(variant, configs[0])
         place = Path(_folder_name(condition), _folder_name({"": name} | variant))
         candidates = []
-        for point, request in zip(points, requests, strict=True):
-            settings = _as_loaded(point, request)
+        for point, cfg in zip(points, configs, strict=True):
+            # Without the keys of unused plug-ins, or installing one would make every run a new one.
+            settings, request = _as_loaded(point, cfg), as_request(portable_config(cfg))
             if request["DATASETS.PATH"]:
                 request["DATASETS.PATH"] = str(Path(request["DATASETS.PATH"]).expanduser().resolve())
             parent = study.output_dir / "search" / place / _folder_name(settings)
@@ -100,14 +104,14 @@ class Plan:
         label = f"{name}, {settings_text(variant)}" if variant else name
         return PlannedArm(label, tuple(condition.items()), study.output_dir / "runs" / place, candidates)
 
-    def _request(self, spec: ArmSpec, point: dict[str, Any]) -> Request:
+    def _config(self, spec: ArmSpec, point: dict[str, Any]) -> CfgNode:
         config, overrides = spec.config, []
         for key, value in (self.study.settings | spec.settings | point).items():
             if key in point and is_placeholder(key):
                 config = config.replace(f"{{{key}}}", str(value))
             else:
                 overrides += [key, value]
-        return as_request(load_config(find_config(config, self.study.path.parent), overrides))
+        return load_config(find_config(config, self.study.path.parent), overrides)
 
 
 def _points(grid: Grid) -> Iterator[dict[str, Any]]:
@@ -115,9 +119,10 @@ def _points(grid: Grid) -> Iterator[dict[str, Any]]:
         yield dict(zip(grid, values, strict=True))
 
 
-def _as_loaded(point: Mapping[str, Any], request: Request) -> dict[str, Any]:
+def _as_loaded(point: Mapping[str, Any], cfg: CfgNode) -> dict[str, Any]:
     """The values as the config reads them, so that 1, 1.0 and "1" name the same runs."""
-    values = {key: request.get(key, str(value)) for key, value in point.items()}
+    loaded = as_request(cfg)
+    values = {key: loaded.get(key, str(value)) for key, value in point.items()}
     return {key: str(value) if isinstance(value, list) else value for key, value in values.items()}
 
 

@@ -1,7 +1,9 @@
-"""Trains one run of a study: `python -m contreg_d2.study.worker FOLDER`."""
+"""Trains one run of a study: `python -m contreg_d2.study.worker FOLDER [--plugin MODULE ...]`."""
 
+import argparse
 import logging
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -10,17 +12,21 @@ from contreg_d2.config.defaults import default_config
 from contreg_d2.config.values import apply_overrides
 from contreg_d2.engine import train
 from contreg_d2.errors import UserError
+from contreg_d2.plugins import load_plugins, require_plugins
 from contreg_d2.report import write_run_report
 
 from .jobs import Job, read_request
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, plugins: Sequence[str] = ()) -> None:
+    """Train the request beside `folder`, and leave a note there if that fails."""
     job = Job(folder, read_request(folder))
     logger = logging.getLogger("contreg_d2")
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.StreamHandler(sys.stdout))
     try:
+        load_plugins(plugins)
+        require_plugins(job.request.get("PLUGINS", ()))
         cfg = default_config()
         apply_overrides(cfg, [part for pair in job.request.items() for part in pair])
         cfg.OUTPUT_DIR = str(folder)
@@ -37,4 +43,7 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--plugin", action="append", default=[], dest="plugins")
+    main(**vars(parser.parse_args()))

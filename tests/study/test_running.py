@@ -7,13 +7,20 @@ from contreg_d2.study.executors import SlurmExecutor
 from contreg_d2.study.plan import Plan
 from contreg_d2.study.running import train_all
 from contreg_d2.study.spec import load_study
-from tests.tiny import final_weights, same_tensors
+from tests.tiny import final_weights, same_tensors, start_command
 
 ARMS = {
     "baseline": {"CONFIG": "quick/baseline.yaml"},
     "broken": {"CONFIG": "quick/diff.yaml", "SET": {"MODEL.CONTINUITY.SOURCES": ["queries"]}},
     "idle": {"CONFIG": "quick/mc.yaml", "SET": {"MODEL.CONTINUITY.WEIGHT": 0}},
 }
+PLUGIN = """
+from pathlib import Path
+from contreg_d2.plugins import register_config, register_hook
+
+register_config(lambda cfg: cfg.update(MARK="mark"))
+register_hook(lambda cfg: Path(cfg.OUTPUT_DIR, cfg.MARK).touch())
+"""
 
 
 def write_study(folder, data, arms):
@@ -39,6 +46,16 @@ def test_arms_pair_a_failure_stops_nothing_and_a_second_call_continues(surfaces,
     logs = {path: path.read_bytes() for path in runs.glob("*/*.log")}
     assert main(command) == 0
     assert logs == {path: path.read_bytes() for path in runs.glob("*/*.log")}
+
+
+def test_a_plug_in_reaches_the_workers_and_an_unused_one_changes_no_run(surfaces, tmp_path):
+    (tmp_path / "marking.py").write_text(PLUGIN)
+    command = ["ablate", "--config-file", write_study(tmp_path, surfaces, {"baseline": ARMS["baseline"]})]
+    process = start_command(*command, "--plugin", "marking", cwd=tmp_path)
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert (tmp_path / "runs/baseline/seed3/mark").is_file()
+    assert main([*command, "--report-only"]) == 0
 
 
 def test_submitit_carries_a_run_out(surfaces, tmp_path):

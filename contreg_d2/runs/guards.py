@@ -1,0 +1,45 @@
+"""The checks that keep a run's files from overwriting the user's own, or from spoiling a data set."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from contreg_d2.errors import UserError
+
+from .folder import SCORED_SPLITS, RunFolder
+
+
+def refuse_inside_data(output: Path, data: Path) -> None:
+    """Refuse an `output` folder whose files would mix with those of the data set in `data`.
+
+    A folder of its own inside the data set is fine, since the readers skip the folders of runs.
+    """
+    folder, root = RunFolder(output.expanduser().resolve()), data.expanduser().resolve()
+    written = [folder.ground_truth(split).parent for split in SCORED_SPLITS]
+    in_use = folder.path.is_relative_to(root) and not (_is_unused(folder) or _is_ours(folder))
+    if in_use or root in (folder.path, *written):
+        raise UserError(f"the output would go among the data in {data}: choose another folder than {output}")
+
+
+def refuse_foreign_files(folder: RunFolder) -> None:
+    """Refuse a folder that no run made, if it holds a file by the name of one that a run writes."""
+    if taken := [] if _has_begun(folder) else [path for path in folder.replaced_files() if path.exists()]:
+        names = ", ".join(str(path.relative_to(folder.path)) for path in taken)
+        raise UserError(f"a run in {folder.path} would overwrite your {names}: choose another OUTPUT_DIR")
+
+
+def _is_unused(folder: RunFolder) -> bool:
+    """Empty, but for what a run leaves that fails before it begins."""
+    return all(path in (folder.log, folder.lock) for path in folder.path.glob("*"))
+
+
+def _is_ours(folder: RunFolder) -> bool:
+    return _has_begun(folder) or (folder.finished and folder.ground_truth("val").exists())
+
+
+def _has_begun(folder: RunFolder) -> bool:
+    # Damage to a run's splits.json is reported when it is needed; run.json and resume points prove enough.
+    if folder.checkpoints() or (folder.summary.exists() and folder.best.exists()):
+        return True
+    with suppress(UserError, KeyError):
+        return folder.saved_splits() is not None
+    return False
