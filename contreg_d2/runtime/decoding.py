@@ -1,20 +1,37 @@
 """Image files to arrays at their own bit depth, upright, in little more memory than the pixels need."""
 
-import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
+import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.PpmImagePlugin import PpmImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from contreg_d2.errors import UserError
 
-# Pillow's own limit is below the size of a line-scan image. `max_pixels` takes its place.
-Image.MAX_IMAGE_PIXELS = None
+from .jpeg import load_jpeg
+from .tiff import TiffPage
 
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM", "GIF")
+# By a file's first bytes. `Image.open` would apply Pillow's size limit, which is below a line-scan image.
+_READERS: dict[tuple[bytes, ...], type[ImageFile.ImageFile]] = {
+    (b"\xff\xd8\xff",): JpegImageFile,
+    (b"\x89PNG",): PngImageFile,
+    (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): TiffImageFile,
+    (b"BM",): BmpImageFile,
+    (b"RIFF",): WebPImageFile,
+    (b"P1", b"P2", b"P3", b"P4", b"P5", b"P6", b"Pf"): PpmImageFile,
+    (b"GIF8",): GifImageFile,
+}
 _BAND_PIXELS = 4_000_000
 # EXIF orientation -> (transpose, then mirror left-right, then mirror top-bottom)
 ORIENTATIONS = {
@@ -27,9 +44,12 @@ ORIENTATIONS = {
     7: (True, True, True),
     8: (True, False, True),
 }
+_Read = Callable[[list[str]], np.ndarray]  # gives the upright pixels, and appends to the notes
 
 
 class BadImage(UserError):
+    """The image file at `path` cannot be used, because of `cause`."""
+
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(path, cause)
         self.path, self.cause = path, cause
@@ -40,33 +60,43 @@ class BadImage(UserError):
 
 @dataclass(frozen=True)
 class Header:
+    """What an image file says of itself, before any pixel is decoded.
+
+    Attributes:
+        pixels: width times height.
+        orientation: the EXIF value, from 1 to 8.
+        deep: whether a sample has more than 8 bits.
+        several_pages: whether `pages` is above 1.
+        width, height: of the upright image.
+        pages: the images in a TIFF file, or the frames of an animation.
+    """
+
     pixels: int
     orientation: int
-    deep: bool  # more than 8 bits a sample
+    deep: bool
     several_pages: bool
     width: int = 0
     height: int = 0
+    pages: int = 1
 
 
 def read_header(path: Path, max_pixels: int) -> Header:
-    with _opened(path, max_pixels) as image:
-        return _header(image)
+    """The header of the file's first page. Raises `BadImage`, also for more than `max_pixels` pixels."""
+    with _opened(path, max_pixels, 0) as (header, _):
+        return header
 
 
-def decode(path: Path, max_pixels: int, notes: list[str] | None = None) -> np.ndarray:
-    """The upright pixels, H×W×1 or H×W×3 RGB, in the file's own number type. Alpha is ignored."""
-    with _opened(path, max_pixels) as image:
-        header = _header(image)
-        # Both libraries turn a TIFF upright themselves.
-        orientation = 1 if image.format == "TIFF" else header.orientation
-        if header.deep and len(image.getbands()) > 1:
-            pixels = _decode_deep_colour(path)
-        else:
-            pixels = _copy_in_bands(image, image.mode if header.deep else _plain_mode(image))
-    transpose, mirror_x, mirror_y = ORIENTATIONS[orientation]
-    if transpose:
-        pixels = pixels.swapaxes(0, 1)
-    return pixels[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
+def decode(path: Path, max_pixels: int, notes: list[str] | None = None, page: int = 0) -> np.ndarray:
+    """The upright pixels, H×W×1 or H×W×3 RGB, in the file's own number type. Alpha is ignored.
+
+    Args:
+        path: a JPEG, PNG, TIFF, BMP, WebP, PNM or GIF file. Any other, or a damaged one, raises `BadImage`.
+        max_pixels: a larger image is refused.
+        notes: receives a phrase for each oddity that did not stop the reading.
+        page: which image of a file with several, from 0.
+    """
+    with _opened(path, max_pixels, page) as (_, read):
+        return read([] if notes is None else notes)
 
 
 def row_bands(height: int, width: int) -> Iterator[slice]:
@@ -77,45 +107,85 @@ def row_bands(height: int, width: int) -> Iterator[slice]:
 
 
 @contextmanager
-def _opened(path: Path, max_pixels: int) -> Iterator[Image.Image]:
+def _opened(path: Path, max_pixels: int, page: int) -> Iterator[tuple[Header, _Read]]:
     try:
         # From a stream: given a path, Pillow maps the file into memory, and then garbles a turned TIFF.
-        with open(path, "rb") as stream, closing(Image.open(stream, formats=_FORMATS)) as image:
-            if image.width * image.height > max_pixels:
+        with open(path, "rb") as stream:
+            start = stream.read(4)
+            stream.seek(0)
+            reader = next((reader for marks, reader in _READERS.items() if start.startswith(marks)), None)
+            if reader is None:
+                raise BadImage(path, "not an image, or of a kind that cannot be read")
+            header, read = (
+                _tiff(stream, page) if reader is TiffImageFile else _other(reader(stream), stream, page)
+            )
+            if header.pixels > max_pixels:
                 raise BadImage(
                     path,
-                    f"{image.width:,} × {image.height:,} pixels is over the limit of {max_pixels:,}; "
+                    f"{header.width:,} × {header.height:,} pixels is over the limit of {max_pixels:,}; "
                     "raise DATASETS.MAX_PIXELS (--max-pixels) if the memory is there",
                 )
-            yield image
+            yield header, read
     except BadImage:
         raise
-    except UnidentifiedImageError as error:
-        raise BadImage(path, "not an image, or of a kind that cannot be read") from error
     except MemoryError as error:
         raise BadImage(path, "not enough memory to decode this image") from error
-    except Exception as error:  # Pillow's decoders raise many types for a damaged file.
+    except Image.DecompressionBombError as error:
+        raise BadImage(path, "too large for its kind of file; save it as plain grey or RGB") from error
+    except Exception as error:  # decoders raise many types for a damaged file
         cause = getattr(error, "strerror", None) or f"damaged or truncated image ({error})"
         raise BadImage(path, cause) from error
 
 
-def _header(image: Image.Image) -> Header:
+def _tiff(stream: BinaryIO, page: int) -> tuple[Header, _Read]:
+    found = TiffPage(stream, page)
+    header = _header((found.width, found.height), found.orientation, found.deep, found.pages)
+
+    def read(notes: list[str]) -> np.ndarray:
+        if found.plain:
+            return _upright(found.pixels(notes), header.orientation)
+        stream.seek(0)
+        image = TiffImageFile(stream)
+        image.seek(found.position)
+        return _copy_in_bands(image, _plain_mode(image))  # which Pillow has turned upright
+
+    return header, read
+
+
+def _other(image: ImageFile.ImageFile, stream: BinaryIO, page: int) -> tuple[Header, _Read]:
+    arguments: Any = image.tile[0].args if image.tile else None
+    deep = image.mode.startswith(("I", "F"))
+    if image.format == "PNG":
+        deep = ";16" in str(arguments)
+    elif image.format == "PPM" and isinstance(arguments, tuple):
+        deep |= arguments[1] > 255
     # The base method, because the PNG plug-in's would decode the whole image.
     orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-    deep = image.mode.startswith(("I", "F"))
-    if isinstance(image, PngImagePlugin.PngImageFile):
-        deep = ";16" in str(image.tile[0][3])
-    elif image.format == "TIFF":
-        deep = int(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1))) > 8
-    turned = image.format != "TIFF" and ORIENTATIONS.get(orientation, (False,))[0]
-    return Header(
-        width=image.height if turned else image.width,
-        height=image.width if turned else image.height,
-        pixels=image.width * image.height,
-        orientation=orientation if orientation in ORIENTATIONS else 1,
-        deep=deep,
-        several_pages=image.format == "TIFF" and getattr(image, "is_animated", False),
-    )
+    header = _header(image.size, orientation, deep, getattr(image, "n_frames", 1))
+
+    def stored(notes: list[str]) -> np.ndarray:
+        image.seek(page)
+        if deep and len(image.getbands()) > 1:
+            return _deep_colour(image, stream)
+        if image.format == "JPEG":
+            stream.seek(0)
+            return _copy_in_bands(load_jpeg(stream.read(), notes), _plain_mode(image))
+        return _copy_in_bands(image, image.mode if deep else _plain_mode(image))
+
+    return header, lambda notes: _upright(stored(notes), header.orientation)
+
+
+def _header(size: tuple[int, int], orientation: Any, deep: bool, pages: int) -> Header:
+    orientation = int(orientation) if orientation in ORIENTATIONS else 1
+    width, height = size[::-1] if ORIENTATIONS[orientation][0] else size
+    return Header(width * height, orientation, deep, pages > 1, width, height, pages)
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    transpose, mirror_x, mirror_y = ORIENTATIONS[orientation]
+    if transpose:
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
 
 
 def _plain_mode(image: Image.Image) -> str:
@@ -139,11 +209,18 @@ def _copy_in_bands(image: Image.Image, mode: str) -> np.ndarray:
     return pixels
 
 
-def _decode_deep_colour(path: Path) -> np.ndarray:
-    """Pillow keeps only the high byte of 16-bit colour."""
-    import cv2
-
-    pixels = cv2.imread(os.fsencode(path), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
-        raise BadImage(path, "damaged or truncated image")
-    return np.atleast_3d(pixels)[:, :, 2::-1]
+def _deep_colour(image: ImageFile.ImageFile, stream: BinaryIO) -> np.ndarray:
+    """A PNG or PPM file's. Pillow keeps only 8 bits of colour."""
+    if image.format == "PNG":
+        stream.seek(0)
+        pixels = imagecodecs.png_decode(stream.read())
+        return pixels[:, :, : 1 if pixels.shape[2] < 3 else 3]
+    tile: Any = image.tile[0]
+    stream.seek(tile.offset)
+    as_text = tile.codec_name == "ppm_plain"
+    values = np.fromfile(
+        stream, "u2" if as_text else ">u2", image.height * image.width * 3, sep=" " if as_text else ""
+    )
+    # To the full 16 bits, as Pillow reads a grey file.
+    scaled = np.rint(values * np.float32(65535 / tile.args[1])).astype(np.uint16)
+    return scaled.reshape(image.height, image.width, 3)

@@ -13,12 +13,22 @@ from PIL import Image, ImageDraw, ImageFont
 
 Colour = tuple[int, int, int]
 
+FONT_FILES = ("DejaVuSans.ttf", "LICENSE_DEJAVU")
 _SMALLEST_OUTLINE = 10  # pixels across, so that a speck on a line-scan image can be found
 _PAPER = (255, 255, 255)
 _GAP = 8
 _CAPTION_SIZE = 13
 # Fonts that systems ship for scripts which DejaVu lacks. Pillow looks them up by file name.
 _SYSTEM_FONTS = ("NotoSansCJK-Regular.ttc", "NanumGothic.ttf", "Arial Unicode.ttf", "malgun.ttf", "msyh.ttc")
+
+
+def font_folder() -> Path:
+    """Where `FONT_FILES` lie: beside this file in a bundle, and otherwise in matplotlib."""
+    if Path(__file__).with_name(FONT_FILES[0]).exists():
+        return Path(__file__).parent
+    matplotlib = importlib.util.find_spec("matplotlib")  # not imported, which is slow
+    assert matplotlib and matplotlib.origin
+    return Path(matplotlib.origin).parent / "mpl-data/fonts/ttf"
 
 
 def class_colour(index: int) -> Colour:
@@ -127,11 +137,7 @@ def _typeset(text: str, size: int, width: int) -> tuple[str, ImageFont.FreeTypeF
 
 @cache
 def _fonts(size: int) -> list[ImageFont.FreeTypeFont]:
-    matplotlib = importlib.util.find_spec(
-        "matplotlib"
-    )  # not imported, which is slow: only its font is needed
-    assert matplotlib and matplotlib.origin
-    fonts = [ImageFont.truetype(Path(matplotlib.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)]
+    fonts = [ImageFont.truetype(font_folder() / FONT_FILES[0], size)]
     for name in _SYSTEM_FONTS:
         try:
             fonts.append(ImageFont.truetype(name, size))

@@ -10,7 +10,8 @@ from .decoding import decode, row_bands
 from .listing import list_files
 
 DEFAULT_MAX_PIXELS = 250_000_000
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_PNM = (".pbm", ".pgm", ".pnm", ".ppm")
+IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp", *_PNM)
 
 _OUTLIER_SHARE = 1e-4  # of an image's values at each end: dead and hot pixels
 _MEASURED_PIXELS = 2_000_000
@@ -32,7 +33,8 @@ def to_uint8(array: np.ndarray, intensity_range: tuple[float, float] | None = No
     """Turn H×W or H×W×{1,3,4} pixels into contiguous uint8 H×W×1 or H×W×3. Alpha is ignored.
 
     8-bit values stay as they are. Deeper ones are mapped linearly, `intensity_range` to 0..255, and
-    clipped; without a range, the image's own is measured. NaN becomes 0.
+    clipped. Without a range, whole numbers from 0 to 255 stay too, and for others the image's own range is
+    measured. NaN becomes 0.
     """
     channels = array.shape[2] if array.ndim == 3 else 1
     if (
@@ -45,8 +47,8 @@ def to_uint8(array: np.ndarray, intensity_range: tuple[float, float] | None = No
             f"an image must be an H×W or H×W×1, 3 or 4 array of numbers, not {array.dtype} {array.shape}"
         )
     array = np.atleast_3d(array)[:, :, :3]
-    if array.dtype == np.uint8:
-        return np.ascontiguousarray(array)
+    if array.dtype == np.uint8 or (intensity_range is None and holds_8_bits(array)):
+        return np.ascontiguousarray(array, np.uint8)
     low, high = intensity_range or with_width(*own_range(array))
     if not low < high:
         raise UserError(f"an intensity range must run from low to high, not from {low} to {high}")
@@ -59,7 +61,16 @@ def to_uint8(array: np.ndarray, intensity_range: tuple[float, float] | None = No
     return result
 
 
+def holds_8_bits(array: np.ndarray) -> bool:
+    """Whether all values are whole numbers from 0 to 255, whatever their type."""
+    if array.dtype == np.uint8:
+        return True
+    bands = (array[rows] for rows in row_bands(*array.shape[:2]))
+    return all(np.array_equal(band, band.clip(0, 255).round()) for band in bands)
+
+
 def own_range(array: np.ndarray) -> tuple[float, float]:
+    """The least and greatest value of an image, without its dead and hot pixels."""
     step = int(np.ceil(np.sqrt(array.shape[0] * array.shape[1] / _MEASURED_PIXELS)))
     sample = array[::step, ::step]
     sample = sample[np.isfinite(sample)]
@@ -74,4 +85,5 @@ def own_range(array: np.ndarray) -> tuple[float, float]:
 
 
 def with_width(low: float, high: float) -> tuple[float, float]:
+    """The range, widened if it is a single value."""
     return low, high if high > low else low + max(1.0, abs(low))

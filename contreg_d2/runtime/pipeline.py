@@ -15,8 +15,9 @@ from .frames import FrameSummary, check_frame
 from .images import DEFAULT_MAX_PIXELS, read_image, to_uint8
 from .merging import EDGE_PIXELS, merge_tiles
 from .network import STRIDE, Network, View, padded_shape
+from .resizing import resize
 from .selection import Cap, Found
-from .windows import Window, equal_tiles, network_pixels, rescale, tile_grid
+from .windows import Window, equal_tiles, network_pixels, tile_grid
 
 Key = TypeVar("Key")
 
@@ -123,7 +124,7 @@ class Pipeline:
             windows, zoom = self.windows(*pixels.shape[:2]), self.zoom(*pixels.shape[:2])
             for window in windows:
                 part = window.cut(pixels)
-                planes = network_pixels(part if zoom == 1 else rescale(part, zoom), self.bgr)
+                planes = network_pixels(resize(part, zoom), self.bgr)
                 yield _Piece(key, window, window is windows[-1]), View(planes, *part.shape[:2])
 
     def _join(self, windows: list[Window], found: list[Found]) -> Detections:

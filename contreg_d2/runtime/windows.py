@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 
@@ -55,7 +54,9 @@ def equal_tiles(height: int, width: int, largest: int, overlap: int, step: float
 
 
 def rescale(pixels: np.ndarray, scale: float) -> np.ndarray:
-    """A copy of an H×W×C image, `scale` times as large."""
+    """A copy of an H×W×C image, `scale` times as large: `resize`, at the speed that training needs."""
+    import cv2  # which a bundle lacks
+
     height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
     method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
     return cv2.resize(pixels, (width, height), interpolation=method).reshape(height, width, -1)

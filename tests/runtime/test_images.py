@@ -120,3 +120,13 @@ def test_find_images(tmp_path):
     for name in ("b/2.JPG", "a.tif", "b/._2.JPG", "__MACOSX/a.tif", ".cache/x.png", "notes.txt"):
         write(tmp_path / name, b"")
     assert find_images(tmp_path) == [tmp_path / "a.tif", tmp_path / "b/2.JPG"]
+
+
+def test_a_link_to_itself_is_listed(tmp_path):
+    (tmp_path / "a.png").symlink_to("a.png")
+    assert find_images(tmp_path) == [tmp_path / "a.png"]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i8", "u2"])
+def test_8_bit_values_of_another_type_are_not_stretched(dtype):
+    assert np.array_equal(to_uint8((100 + GREY // 8).astype(dtype)), 100 + GREY // 8)

@@ -1,0 +1,103 @@
+from io import BytesIO
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from contreg_d2.runtime.decoding import BadImage, decode, read_header
+
+LIMIT = 10**8
+DEEP = np.random.default_rng(0).integers(0, 65536, (40, 56, 3), np.uint16)
+PLAIN = (DEEP >> 8).astype(np.uint8)
+JPEGS = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"optimize": True, "subsampling": 0}]
+
+
+def jpeg(pixels=PLAIN, **options):
+    stream = BytesIO()
+    Image.fromarray(pixels).save(stream, "JPEG", **options)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("compression", [None, "lzw", "zlib"])
+@pytest.mark.parametrize("pixels", [DEEP, PLAIN, DEEP / 7, DEEP.astype("u4") << 16, DEEP.astype("i2")])
+def test_tiffs_of_any_type_and_layout_keep_their_values(tmp_path, pixels, compression):
+    path = tmp_path / "a.tif"
+    layouts = [
+        (pixels, {"photometric": "rgb", "tile": (16, 16)}, pixels),
+        (pixels.transpose(2, 0, 1), {"photometric": "rgb", "planarconfig": "separate"}, pixels),
+        (pixels[:, :, 0], {"byteorder": ">", "bigtiff": True}, pixels[:, :, :1]),
+    ]
+    for stored, options, expected in layouts:
+        tifffile.imwrite(path, stored, compression=compression, **options)
+        assert np.array_equal(decode(path, LIMIT), expected)
+        assert read_header(path, LIMIT).deep == (pixels is not PLAIN)
+        path.write_bytes(path.read_bytes()[:-200])
+        with pytest.raises(BadImage, match="truncated"):
+            decode(path, LIMIT)
+
+
+@pytest.mark.parametrize(("pixels", "white"), [(DEEP, 65535), (PLAIN, 255)])
+def test_white_is_zero_is_inverted(tmp_path, pixels, white):
+    tifffile.imwrite(tmp_path / "a.tif", pixels[:, :, 0], photometric="miniswhite")
+    assert np.array_equal(decode(tmp_path / "a.tif", LIMIT), white - pixels[:, :, :1])
+
+
+@pytest.mark.parametrize(("extra", "noted"), [("unspecified", 1), ("unassalpha", 0)])
+def test_a_dropped_band_is_noted_unless_it_is_alpha(tmp_path, extra, noted):
+    bands, notes = np.dstack([PLAIN, PLAIN[:, :, 0]]), []
+    tifffile.imwrite(tmp_path / "a.tif", bands, photometric="rgb", extrasamples=[extra])
+    assert np.array_equal(decode(tmp_path / "a.tif", LIMIT, notes), PLAIN)
+    assert len(notes) == noted
+
+
+def test_pages_are_counted_without_thumbnails(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as writer:
+        writer.write(PLAIN)
+        writer.write(PLAIN[::4, ::4], subfiletype=1)
+        writer.write(DEEP[:, :, 0])
+    assert read_header(tmp_path / "a.tif", LIMIT).pages == 2
+    assert np.array_equal(decode(tmp_path / "a.tif", LIMIT, page=1), DEEP[:, :, :1])
+
+
+@pytest.mark.parametrize("most", [4095, 65535])
+def test_deep_ppm_is_read_as_deep_pgm_is(tmp_path, most):
+    pixels, size = DEEP & most, f" 56 40 {most}\n".encode()
+    (tmp_path / "grey.pgm").write_bytes(b"P5" + size + pixels[:, :, 0].astype(">u2").tobytes())
+    (tmp_path / "raw.ppm").write_bytes(b"P6" + size + pixels.astype(">u2").tobytes())
+    (tmp_path / "text.ppm").write_bytes(b"P3" + size + " ".join(map(str, pixels.ravel())).encode())
+    for name, channels in (("grey.pgm", 1), ("raw.ppm", 3), ("text.ppm", 3)):
+        assert read_header(tmp_path / name, LIMIT).deep
+        expected = pixels[:, :, :channels] * (65535 / most)
+        np.testing.assert_allclose(decode(tmp_path / name, LIMIT), expected, atol=0.51)
+
+
+@pytest.mark.parametrize("options", JPEGS)
+@pytest.mark.parametrize("pixels", [PLAIN, PLAIN[:, :, 0], PLAIN * 0], ids=["rgb", "grey", "flat"])
+def test_a_whole_jpeg_is_read_whatever_its_ending(tmp_path, pixels, options):
+    whole, path = jpeg(pixels, **options), tmp_path / "a.jpg"
+    endings = [whole, whole + bytes(99), whole + jpeg()] + [whole[:-2]] * bool(pixels.any())
+    for content in endings:
+        path.write_bytes(content)
+        notes = []
+        assert np.array_equal(decode(path, LIMIT, notes), np.atleast_3d(Image.open(BytesIO(whole))))
+        assert bool(notes) == (len(content) < len(whole))
+
+
+@pytest.mark.parametrize("options", JPEGS)
+@pytest.mark.parametrize("ending", [b"\xff\xd9", b"", bytes(9000)], ids=["closed", "open", "zeros"])
+def test_a_jpeg_that_lost_data_is_refused(tmp_path, options, ending):
+    whole = jpeg(np.tile(PLAIN, (3, 3, 1)), **options)
+    for share in (0.2, 0.5, 0.9, 0.98):
+        (tmp_path / "a.jpg").write_bytes(whole[: int(share * len(whole))] + ending)
+        with pytest.raises(BadImage, match="truncated"):
+            decode(tmp_path / "a.jpg", LIMIT)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.jpg", "a.bmp"])
+def test_pillows_size_guard_is_neither_changed_nor_in_the_way(tmp_path, monkeypatch, name):
+    assert Image.MAX_IMAGE_PIXELS is not None
+    Image.fromarray(PLAIN).save(tmp_path / name)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 500)
+    monkeypatch.setattr("contreg_d2.runtime.decoding._BAND_PIXELS", 200)
+    assert decode(tmp_path / name, LIMIT).shape == PLAIN.shape
