@@ -47,6 +47,7 @@ MODULES = {
     ".modeling.dense.head": ".modeling.heads.dense",
     ".modeling.dense.loss": ".modeling.heads.dense_loss",
     ".modeling.dense.pyramid": ".modeling.heads.pyramid",
+    ".modeling.detr.dropout": ".modeling.ops.cpu_tuning",
     ".modeling.detectron2_weights": ".modeling.weights.detectron2_files",
     ".modeling.detr": ".modeling.detectors.detr",
     ".modeling.families": ".modeling.detectors",
@@ -84,6 +85,7 @@ NAMES = {
         "subjects_of": ".engine.sampling.subjects_of",
     },
     ".engine.hooks": {"Validation": ".engine.validation.Validation"},
+    ".modeling.detector": {"real_cells": ".modeling.detector.padding_mask"},
     ".runtime.images": {"measure_intensity_range": ".data.dataset.intensity.measure_intensity_range"},
 }
 

@@ -11,7 +11,7 @@ from contreg_d2.files import require_version
 from contreg_d2.plugins import require_plugins
 
 from .defaults import CONFIG_VERSION, default_config
-from .migration import RECIPE_CHANGES
+from .migration import CORRECTIONS, RECIPE_CHANGES, is_version_1
 from .safe_yaml import MAX_DEPTH, parse_yaml, read_yaml
 from .stored import undo_derived
 from .validation import validate
@@ -40,6 +40,7 @@ def load_released_config(config_file: str | Path, overrides: Sequence[Any] = ())
 
 def _load(path: Path, overrides: Sequence[Any], released: bool) -> CfgNode:
     cfg = default_config()
+    _set_released(cfg, CORRECTIONS if released else {})
     _merge_file(cfg, path, depth=0, released=released)
     apply_overrides(cfg, overrides)
     cfg.OUTPUT_DIR = cfg.OUTPUT_DIR or str(Path("output", path.resolve().parent.name, path.stem))
@@ -73,7 +74,7 @@ def _merge_file(cfg: CfgNode, path: Path, depth: int, released: bool) -> None:
     _merge(cfg, content, path)
     for name, changes in RECIPE_CHANGES.items() if released else ():
         if any(path.resolve() == folder / name for folder in _SHIPPED):
-            apply_overrides(cfg, [part for key, (value, _) in changes.items() for part in (key, value)])
+            _set_released(cfg, changes)
 
 
 def _merge(cfg: CfgNode, content: Mapping[str, Any], origin: str | Path) -> None:
@@ -85,5 +86,12 @@ def _merge(cfg: CfgNode, content: Mapping[str, Any], origin: str | Path) -> None
         for key, value in flatten(content):
             assign(cfg, key, value)
         undo_derived(cfg)
+        if is_version_1(content):
+            _set_released(cfg, CORRECTIONS)
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
+
+
+def _set_released(cfg: CfgNode, changes: Mapping[str, tuple[Any, Any]]) -> None:
+    for key, (released, _) in changes.items():
+        assign(cfg, key, released)

@@ -1,6 +1,7 @@
 """Keeps runs and studies going that were started under a release whose shipped recipes have since changed."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -20,13 +21,20 @@ RECIPE_CHANGES: dict[str, dict[str, tuple[Any, Any]]] = {
     },
     "base/yolo.yaml": {"TEST.DETECTIONS_PER_IMAGE": (300, 100)},
 }
+# Keys whose default is not what version 1 did, in the same form.
+CORRECTIONS = {"MODEL.TIMM.VERSION": (1, 2)}
+
+
+def is_version_1(content: Mapping[str, Any]) -> bool:
+    """Whether this is a whole config as version 1 stored it, with a run or a model."""
+    return "CONTREG_VERSION" in content and "VIS_PERIOD" in content and "PLUGINS" not in content
 
 
 def for_resuming(cfg: CfgNode, saved: CfgNode) -> CfgNode:
     """`cfg` with the values of the stopped run `saved`, wherever only a changed recipe parts the two."""
     kept = {
         key: released
-        for changes in RECIPE_CHANGES.values()
+        for changes in (*RECIPE_CHANGES.values(), CORRECTIONS)
         for key, (released, today) in changes.items()
         if (value_of(saved, key), value_of(cfg, key)) == (released, today)
     }

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from detectron2.config import CfgNode
+from detectron2.modeling import BACKBONE_REGISTRY
 
 from contreg_d2.data.dataset.advice import Advice, advise
 from contreg_d2.data.dataset.intensity import measure_intensity_range
@@ -12,7 +13,7 @@ from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
 
-from .keys.model import detector_class
+from .keys.model import IMAGENET_MEAN, IMAGENET_STD, detector_class
 from .migration import for_resuming
 from .stored import undo_derived
 from .validation import validate
@@ -54,6 +55,10 @@ def resolve(
 
 def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = None) -> None:
     """`resolve`, in place. The whole training split decides, so that all fractions of it agree."""
+    own_normalisation = (list(cfg.MODEL.PIXEL_MEAN), list(cfg.MODEL.PIXEL_STD)) != (
+        IMAGENET_MEAN,
+        IMAGENET_STD,
+    )
     if earlier is not None:
         _keep_input_of(earlier, cfg)
     advice = _choose_input(cfg, dataset.splits["train"])
@@ -67,11 +72,15 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         cfg.DATASETS.PATH = str(Path(cfg.DATASETS.PATH).resolve())
     cfg.MODEL.NUM_CLASSES = len(dataset.categories)
     allow_for_crowded_images(cfg, dataset)
-    detector = detector_class(cfg)
+    detector, backbone = detector_class(cfg), BACKBONE_REGISTRY.get(cfg.MODEL.BACKBONE.NAME)
+    if hasattr(backbone, "adapt_config"):
+        backbone.adapt_config(cfg)
     if earlier is not None and hasattr(detector, "inherit_config"):
         detector.inherit_config(cfg, earlier)
     if hasattr(detector, "adapt_config"):
         detector.adapt_config(cfg, advice)
+    if earlier is not None and not own_normalisation:
+        cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD = earlier.MODEL.PIXEL_MEAN, earlier.MODEL.PIXEL_STD
 
 
 def _keep_input_of(earlier: CfgNode, cfg: CfgNode) -> None:

@@ -45,11 +45,10 @@ def for_detectron2(cfg: CfgNode, *, device: str, iterations: int) -> CfgNode:
         device: "cpu" or "cuda", in place of `auto`.
         iterations: the length of the run.
     """
-    size, classes, tiling = cfg.INPUT.SIZE, cfg.MODEL.NUM_CLASSES, cfg.INPUT.TILING
+    size, tiling = cfg.INPUT.SIZE, cfg.INPUT.TILING
     derived = {
         "MODEL.DEVICE": device,
-        "MODEL.ROI_HEADS.NUM_CLASSES": classes,
-        "MODEL.RETINANET.NUM_CLASSES": classes,
+        **class_counts(cfg),
         "DATALOADER.NUM_WORKERS": max(cfg.DATALOADER.NUM_WORKERS, 0),
         "SOLVER.MAX_ITER": iterations,
         # Detectron2 has mixed precision on CUDA only.
@@ -66,6 +65,13 @@ def for_detectron2(cfg: CfgNode, *, device: str, iterations: int) -> CfgNode:
     before = {key: _plain(value_of(cfg, key)) for key in derived}
     changes = [[key, before[key], value] for key, value in derived.items() if before[key] != value]
     return with_values(cfg, derived | {"DERIVED": changes})
+
+
+def class_counts(cfg: CfgNode) -> dict[str, int]:
+    """The keys from which Detectron2's own detectors take MODEL.NUM_CLASSES."""
+    return dict.fromkeys(
+        ["MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES"], cfg.MODEL.NUM_CLASSES
+    )
 
 
 def undo_derived(cfg: CfgNode) -> None:

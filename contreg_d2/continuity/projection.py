@@ -16,8 +16,8 @@ def build_projection(kind: str, channels: int, dim: int) -> nn.Module:
 
 
 def spatial_moments(z: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-    """Mean and variance of each image's channels over its real cells, both B×D×1×1."""
-    real = valid[:, None]
-    count = real.sum((2, 3), keepdim=True).clamp(min=1)
-    mean = z.where(real, 0).sum((2, 3), keepdim=True) / count
-    return mean, (z - mean).where(real, 0).square().sum((2, 3), keepdim=True) / count
+    """Mean and variance of each image's channels over its valid cells, both B×D×1×1."""
+    valid = valid[:, None]
+    count = valid.sum((2, 3), keepdim=True).clamp(min=1)
+    mean = z.where(valid, 0).sum((2, 3), keepdim=True) / count
+    return mean, (z - mean).where(valid, 0).square().sum((2, 3), keepdim=True) / count

@@ -64,6 +64,7 @@ class ContinuityRegularizer(nn.Module):
         boxes: Sequence[Tensor],
         *,
         valid: Tensor | None = None,
+        regions: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """The `loss_continuity_*` terms, each summed over the sources and multiplied by λ.
 
@@ -71,11 +72,12 @@ class ContinuityRegularizer(nn.Module):
             maps: B×C×h×w for each source.
             images: the B×C×H×W batch that gave the maps, on any scale of values.
             boxes: for each image, N×4 pixel corners.
-            valid: B×H×W bool, false on padding.
+            valid: the B×H×W padding mask, false on padding.
+            regions: B×H×W bool, true on defects. It takes the place of the boxes in the weight map.
         """
         settings = self.settings
         losses: dict[str, Tensor] = {}
-        results = self.analyse(maps, images, boxes, valid=valid)
+        results = self.analyse(maps, images, boxes, valid=valid, regions=regions)
         for method, (source, result) in zip(self.predictors, results.items(), strict=True):
             coefficients = method.coefficients
             parts = {name: coefficients.get(name, 1.0) * t.aggregate() for name, t in result.terms.items()}
@@ -94,6 +96,7 @@ class ContinuityRegularizer(nn.Module):
         boxes: Sequence[Tensor],
         *,
         valid: Tensor | None = None,
+        regions: Tensor | None = None,
     ) -> dict[str, SourceResult]:
         """Each source's weight and discrepancy maps, for the arguments of `forward`."""
         if valid is None:
@@ -103,7 +106,9 @@ class ContinuityRegularizer(nn.Module):
         with torch.autocast(images.device.type, enabled=False):
             for index, source in enumerate(self.sources):
                 z = self.projections[index](maps[source].float())
-                weights, valid_cells = self._weights(source, (z.shape[2], z.shape[3]), images, boxes, valid)
+                weights, valid_cells = self._weights(
+                    source, (z.shape[2], z.shape[3]), images, boxes, valid, regions
+                )
                 mean, variance = spatial_moments(z, valid_cells)
                 if self.settings.normalize:
                     z = (z - mean) * (variance + EPSILON).rsqrt()
@@ -114,7 +119,13 @@ class ContinuityRegularizer(nn.Module):
         return results
 
     def _weights(
-        self, source: str, cells: tuple[int, int], images: Tensor, boxes: Sequence[Tensor], valid: Tensor
+        self,
+        source: str,
+        cells: tuple[int, int],
+        images: Tensor,
+        boxes: Sequence[Tensor],
+        valid: Tensor,
+        regions: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """W and the cells that hold any pixel that is not padding, both B×h×w."""
         settings = self.settings
@@ -127,7 +138,10 @@ class ContinuityRegularizer(nn.Module):
         valid_cells = valid_share > 0
         if not self.predictors[0].weighted:
             return valid_cells.float(), valid_cells
-        inside = box_coverage(boxes, span, cells, mask_scale=settings.mask_scale)
+        if regions is None:
+            inside = box_coverage(boxes, span, cells, mask_scale=settings.mask_scale)
+        else:
+            inside = F.adaptive_avg_pool2d(F.pad(regions, overhang).float(), cells)
         weights = 1 - (1 - settings.gamma) * (inside / valid_share.clamp(min=EPSILON)).clamp(max=1)
         if settings.border_discount:
             weights *= 1 - settings.border_discount * border_share(boxes, span, cells, settings.mask_scale)

@@ -35,16 +35,16 @@ def all_valid(z: Tensor) -> Tensor:
 
 
 class RowOrder:
-    """Reads the real cells of each map row by row, skipping padding, and puts results back."""
+    """Reads the valid cells of each map row by row, skipping padding, and puts results back."""
 
     def __init__(self, valid: Tensor) -> None:
         self._shape = valid.shape
         cells = valid.flatten(1)
         self._order = (~cells).argsort(dim=1, stable=True)
-        self.valid = cells.gather(1, self._order)  # B×N: real cells first
+        self.valid = cells.gather(1, self._order)  # B×N: valid cells first
 
     def read(self, z: Tensor) -> Tensor:
-        """B×D×h×w to B×D×N, with zeros after the last real cell."""
+        """B×D×h×w to B×D×N, with zeros after the last valid cell."""
         sequence = z.flatten(2).gather(2, self._order[:, None].expand(-1, z.shape[1], -1))
         return sequence.where(self.valid[:, None], 0)
 

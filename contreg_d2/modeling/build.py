@@ -6,12 +6,15 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY
 
+from contreg_d2.config.checks import one_of, require
+from contreg_d2.config.values import with_values
 from contreg_d2.errors import UserError
 
 from .wrapper import ContinuityDetector, build_detector
 
 
 def resolve_device(name: str) -> torch.device:
+    """The device for a value of MODEL.DEVICE: `auto` is a GPU if there is one."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise UserError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if name == "auto":
@@ -22,18 +25,15 @@ def resolve_device(name: str) -> torch.device:
 
 
 def build_model(cfg: CfgNode, *, pretrained: bool = True) -> ContinuityDetector:
-    """The configured detector inside the wrapper. MODEL.NUM_CLASSES must be set; MODEL.WEIGHTS is not read.
+    """The configured detector inside the wrapper, on MODEL.DEVICE. MODEL.WEIGHTS is not read.
 
-    Without `pretrained`, nothing is downloaded: for a model that a checkpoint is about to fill.
+    Args:
+        cfg: with MODEL.NUM_CLASSES set, as in a run's config.
+        pretrained: if false, nothing is downloaded: for a model that a checkpoint is about to fill.
     """
     device = resolve_device(cfg.MODEL.DEVICE)
-    if cfg.MODEL.BACKBONE.NAME not in BACKBONE_REGISTRY:
-        known = ", ".join(name for name, _ in BACKBONE_REGISTRY)
-        raise UserError(f"MODEL.BACKBONE.NAME must be one of {known}, not {cfg.MODEL.BACKBONE.NAME!r}")
-    cfg = cfg.clone()
-    cfg.defrost()
-    cfg.MODEL.TIMM.PRETRAINED &= pretrained
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = cfg.MODEL.NUM_CLASSES
+    require(cfg, "MODEL.BACKBONE", "NAME", one_of([name for name, _ in BACKBONE_REGISTRY]))
+    cfg = with_values(cfg, {"MODEL.TIMM.PRETRAINED": cfg.MODEL.TIMM.PRETRAINED and pretrained})
     if cfg.MODEL.META_ARCHITECTURE == "ContinuityDetector":
         model = ContinuityDetector(cfg)
     else:

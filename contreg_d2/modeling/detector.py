@@ -19,7 +19,12 @@ from .ops.selection import Suppression, select_batch
 
 @dataclass(frozen=True)
 class FeatureMap:
-    """A B×C×h×w map that the regulariser can read: `select` takes it from the output of `module`."""
+    """A B×C×h×w map that the regulariser can read: `select` takes it from the output of `module`.
+
+    Args:
+        channels: C.
+        stride: the pixels of the input to a cell of the map, along one side.
+    """
 
     module: nn.Module
     channels: int
@@ -50,6 +55,8 @@ def mean_over_ranks(normaliser: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class InputSpec:
+    """How a detector takes its images: each channel's mean and spread on the 0-255 scale, and two limits."""
+
     pixel_mean: Sequence[float]
     pixel_std: Sequence[float]
     size: int  # batches are padded to at least this side, so that a result does not depend on its batch
@@ -66,12 +73,24 @@ class Detector(nn.Module):
     In the first two, `images` is B×3×H×W, normalised and padded with zeros at the right and bottom to
     multiples of 32, and `sizes` is B×2 int64, the height and width of each image before padding.
     The parameters under a child named `backbone` train at SOLVER.BACKBONE_LR_FACTOR.
+
+    Register a subclass in Detectron2's META_ARCH_REGISTRY. It is built from the config alone. Like any class
+    there, it may have these static methods:
+
+    - `add_config(cfg)` adds its keys, with their defaults;
+    - `check_config(cfg)` raises a `UserError` for a value that cannot work;
+    - `inherit_config(cfg, earlier)` fills in what must match the checkpoint to fine-tune, from its config;
+    - `adapt_config(cfg, advice)` fills in what it leaves to the data, from the data's `Advice`.
+
+    Args:
+        input_spec: usually `InputSpec.from_config(cfg)`.
     """
 
     suppression: Suppression | None = None  # None: the candidates hold no duplicates
     sums_over_batch = False  # whether the losses are multiplied by the batch size of all ranks together
     exportable = True  # whether `candidates` traces to ONNX
     convolutional = False  # whether it can predict on inputs of another size than it was trained on
+    resizable: tuple[str, ...] = ()  # weights of which fine-tuning may keep just the first rows, or add rows
     pixel_mean: Tensor
     pixel_std: Tensor
 
@@ -91,6 +110,7 @@ class Detector(nn.Module):
         raise NotImplementedError
 
     def feature_maps(self) -> dict[str, FeatureMap]:
+        """The maps that MODEL.CONTINUITY.SOURCES may name."""
         raise NotImplementedError
 
     def load_pretrained(self, source: str) -> None:
@@ -99,8 +119,8 @@ class Detector(nn.Module):
 
     def normalise(self, pixels: Tensor, sizes: Tensor) -> Tensor:
         """From padded pixels on the 0-255 scale to the `images` of `losses` and `candidates`."""
-        real = real_cells(sizes, pixels.shape[2], pixels.shape[3], stride=1)
-        return (pixels.float() - self.pixel_mean) / self.pixel_std * real[:, None]
+        valid = padding_mask(sizes, pixels.shape[2], pixels.shape[3], stride=1)
+        return (pixels.float() - self.pixel_mean) / self.pixel_std * valid[:, None]
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> dict[str, Tensor] | list[dict[str, Instances]]:
         device = self.pixel_mean.device
@@ -124,7 +144,7 @@ def stack_padded(images: Sequence[Tensor], least_side: int) -> Tensor:
     return torch.stack([F.pad(i, (0, width - i.shape[-1], 0, height - i.shape[-2])) for i in images])
 
 
-def real_cells(sizes: Tensor, height: int, width: int, stride: int) -> Tensor:
+def padding_mask(sizes: Tensor, height: int, width: int, stride: int) -> Tensor:
     """B×height×width bool: the cells of a map that hold any pixel of their image."""
     rows = torch.arange(height, device=sizes.device) * stride < sizes[:, :1]
     columns = torch.arange(width, device=sizes.device) * stride < sizes[:, 1:]

@@ -11,27 +11,45 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.utils import comm
 from torch import Tensor, nn
 
-from contreg_d2.config.keys.model import continuity_settings
+from contreg_d2.config.keys.model import continuity_settings, registered_detector
+from contreg_d2.config.stored import class_counts
+from contreg_d2.config.values import with_values
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.errors import UserError
 
 from .detector import FeatureMap, named_outputs, stack_padded
+from .ops.cpu_tuning import tune_for_cpu
+from .stock_inputs import StockInputs
 
 
 @META_ARCH_REGISTRY.register()
 class ContinuityDetector(nn.Module):
-    """With no `settings`, and in evaluation, this runs exactly the bare detector.
+    """The meta-architecture that adds the continuity losses to another. Build it with `cfg`, or by keyword.
 
-    Beyond Detectron2's keys, an input may hold `valid` (H×W bool, false on fill pixels) and
-    `region_boxes` (K×4: all that lowers the weight map, where that is more than the target boxes).
+    With no `settings`, and in evaluation, it runs exactly the bare detector. Beyond Detectron2's keys, a
+    training input may hold `valid` (the H×W padding mask, false on fill pixels), `region_boxes` (K×4: all
+    that lowers the weight map, where that is more than the target boxes) and `region_mask` (H×W bool: the
+    defects' own pixels, in place of the boxes).
+
+    Args:
+        detector: any of Detectron2's meta-architectures, or a `Detector`.
+        settings: those of the regulariser.
+        sources: the names of the detector's maps to regularise.
+        stock_inputs: applied to each input in evaluation.
     """
 
     @configurable
     def __init__(
-        self, *, detector: nn.Module, settings: ContinuitySettings | None, sources: Sequence[str]
+        self,
+        *,
+        detector: nn.Module,
+        settings: ContinuitySettings | None,
+        sources: Sequence[str],
+        stock_inputs: StockInputs | None = None,
     ) -> None:
         super().__init__()
-        self.detector = detector
+        self.detector, self._stock_inputs = detector, stock_inputs
+        self.register_load_state_dict_pre_hook(_accept_bare_weights)
         self.regularizer = None
         if settings is not None:
             maps = _trainable_maps(detector, sources)
@@ -47,9 +65,12 @@ class ContinuityDetector(nn.Module):
             "detector": build_detector(cfg, cfg.MODEL.CONTINUITY.DETECTOR),
             "settings": continuity_settings(cfg),
             "sources": cfg.MODEL.CONTINUITY.SOURCES,
+            "stock_inputs": StockInputs.from_config(cfg),
         }
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
+        if not self.training and self._stock_inputs:
+            batched_inputs = [self._stock_inputs(item) for item in batched_inputs]
         if not self.training or self.regularizer is None:
             return self.detector(batched_inputs)
         offered = offered_maps(self.detector)
@@ -60,8 +81,14 @@ class ContinuityDetector(nn.Module):
         images = stack_padded([item["image"] for item in batched_inputs], 0)
         valid = stack_padded([_valid_pixels(item) for item in batched_inputs], 0)
         boxes = [item.get("region_boxes", item["instances"].gt_boxes.tensor) for item in batched_inputs]
+        inputs = {"valid": valid}
+        if all("region_mask" in item for item in batched_inputs):
+            inputs["regions"] = stack_padded([item["region_mask"] for item in batched_inputs], 0)
         terms = self.regularizer(
-            maps, images.to(device), [b.to(device) for b in boxes], valid=valid.to(device)
+            maps,
+            images.to(device, non_blocking=True),
+            [corners.to(device, non_blocking=True) for corners in boxes],
+            **{name: mask.to(device, non_blocking=True) for name, mask in inputs.items()},
         )
         # The ratio of the two losses must not depend on the batch size.
         summed = getattr(self.detector, "sums_over_batch", False)
@@ -70,10 +97,14 @@ class ContinuityDetector(nn.Module):
 
 
 def build_detector(cfg: CfgNode, name: str) -> nn.Module:
-    detectors = sorted(known for known, _ in META_ARCH_REGISTRY if known != "ContinuityDetector")
-    if name not in detectors:
-        raise UserError(f"unknown detector {name}; the registered ones are {', '.join(detectors)}")
-    return META_ARCH_REGISTRY.get(name)(cfg)
+    """The meta-architecture that is registered as `name`, for MODEL.NUM_CLASSES classes."""
+    detector_class, classes = registered_detector(name), cfg.MODEL.NUM_CLASSES
+    if classes < 1:
+        raise UserError("MODEL.NUM_CLASSES is not set: set it, or use the config.yaml in a run's folder")
+    detector = detector_class(with_values(cfg, class_counts(cfg)))
+    if cfg.MODEL.CPU_TUNING:
+        tune_for_cpu(detector)
+    return detector
 
 
 def offered_maps(detector: Any) -> dict[str, FeatureMap]:
@@ -90,12 +121,29 @@ def recording(sources: Mapping[str, FeatureMap]) -> Iterator[dict[str, Tensor]]:
     maps: dict[str, Tensor] = {}
 
     def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        maps[name] = sources[name].select(output)
+        maps[name] = sources[name].select(output).clone()  # the next layer may work in place
 
     with ExitStack() as hooks:
         for name, source in sources.items():
             hooks.enter_context(source.module.register_forward_hook(partial(record, name)))
         yield maps
+
+
+def _accept_bare_weights(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A checkpoint holds the detector's weights under their own names.
+
+    Detectron2's checkpointer only warns of those that it cannot place, and would leave them random.
+    """
+    given = [name.removeprefix(prefix) for name in state if name.startswith(prefix)]
+    if not given or any(name.startswith(("detector.", "regularizer.")) for name in given):
+        return
+    for name in given:
+        state[f"{prefix}detector.{name}"] = state.pop(prefix + name)
+    own = [name for name, _ in wrapper.get_submodule("detector").named_parameters()]
+    if missing := [name for name in own if f"{prefix}detector.{name}" not in state]:
+        raise UserError(
+            f"the weights are of another detector: {len(missing)} are missing, such as {missing[0]}"
+        )
 
 
 def _valid_pixels(item: dict[str, Any]) -> Tensor:

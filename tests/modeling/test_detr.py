@@ -11,7 +11,7 @@ from torchvision.ops import box_convert, generalized_box_iou
 from contreg_d2.config import load_config
 from contreg_d2.errors import UserError
 from contreg_d2.modeling import build_model
-from contreg_d2.modeling.detector import real_cells, stack_padded
+from contreg_d2.modeling.detector import padding_mask, stack_padded
 from contreg_d2.modeling.detectors.detr.matcher import TermWeights, hungarian_match
 from contreg_d2.modeling.ops.targets import PaddedTargets
 from tests.modeling.shipped import image_with, small_model
@@ -50,7 +50,7 @@ def test_logits_boxes_and_every_loss_term_equal_transformers():
     states = []
     for layer in theirs.model.decoder.layers:
         layer.register_forward_hook(lambda module, inputs, output: states.append(output))
-    expected = theirs(images, pixel_mask=real_cells(sizes, 128, 160, stride=1))
+    expected = theirs(images, pixel_mask=padding_mask(sizes, 128, 160, stride=1))
     normalised = theirs.model.decoder.layernorm(torch.stack(states))
     logits, boxes = theirs.class_labels_classifier(normalised), theirs.bbox_predictor(normalised).sigmoid()
     theirs.config.auxiliary_loss = True

@@ -112,6 +112,6 @@ def test_a_study_keeps_its_runs(stored, flags):
 def test_the_same_seed_gives_the_same_losses(stored, case):
     released, cfg = read_json(stored / "losses.json")[case], default_config()
     apply_overrides(cfg, [part for pair in released["keys"].items() for part in pair])
-    cfg.OUTPUT_DIR = "run"
+    cfg.OUTPUT_DIR, cfg.MODEL.TIMM.VERSION = "run", 1
     train(cfg)
     assert_same_losses(stored / "run", released["losses"])

@@ -11,6 +11,7 @@ from contreg_d2.continuity.settings import default_settings
 from contreg_d2.errors import UserError
 
 WRAPPER = "ContinuityDetector"
+IMAGENET_MEAN, IMAGENET_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
 _NORMS = ("BN", "SyncBN", "FrozenBN", "GN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N", "LN")
 
 
@@ -19,10 +20,9 @@ def add_keys(cfg: CfgNode) -> None:
     model.DEVICE = "auto"
     model.META_ARCHITECTURE = WRAPPER
     model.NUM_CLASSES = 0  # set from the data
-    model.PIXEL_MEAN = [123.675, 116.28, 103.53]
-    model.PIXEL_STD = [58.395, 57.12, 57.375]
+    model.PIXEL_MEAN = list(IMAGENET_MEAN)
+    model.PIXEL_STD = list(IMAGENET_STD)
     model.CPU_TUNING = True
-    model.FLIP_AVERAGING = False
 
     model.CONTINUITY = CfgNode({name.upper(): value for name, value in default_settings().items()})
     model.CONTINUITY.METHOD = "none"
@@ -39,6 +39,7 @@ def add_keys(cfg: CfgNode) -> None:
     model.TIMM.PRETRAINED = True
     model.TIMM.OUT_FEATURES = ["res3", "res4", "res5"]
     model.TIMM.FREEZE_NORM = False
+    model.TIMM.VERSION = 2
 
 
 def check(cfg: CfgNode) -> None:
@@ -49,6 +50,7 @@ def check(cfg: CfgNode) -> None:
     require(cfg, "MODEL.BACKBONE", "FREEZE_AT", NOT_NEGATIVE)
     require(cfg, "MODEL.DENSE_HEAD", "ASSIGNMENT", one_of(["auto", "centre", "overlap"]))
     require(cfg, "MODEL.DENSE_HEAD", "LEVELS", one_of(["auto", "given"]))
+    require(cfg, "MODEL.TIMM", "VERSION", one_of([1, 2]))
     require(cfg, "MODEL.RESNETS", "DEPTH", one_of([18, 34, 50, 101, 152]))
     require(cfg, "MODEL.RESNETS", "NUM_GROUPS WIDTH_PER_GROUP STEM_OUT_CHANNELS RES2_OUT_CHANNELS", POSITIVE)
     norm = Rule(f"one of {', '.join(_NORMS)}, or empty", lambda value: value in ("", *_NORMS))

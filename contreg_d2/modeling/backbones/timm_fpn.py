@@ -2,22 +2,22 @@
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import BACKBONE_REGISTRY, FPN
+from detectron2.modeling import FPN
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import nn
 
 from contreg_d2.errors import UserError
 
-from .timm_backbone import TimmBackbone, build_timm_backbone
+from .timm_backbone import TimmBackbone, build_timm_backbone, timm_builder
 
 
-@BACKBONE_REGISTRY.register()
+@timm_builder
 def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
     """Adds p6 by subsampling p5."""
     return _pyramid(cfg, _bottom_up(cfg, input_shape), LastLevelMaxPool())
 
 
-@BACKBONE_REGISTRY.register()
+@timm_builder
 def build_retinanet_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
     """Adds p6 and p7 by convolutions on res5."""
     bottom_up = _bottom_up(cfg, input_shape)

@@ -1,10 +1,13 @@
 """A light feature pyramid: one pass from coarse to fine, and one back."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import torch.nn.functional as F
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
+
+from contreg_d2.errors import UserError
 
 from .dense import ConvBlock
 
@@ -14,6 +17,12 @@ class Pyramid(nn.Module):
 
     def __init__(self, shapes: Sequence[ShapeSpec], width: int) -> None:
         super().__init__()
+        strides = [shape.stride for shape in shapes]
+        if any(coarse != 2 * fine for fine, coarse in pairwise(strides)):
+            raise UserError(
+                f"a pyramid needs consecutive maps from fine to coarse, not those of strides {strides}; "
+                "see the backbone's OUT_FEATURES"
+            )
         self._shapes = {
             f"p{shape.stride.bit_length() - 1}": ShapeSpec(channels=width, stride=shape.stride)
             for shape in shapes

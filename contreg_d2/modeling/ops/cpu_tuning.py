@@ -1,18 +1,88 @@
-"""Faster training steps for convolutional backbones, with the same parameters, names and results."""
+"""Layers that train faster on a CPU, put in place of the plain ones when MODEL.CPU_TUNING is on.
 
+They keep the parameters and their names. Convolutions give the same results up to rounding, and dropout draws
+other masks. On a GPU and in evaluation they do what the plain layers do, apart from folding batch norm.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.modeling import Backbone
 from torch import Tensor, nn
+
+from .attention import DotProductAttention
+
+_LEVELS = 2**16  # the chance of dropping is rounded to a multiple of 1 / this
+
+
+def tune_for_cpu(detector: nn.Module) -> None:
+    """Replace, in place, the convolutions of the detector's backbones and all of its dropout."""
+    for backbone in [module for module in detector.modules() if isinstance(module, Backbone)]:
+        speed_up_convolutions(backbone)
+    _replace(detector, _faster_dropout)
 
 
 def speed_up_convolutions(network: nn.Module) -> None:
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv2d) and _is_plain(layer):
-            if type(layer) is nn.Conv2d:
-                layer.__class__ = _SmallMapConv2d
-            elif type(layer) is Conv2d and isinstance(layer.norm, FrozenBatchNorm2d) and not layer.activation:
-                layer.__class__ = _FoldingConv2d
+    """Replace, in place, the plain convolutions inside `network`."""
+    _replace(network, _faster_convolution)
+
+
+def _replace(network: nn.Module, faster: Callable[[nn.Module], nn.Module | None]) -> None:
+    for parent in list(network.modules()):
+        for name, layer in parent.named_children():
+            if (replacement := faster(layer)) is not None:
+                parent.register_module(name, replacement.train(layer.training))
+
+
+def _faster_dropout(layer: nn.Module) -> nn.Module | None:
+    if type(layer) is nn.Dropout:
+        return Dropout(layer.p)
+    return _Attention(layer.dropout) if type(layer) is DotProductAttention else None
+
+
+def _faster_convolution(layer: nn.Module) -> nn.Module | None:
+    if not (isinstance(layer, nn.Conv2d) and _is_plain(layer)):
+        return None
+    shape = (layer.in_channels, layer.out_channels, layer.kernel_size, layer.stride, layer.padding)
+    faster: nn.Conv2d
+    # On the meta device, so that no random numbers are drawn for weights that are then replaced.
+    if type(layer) is nn.Conv2d:
+        faster = _SmallMapConv2d(*shape, bias=False, device="meta")  # type: ignore[arg-type]
+    elif type(layer) is Conv2d and isinstance(layer.norm, FrozenBatchNorm2d) and not layer.activation:
+        faster = _FoldingConv2d(*shape, bias=False, device="meta", norm=layer.norm)
+    else:
+        return None
+    faster.weight = layer.weight
+    return faster
+
+
+class Dropout(nn.Dropout):
+    """Dropout whose masks take 16 random bits a value, which is much cheaper to draw."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        dropped = round(self.p * _LEVELS)
+        if not (self.training and x.is_cpu and 0 < dropped < _LEVELS):
+            return F.dropout(x, self.p, self.training)
+        # Seeded from PyTorch's stream, so that `torch.manual_seed` still decides every mask.
+        bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-x.numel() // 4))
+        kept = bits.view(np.uint16)[: x.numel()].reshape(x.shape) >= dropped
+        mask = np.multiply(kept, _LEVELS / (_LEVELS - dropped), dtype=np.float32)
+        return x * torch.from_numpy(mask).to(x.dtype)
+
+
+class _Attention(DotProductAttention):
+    """PyTorch's fused kernel for CPUs has no dropout, and its fallback draws the slow masks."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        if not (self.training and self.dropout and q.is_cpu):
+            return super().forward(q, k, v, mask)
+        logits = (q * q.shape[3] ** -0.5) @ k.mT
+        logits = logits if mask is None else logits.masked_fill_(~mask, -math.inf)
+        return Dropout(self.dropout)(logits.softmax(3)) @ v
 
 
 def _is_plain(layer: nn.Conv2d) -> bool:

@@ -8,6 +8,7 @@ from contreg_d2.config.checks import NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, req
 def add_config(cfg: CfgNode) -> None:
     keys = cfg.MODEL.DENSE = CfgNode()
     keys.WIDTH = 64
+    keys.FLIP_AVERAGING = False
     keys.NMS_IOU = 0.7
     keys.NMS_SIGMA = 0.25
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from contreg_d2.modeling.detector import real_cells
+from contreg_d2.modeling.detector import padding_mask
 from contreg_d2.modeling.heads.dense import DenseOutput
 
 from .layers import Attention, DecoderLayer, LayerShape, mlp, sine_positions
@@ -32,13 +32,13 @@ class LearnedQueryDecoder(nn.Module):
 
     def forward(self, maps: Sequence[Tensor], sizes: Tensor) -> Decoded:
         encoded = maps[-1]
-        real = real_cells(sizes, encoded.shape[2], encoded.shape[3], self.stride)
+        valid = padding_mask(sizes, encoded.shape[2], encoded.shape[3], self.stride)
         memory = encoded.flatten(2).transpose(1, 2)
-        keys = memory + sine_positions(real, self.queries.shape[1])
+        keys = memory + sine_positions(valid, self.queries.shape[1])
         positions = self.queries.expand(memory.shape[0], -1, -1)
         x, states = torch.zeros_like(positions), []
         for layer in self.layers:
-            x = layer(x, positions, keys, memory, real.flatten(1))
+            x = layer(x, positions, keys, memory, valid.flatten(1))
             states.append(x)
         decoded = self.norm(torch.stack(states))
         return Decoded(self.classifier(decoded).float(), self.regressor(decoded).float().sigmoid())

@@ -3,7 +3,7 @@
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
-from contreg_d2.modeling.detector import real_cells
+from contreg_d2.modeling.detector import padding_mask
 
 from .layers import EncoderLayer, LayerShape, sine_positions
 
@@ -17,10 +17,10 @@ class Encoder(nn.Module):
 
     def forward(self, features: Tensor, sizes: Tensor) -> Tensor:
         height, width = features.shape[2:]
-        real = real_cells(sizes, height, width, self.stride)
-        positions = sine_positions(real, self.width)
+        valid = padding_mask(sizes, height, width, self.stride)
+        positions = sine_positions(valid, self.width)
         x = self.projection(features).flatten(2).transpose(1, 2)
         for layer in self.layers:
-            x = layer(x, positions, real.flatten(1))
+            x = layer(x, positions, valid.flatten(1))
         # Not `unflatten`, whose result ONNX export takes to have a fixed batch size.
         return x.transpose(1, 2).reshape(-1, self.width, height, width)

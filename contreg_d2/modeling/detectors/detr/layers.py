@@ -6,10 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .dropout import Dropout
+from contreg_d2.modeling.ops.attention import DotProductAttention
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,9 @@ def sine_embedding(coordinates: Tensor, features: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(-3)
 
 
-def sine_positions(real: Tensor, width: int) -> Tensor:
+def sine_positions(valid: Tensor, width: int) -> Tensor:
     """B×h×w bool to B×(h·w)×width. Positions are relative to each image, not to the padded batch."""
-    y, x = real.float().cumsum(1), real.float().cumsum(2)
+    y, x = valid.float().cumsum(1), valid.float().cumsum(2)
     coordinates = torch.stack([y / (y[:, -1:] + 1e-6), x / (x[:, :, -1:] + 1e-6)], 3)
     return sine_embedding(coordinates.flatten(1, 2), width // 2)
 
@@ -57,23 +56,17 @@ class Attention(nn.Module):
         super().__init__()
         self.shape = shape
         self.query, self.key, self.value, self.output = (_linear(shape.width, shape.width) for _ in range(4))
-        self.dropout = Dropout(shape.dropout)
+        self.attend = DotProductAttention(shape.dropout)
 
-    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, real: Tensor | None = None) -> Tensor:
-        """`real` is B×keys bool, false on padding."""
+    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, valid: Tensor | None = None) -> Tensor:
+        """`valid` is the B×keys padding mask, false on padding."""
         heads = (self.shape.heads, self.shape.width // self.shape.heads)
         q, k, v = (
             x.unflatten(2, heads).transpose(1, 2)
             for x in (self.query(queries), self.key(keys), self.value(values))
         )
-        mask = None if real is None else real[:, None, None]
-        dropout = self.shape.dropout if self.training else 0.0
-        if dropout and q.is_cpu:  # the fused kernel for CPUs has no dropout
-            logits = (q * heads[1] ** -0.5) @ k.mT
-            logits = logits if mask is None else logits.masked_fill_(~mask, -math.inf)
-            attended = self.dropout(logits.softmax(3)) @ v
-        else:
-            attended = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+        mask = None if valid is None else valid[:, None, None]
+        attended = self.attend(q, k, v, mask)
         return self.output(attended.transpose(1, 2).flatten(2))
 
 
@@ -82,7 +75,7 @@ class Residual(nn.Module):
 
     def __init__(self, block: nn.Module, shape: LayerShape) -> None:
         super().__init__()
-        self.block, self.dropout, self.norm = block, Dropout(shape.dropout), nn.LayerNorm(shape.width)
+        self.block, self.dropout, self.norm = block, nn.Dropout(shape.dropout), nn.LayerNorm(shape.width)
 
     def forward(self, x: Tensor, *arguments: Any) -> Tensor:
         return self.norm(x + self.dropout(self.block(*arguments)))
@@ -90,7 +83,7 @@ class Residual(nn.Module):
 
 def _feedforward(shape: LayerShape) -> Residual:
     expand, contract = _linear(shape.width, shape.feedforward), _linear(shape.feedforward, shape.width)
-    return Residual(nn.Sequential(expand, nn.ReLU(), Dropout(shape.dropout), contract), shape)
+    return Residual(nn.Sequential(expand, nn.ReLU(), nn.Dropout(shape.dropout), contract), shape)
 
 
 class EncoderLayer(nn.Module):
@@ -99,9 +92,9 @@ class EncoderLayer(nn.Module):
         self.self_attention = Residual(Attention(shape), shape)
         self.feedforward = _feedforward(shape)
 
-    def forward(self, x: Tensor, positions: Tensor, real: Tensor) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, valid: Tensor) -> Tensor:
         placed = x + positions
-        x = self.self_attention(x, placed, placed, x, real)
+        x = self.self_attention(x, placed, placed, x, valid)
         return self.feedforward(x, x)
 
 

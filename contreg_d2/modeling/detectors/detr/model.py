@@ -15,7 +15,6 @@ from torchvision.ops import box_convert
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
 from contreg_d2.modeling.heads.dense_loss import dense_losses
-from contreg_d2.modeling.ops.cpu_tuning import speed_up_convolutions
 from contreg_d2.modeling.ops.targets import PaddedTargets
 
 from . import config
@@ -32,6 +31,7 @@ from .proposals import ProposedQueryDecoder
 class Detr(Detector):
     """The encoder runs on the last of `in_features`. The decoder gets its output after the others."""
 
+    resizable = ("decoder.queries",)
     add_config = staticmethod(config.add_config)
     check_config = staticmethod(config.check_config)
     inherit_config = staticmethod(config.inherit_config)
@@ -60,7 +60,8 @@ class Detr(Detector):
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         keys, backbone = cfg.MODEL.DETR, build_backbone(cfg)
-        speed_up_convolutions(backbone)
+        if not keys.NUM_QUERIES:
+            raise UserError("MODEL.DETR.NUM_QUERIES is 0: set it, or use the config.yaml in a run's folder")
         offered = backbone.output_shape()
         if not keys.IN_FEATURES or not set(keys.IN_FEATURES) <= set(offered):
             raise UserError(

@@ -122,8 +122,8 @@ class ProposedQueryDecoder(nn.Module):
         would need far more steps than a small data set gets.
         """
         cell_starts = proposals.anchors - proposals.strides / 2
-        real = (cell_starts[:, 0] < sizes[:, 1:]) & (cell_starts[:, 1] < sizes[:, :1])
-        scores = proposals.logits.amax(2).sigmoid() * real
+        valid = (cell_starts[:, 0] < sizes[:, 1:]) & (cell_starts[:, 1] < sizes[:, :1])
+        scores = proposals.logits.amax(2).sigmoid() * valid
         best, pool = scores.topk(min(_POOL_PER_QUERY * self.query_count, scores.shape[1]))
         boxes = _take(proposals.boxes, pool)
         distinctness = duplicate_decay(iou(boxes[:, :, None], boxes[:, None]), _DUPLICATE_SIGMA)

@@ -6,6 +6,7 @@ from detectron2.config import CfgNode
 
 from contreg_d2.config.checks import BELOW_ONE, POSITIVE, Rule, one_of, require
 from contreg_d2.data.dataset.advice import Advice
+from contreg_d2.modeling.backbones import timm_backbone
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ def check_config(cfg: CfgNode) -> None:
 
 
 def adapt_config(cfg: CfgNode, advice: Advice) -> None:
+    timm_backbone.adapt_config(cfg)
     if advice.most_boxes > (queries := cfg.MODEL.TRANSFORMERS.NUM_QUERIES):
         logger.warning(
             f"An input has {advice.most_boxes} boxes, but MODEL.TRANSFORMERS.NUM_QUERIES is {queries}."

@@ -20,7 +20,7 @@ from contreg_d2.modeling.detector import (
     InputSpec,
     mean_over_ranks,
     named_outputs,
-    real_cells,
+    padding_mask,
 )
 from contreg_d2.modeling.weights.foreign import load_same_architecture
 
@@ -34,6 +34,7 @@ class TransformersDetr(Detector):
     """Offers the backbone's maps, and each level of the encoder's output as encoder3, encoder4 and so on."""
 
     exportable = False
+    resizable = ("network.model.query_position_embeddings.weight",)
 
     add_config = staticmethod(config.add_config)
     check_config = staticmethod(config.check_config)
@@ -122,7 +123,7 @@ class TransformersDetr(Detector):
                 f"MODEL.TRANSFORMERS.NUM_QUERIES must be at most {sum(cells)}, the number of cells "
                 f"that RT-DETR can choose from at {width}×{height} pixels"
             )
-        output = self.network(images, pixel_mask=real_cells(sizes, height, width, stride=1), labels=labels)
+        output = self.network(images, pixel_mask=padding_mask(sizes, height, width, stride=1), labels=labels)
         levels = output.encoder_last_hidden_state
         if isinstance(levels, Tensor):
             parts = levels.transpose(1, 2).split(cells, dim=2)

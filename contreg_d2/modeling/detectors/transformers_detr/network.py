@@ -14,16 +14,16 @@ _CLASS_PRIOR = 0.01
 
 
 class MaskedBackbone(nn.Module):
-    """The interface of transformers' backbones: each map with its mask of real cells."""
+    """The interface of transformers' backbones: each map with its padding mask."""
 
     def __init__(self, timm: TimmBackbone) -> None:
         super().__init__()
         self.timm = timm
 
-    def forward(self, images: Tensor, real: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def forward(self, images: Tensor, valid: Tensor) -> list[tuple[Tensor, Tensor]]:
         shapes = self.timm.output_shape()
         return [
-            (level, real[:, :: shapes[name].stride, :: shapes[name].stride])
+            (level, valid[:, :: shapes[name].stride, :: shapes[name].stride])
             for name, level in self.timm(images).items()
         ]
 

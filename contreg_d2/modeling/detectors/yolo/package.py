@@ -5,7 +5,6 @@ import os
 import warnings
 from functools import cache
 from types import ModuleType
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -30,10 +29,15 @@ def _import_without_side_effects() -> ModuleType:
 
     torch_threads, opencv_threads, save = torch.get_num_threads(), cv2.getNumThreads(), torch.save
     open_image = Image.open
-    # The package reads these once, on import. patch.dict then puts back the whole environment.
-    offline = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0"}
-    with patch.dict(os.environ, offline), warnings.catch_warnings(), np.printoptions():
-        import ultralytics.nn.tasks
+    environment = dict(os.environ)
+    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0")  # read once, on import
+    try:
+        with warnings.catch_warnings(), np.printoptions():
+            import ultralytics.nn.tasks
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
     torch.set_num_threads(torch_threads)
     cv2.setNumThreads(opencv_threads)
     torch.set_printoptions(profile="default")

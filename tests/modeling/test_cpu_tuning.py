@@ -7,9 +7,8 @@ import pytest
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 
-from contreg_d2.modeling.detectors.detr.dropout import Dropout
 from contreg_d2.modeling.detectors.detr.layers import Attention, LayerShape
-from contreg_d2.modeling.ops.cpu_tuning import speed_up_convolutions
+from contreg_d2.modeling.ops.cpu_tuning import Dropout, speed_up_convolutions, tune_for_cpu
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -21,8 +20,9 @@ def test_a_faster_convolution_gives_the_same_map_and_gradients(layer, kernel, st
     plain = layer(5, 32, kernel, stride, kernel // 2, bias=False).double()
     for statistic in plain.buffers():
         statistic.uniform_(0.5, 2)
-    faster = copy.deepcopy(plain)
-    speed_up_convolutions(faster)
+    network = torch.nn.Sequential(copy.deepcopy(plain))
+    speed_up_convolutions(network)
+    [faster] = network
     assert type(faster) is not type(plain)
     assert faster.state_dict().keys() == plain.state_dict().keys()
     x = torch.randn(2, 5, height, 4, dtype=torch.float64, requires_grad=True)
@@ -49,6 +49,7 @@ def test_dropout_keeps_the_mean_and_follows_the_seed():
 def test_attention_with_dropout_averages_to_the_fused_kernel():
     torch.manual_seed(0)
     attention = Attention(LayerShape(width=8, heads=2, feedforward=8, dropout=0.1))
+    tune_for_cpu(attention)
     inputs = (*torch.randn(3, 1, 5, 8), torch.tensor([[True, True, True, False, False]]))
     draws = attention(*(part.expand(5000, *part.shape[1:]) for part in inputs))
     assert draws.std(0).min() > 0.02
