@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 from detectron2.config import CfgNode
 
+from contreg_d2.config.keys.data import read_options
 from contreg_d2.data.dataset.catalog import load_registered
 from contreg_d2.data.dataset.folder import load_dataset
+from contreg_d2.data.dataset.good import with_good_parts
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
@@ -15,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_data(cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None) -> Dataset:
+    """The data that a config names, with its good parts. `saved_splits` is as for `load_dataset`."""
     keys = cfg.DATASETS
     max_pixels = keys.MAX_PIXELS or DEFAULT_MAX_PIXELS
     if bool(keys.PATH) == bool(keys.TRAIN or keys.TEST):
@@ -28,18 +31,27 @@ def load_data(cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None) -> Dat
             group_pattern=keys.GROUP_PATTERN,
             max_pixels=max_pixels,
             saved_splits=saved_splits,
+            options=read_options(cfg),
+            good=keys.GOOD,
         )
     else:
-        dataset = load_registered(keys.TRAIN, keys.TEST, max_pixels)
+        dataset = load_registered(keys.TRAIN, keys.TEST, max_pixels, keys.CROWD_AS_TARGETS)
+        if keys.GOOD:
+            dataset = with_good_parts(dataset, keys.GOOD, keys.GROUP_PATTERN, max_pixels)
     counts = ", ".join(f"{split} {len(records)}" for split, records in dataset.splits.items())
     logger.info(f"Data: {len(dataset.categories)} classes; images in {counts}.")
+    if dataset.good:
+        counts = ", ".join(f"{split} {len(records)}" for split, records in dataset.good.items())
+        logger.info(f"Good parts: {counts}.")
     for note in dataset.notes:
         logger.info(f"  {note}")
     return dataset
 
 
 def require_boxes(records: list[ImageRecord], part: str) -> None:
+    """Refuse records without a target. `part` names them in the message, as in "train split"."""
     if all(record.crowd.all() for record in records):
-        raise UserError(
-            f"the {part} has no boxes, in {len(records)} images; label more, or split the data otherwise"
-        )
+        remedy = "label more, or split the data otherwise"
+        if crowds := sum(len(record.crowd) for record in records):
+            remedy = f"its {crowds:,} marked iscrowd count only with DATASETS.CROWD_AS_TARGETS True"
+        raise UserError(f"the {part} has no boxes, in {len(records)} images; {remedy}")

@@ -1,6 +1,7 @@
 """Data sets that a user registered in Detectron2's `DatasetCatalog`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,17 @@ from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import read_image
 
 
-def load_registered(train: Sequence[str], test: Sequence[str], max_pixels: int) -> Dataset:
-    """The `train` sets are joined. The first of `test` is for validation, and a second is for testing."""
+def load_registered(
+    train: Sequence[str], test: Sequence[str], max_pixels: int, crowd_as_targets: bool = False
+) -> Dataset:
+    """A `Dataset` of sets in Detectron2's `DatasetCatalog`.
+
+    Args:
+        train: the names of the training sets, which are joined.
+        test: the name of the validation set, and perhaps that of a test set.
+        max_pixels: larger images are refused.
+        crowd_as_targets: whether `iscrowd` is ignored.
+    """
     if not 1 <= len(test) <= 2:
         raise UserError("DATASETS.TEST must name a validation set, and may name a test set after it")
     names = {"train": train, "val": test[:1], "test": test[1:]}
@@ -35,7 +45,8 @@ def load_registered(train: Sequence[str], test: Sequence[str], max_pixels: int) 
             )
         for index, item in enumerate(items[name]):
             try:
-                splits[split].append(_record(item, index, [labels[n] for n in own_names], max_pixels))
+                record = _record(item, index, [labels[n] for n in own_names], max_pixels)
+                splits[split].append(replace(record, crowd=record.crowd & (not crowd_as_targets)))
             except UserError as error:
                 problems.append(str(error))
     if problems:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import threading
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -22,21 +23,32 @@ _ROUNDING = 0.05  # pixels past the edge that come from printing few digits, and
 
 @dataclass(frozen=True)
 class Scan:
+    """What decoding an image showed: its upright size in pixels, a digest and its header."""
+
     width: int
     height: int
     digest: bytes  # of the pixels, so that a copy with other metadata or in another format matches
     header: Header
 
 
-def scan_images(root: Path, names: list[str], max_pixels: int, findings: Findings) -> dict[str, Scan]:
-    """Scans of the images that can be read. The others become problems."""
+def scan_images(
+    root: Path, names: list[str], max_pixels: int, findings: Findings, paths: Mapping[str, Path] | None = None
+) -> dict[str, Scan]:
+    """Scans of the images that can be read, by name. The others become problems.
+
+    Args:
+        names: the images' paths within the folder `root`.
+        paths: the files of those that lie elsewhere.
+    """
     one_large_image = threading.Lock()
+    remarks: dict[str, list[str]] = {name: [] for name in names}
 
     def scan(name: str) -> Scan | str:
+        path = (paths or {}).get(name, root / name)
         try:
-            header = read_header(root / name, max_pixels)
+            header = read_header(path, max_pixels)
             with one_large_image if header.pixels > _LARGE_PIXELS else nullcontext():
-                return _scan(decode(root / name, max_pixels), header)
+                return _scan(decode(path, max_pixels, remarks[name]), header)
         except BadImage as error:
             return error.cause
 
@@ -51,6 +63,8 @@ def scan_images(root: Path, names: list[str], max_pixels: int, findings: Finding
                 findings.problem(name, result)
                 continue
             scans[name] = result
+            for remark in remarks[name]:
+                findings.note(f"images read with a remark ({remark})", name)
             if result.header.several_pages:
                 findings.note("TIFF files of which only the first page is read", name)
     finally:

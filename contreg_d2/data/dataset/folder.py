@@ -2,26 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from contreg_d2.data.dataset.assignment import Stated, complete_splits, restore_splits
 from contreg_d2.data.dataset.checks import Scan, fit_boxes, fit_outlines, scan_images
 from contreg_d2.data.dataset.coco_export import with_unique_ids
-from contreg_d2.data.dataset.groups import Likenesses, compile_pattern, find_likenesses, group, note_leaks
+from contreg_d2.data.dataset.evidence import evidence
+from contreg_d2.data.dataset.good import with_good_parts
+from contreg_d2.data.dataset.groups import compile_pattern, find_duplicates, note_leaks
 from contreg_d2.data.dataset.own_splits import entries_with_splits
-from contreg_d2.data.dataset.splits import stratified_split
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats import read_labels
 from contreg_d2.data.formats.labels import Entry
+from contreg_d2.data.formats.names import in_good_folder
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
-
-# Records by the split that the folder puts them in, or None
-Stated = dict[str | None, list[ImageRecord]]
 
 
 def load_dataset(
@@ -32,11 +33,17 @@ def load_dataset(
     max_pixels: int = DEFAULT_MAX_PIXELS,
     saved_splits: Mapping[str, list[str]] | None = None,
     options: ReadOptions | None = None,
+    good: str | Path = "",
 ) -> Dataset:
     """Read, check and split the folder `path`. One `UserError` lists every file that cannot be used.
 
-    `group_pattern` is a regular expression: images whose names give the same captures share a split.
-    `saved_splits` maps splits to `ImageRecord.name`s, and takes the place of any other assignment.
+    Args:
+        format: the name of a label format, or "auto".
+        group_pattern: a regular expression. Images whose names give the same captures share a split.
+        max_pixels: larger images are refused.
+        saved_splits: `ImageRecord.name`s by split, which take the place of any other assignment.
+        options: the readers' settings.
+        good: a folder of defect-free parts, for `Dataset.good`.
     """
     root = Path(path).expanduser().absolute()
     if not root.is_dir():
@@ -46,26 +53,39 @@ def load_dataset(
     findings = Findings()
     tree = Tree(root, options, max_pixels)
     format, labels = read_labels(tree, format, findings)
-    entries = entries_with_splits(tree, labels, labels.lists_every_image, findings)
-    scans = scan_images(root, sorted({entry.image for entry in entries}), max_pixels, findings)
-    stated = _make_records(root, entries, scans, labels.categories, findings)
+    saved = {name for names in (saved_splits or {}).values() for name in names}
+    entries = entries_with_splits(tree, labels, labels.lists_every_image, findings, saved)
+    _settle_crowds(entries, tree.options.crowd_as_targets, findings)
+    scans = scan_images(root, sorted({entry.image for entry in entries}), max_pixels, findings, tree.embedded)
+    stated = _make_records(tree, entries, scans, labels.categories, findings)
     findings.raise_problems(root)
     if not scans:
-        raise UserError(f"{root}: the {format} labels name no images")
+        raise UserError(
+            "\n  ".join([f"{root}: the {format} labels name no images to use", *findings.notes()])
+        )
 
-    likenesses = find_likenesses({name: scan.digest for name, scan in scans.items()}, pattern, findings)
+    duplicates = find_duplicates({name: scan.digest for name, scan in scans.items()}, pattern, findings)
     if saved_splits is None:
-        assigned, origin = _complete(stated, likenesses, findings)
+        spare = {entry.image for entry in entries if not entry.source and in_good_folder(entry.image)}
+        if good:  # It deals its own images to all three splits.
+            own = Path(good).expanduser().resolve()
+            spare = {name for name in spare if not (root / name).parent.resolve().is_relative_to(own)}
+        assigned, origin = complete_splits(stated, duplicates, spare, findings)
     else:
-        assigned, origin = _restore(stated, saved_splits, root, findings), "saved with the run"
+        assigned, origin = restore_splits(stated, saved_splits, root, findings), "saved with the run"
     splits = {split: _in_final_order(assigned.get(split, []), findings) for split in SPLITS}
-    note_leaks(splits, likenesses, findings)
+    empty = {record.name for records in splits.values() for record in records if not len(record.boxes)}
+    defect_free = {entry.image: evidence(entry) for entry in entries if entry.image in empty}
+    for name in sorted({entry.image for entry in entries if not entry.source} & empty):
+        findings.note("images without a label file, kept as free of defects", name)
+    note_leaks(splits, duplicates, findings)
     _note_gaps(splits, labels.categories, findings)
-    return Dataset(root, format, labels.categories, splits, findings.notes(), origin)
+    dataset = Dataset(root, format, labels.categories, splits, findings.notes(), origin, {}, defect_free)
+    return with_good_parts(dataset, good, group_pattern, max_pixels) if good else dataset
 
 
 def _make_records(
-    root: Path, entries: list[Entry], scans: dict[str, Scan], categories: list[Category], findings: Findings
+    tree: Tree, entries: list[Entry], scans: dict[str, Scan], categories: list[Category], findings: Findings
 ) -> Stated:
     labels = {category.name: index for index, category in enumerate(categories)}
     numbers = {name: number for number, name in enumerate(scans, 1)}
@@ -81,7 +101,7 @@ def _make_records(
         boxes, kept = fit_boxes(entry, scan, findings)
         record = ImageRecord(
             id=numbers[entry.image] if entry.id is None else entry.id,
-            path=root / entry.image,
+            path=tree.embedded.get(entry.image, tree.root / entry.image),
             name=entry.image,
             width=scan.width,
             height=scan.height,
@@ -95,41 +115,18 @@ def _make_records(
     return stated
 
 
-def _complete(
-    stated: Stated, likenesses: Likenesses, findings: Findings
-) -> tuple[dict[str, list[ImageRecord]], str]:
-    """The folder's own splits, with those that training needs added, and where they come from."""
-    own = {split: stated[split] for split in SPLITS if split in stated}
-    rest = stated.get(None, [])
-    if "train" not in own and rest:
-        own["train"], rest = rest, []
-    for record in rest:
-        findings.note("images left out because they are in none of the folder's splits", record.name)
-    if len(own) == 1:
-        (records,) = own.values()
-        shares = {"train": 0.6, "val": 0.2, "test": 0.2}
-        return stratified_split(group(records, likenesses), shares), "made 6:2:2, stratified by class"
-    if "train" in own and "val" not in own:
-        carved = stratified_split(group(own["train"], likenesses), {"train": 0.75, "val": 0.25})
-        return own | carved, "the folder's own, with a quarter of train set aside as val"
-    return own, "the folder's own"
-
-
-def _restore(
-    stated: Stated, saved: Mapping[str, list[str]], root: Path, findings: Findings
-) -> dict[str, list[ImageRecord]]:
-    anywhere = {record.name: record for records in stated.values() for record in records}
-    splits = {}
-    for split in SPLITS:
-        known = anywhere | {record.name: record for record in stated.get(split, [])}
-        for name in saved.get(split, []):
-            if name not in known:
-                findings.problem(name, f"is in the run's saved {split} split, but no longer in the data set")
-        splits[split] = [known[name] for name in saved.get(split, []) if name in known]
-    findings.raise_problems(root)
-    for name in sorted(anywhere.keys() - {record.name for records in splits.values() for record in records}):
-        findings.note("images left out because they are not in the run's saved splits", name)
-    return splits
+def _settle_crowds(entries: list[Entry], as_targets: bool, findings: Findings) -> None:
+    """CVAT's COCO export marks every brush stroke as a crowd, which is seldom what its user means."""
+    crowds = [entry.image for entry in entries for box in entry.boxes if box.crowd]
+    if as_targets:
+        for entry in entries:
+            entry.boxes = [replace(box, crowd=False) for box in entry.boxes]
+    elif crowds:
+        findings.note(
+            f"{len(crowds):,} of the {sum(len(entry.boxes) for entry in entries):,} boxes are marked "
+            f"iscrowd, as in {crowds[0]}, and are neither learnt nor scored; DATASETS.CROWD_AS_TARGETS True "
+            "(--crowd-as-targets) makes them targets"
+        )
 
 
 def _in_final_order(records: list[ImageRecord], findings: Findings) -> list[ImageRecord]:

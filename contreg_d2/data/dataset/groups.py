@@ -5,6 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
@@ -12,57 +14,63 @@ from contreg_d2.errors import UserError
 _KEY = "DATASETS.GROUP_PATTERN (--group-pattern)"
 _ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-f]{32}\.\w+$")
 
-# A kind of likeness -> image name -> a key that the images alike in that way share
-Likenesses = dict[str, Mapping[str, Hashable]]
+# A kind of duplicate -> image name -> a key that duplicates of that kind share
+Duplicates = dict[str, Mapping[str, Hashable]]
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str] | None:
+    """DATASETS.GROUP_PATTERN as a regular expression; None if it is empty."""
     try:
         return re.compile(pattern) if pattern else None
     except re.error as error:
         raise UserError(f"{_KEY} {pattern!r} is not a regular expression: {error}") from error
 
 
-def find_likenesses(
+def group_key(name: str, pattern: re.Pattern[str] | None) -> Hashable | None:
+    """What the pattern captures in an image's name, or None if it does not match."""
+    match = pattern and pattern.search(name if "/" in pattern.pattern else posixpath.basename(name))
+    return match.groups() or match[0] if match else None
+
+
+def find_duplicates(
     digests: Mapping[str, bytes], pattern: re.Pattern[str] | None, findings: Findings
-) -> Likenesses:
+) -> Duplicates:
+    """Exact and near duplicates: identical pixels, Roboflow's copies, and the groups of `pattern`.
+
+    Args:
+        digests: a digest of the pixels for each image name.
+    """
     originals = {name: match[1] for name in digests if (match := _ROBOFLOW_COPY.search(name))}
-    likenesses: Likenesses = {"identical images": digests, "Roboflow copies of one image": originals}
+    duplicates: Duplicates = {"identical images": digests, "Roboflow copies of one image": originals}
     if pattern:
         keys = {}
         for name in digests:
-            if match := pattern.search(name if "/" in pattern.pattern else posixpath.basename(name)):
-                keys[name] = match.groups() or match[0]
+            if (key := group_key(name, pattern)) is not None:
+                keys[name] = key
             else:
                 findings.note("images that the group pattern does not match, each a group of its own", name)
         if not keys:
             raise UserError(f"{_KEY} {pattern.pattern!r} matches no file name, such as {next(iter(digests))}")
-        likenesses["images of one group"] = keys
-    return likenesses
+        duplicates["images of one group"] = keys
+    return duplicates
 
 
-def group(records: list[ImageRecord], likenesses: Likenesses) -> list[list[ImageRecord]]:
-    """The sets of records that a chain of likenesses of any kind connects."""
-    leaders = list(range(len(records)))
+find_likenesses = find_duplicates  # old name
 
-    def leader(index: int) -> int:
-        while leaders[index] != index:
-            leaders[index] = leaders[leaders[index]]
-            index = leaders[index]
-        return index
 
+def group(records: list[ImageRecord], likenesses: Duplicates) -> list[list[ImageRecord]]:
+    """The sets of records that a chain of duplicates connects. `likenesses` is from `find_duplicates`."""
+    sets = DisjointSet(range(len(records)))
     for keys in likenesses.values():
         first_with: dict[Hashable, int] = {}
         for index, record in enumerate(records):
             if record.name in keys:
-                leaders[leader(index)] = leader(first_with.setdefault(keys[record.name], index))
-    groups = defaultdict(list)
-    for index, record in enumerate(records):
-        groups[leader(index)].append(record)
-    return list(groups.values())
+                sets.merge(index, first_with.setdefault(keys[record.name], index))
+    return [[records[index] for index in sorted(subset)] for subset in sorted(sets.subsets(), key=min)]
 
 
-def note_leaks(splits: Mapping[str, list[ImageRecord]], likenesses: Likenesses, findings: Findings) -> None:
+def note_leaks(splits: Mapping[str, list[ImageRecord]], likenesses: Duplicates, findings: Findings) -> None:
+    """Note the duplicates that lie in different splits. `likenesses` is from `find_duplicates`."""
     for kind, keys in likenesses.items():
         places: dict[Hashable, dict[str, str]] = defaultdict(dict)
         for split, records in splits.items():

@@ -1,33 +1,36 @@
 """The splits that a folder states itself: in data.yaml, in lists, or in the names of files and folders."""
 
 import posixpath
-import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
+from contreg_d2.data.dataset.evidence import entries_with_evidence
 from contreg_d2.data.findings import Findings, Malformed
-from contreg_d2.data.formats import parsing
 from contreg_d2.data.formats.labels import Entry, Labels
-from contreg_d2.data.formats.names import folders, names_a_mask, split_named, split_of_folder, stem
+from contreg_d2.data.formats.names import folders, in_good_folder, split_named, split_of_folder, stem
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import SPLITS
 
-_DEFECT_FREE = re.compile(r"good|ok|normal|negatives?|backgrounds?|defect.?free|no.?defects?")
-
 
 def entries_with_splits(
-    tree: Tree, labels: Labels, lists_every_image: bool, findings: Findings
+    tree: Tree, labels: Labels, lists_every_image: bool, findings: Findings, keep: Collection[str] = ()
 ) -> list[Entry]:
-    """The entries, with the images that have no label file, each marked with the split that it is in.
+    """The entries, with the good images that have no label file, each marked with the split that it is in.
 
-    An image that the user put in two splits comes twice. `lists_every_image` says that the format has
-    a way to name an image without boxes, so that one it does not name is no part of the data.
+    An image that the user put in two splits comes twice.
+
+    Args:
+        lists_every_image: as in `Labels`.
+        keep: as for `entries_with_evidence`.
     """
-    labels = replace(labels, entries=[e for e in labels.entries if e.boxes or not e.doubt])
     sources = labels.split_sources or _list_files(tree, {entry.source for entry in labels.entries})
     members = _members(tree, sources, {entry.image for entry in labels.entries}, findings)
-    entries = labels.entries + _unlabelled(tree, labels.entries, members, lists_every_image, findings)
+    entries = entries_with_evidence(
+        tree, replace(labels, lists_every_image=lists_every_image), findings, keep
+    )
     if members:
+        _add_forgotten_folders(members, entries, findings)
         return [
             replace(entry, split=split) for entry in entries for split in members.get(entry.image, [None])
         ]
@@ -73,7 +76,7 @@ def _members(
 def _read_list(file: str, split: str, tree: Tree, labelled: set[str], findings: Findings) -> set[str]:
     images = set()
     with findings.reading(file):
-        for number, line in parsing.read_lines(tree.root / file):
+        for number, line in tree.read_lines(file):
             with findings.reading(file, number):
                 # Some lists follow each image with its label file or a flag.
                 spellings = (line.strip('"'), line.split()[0])
@@ -85,36 +88,17 @@ def _read_list(file: str, split: str, tree: Tree, labelled: set[str], findings: 
     return images
 
 
-def _unlabelled(
-    tree: Tree,
-    entries: list[Entry],
-    members: dict[str, list[str | None]],
-    lists_every_image: bool,
-    findings: Findings,
-) -> list[Entry]:
-    """Labelling tools write no file for an image without boxes. Masks and previews have none either."""
-    labelled = {entry.image for entry in entries}
-    labelled_stems = {posixpath.splitext(image)[0] for image in labelled}
-    labelled_folders = {posixpath.dirname(image) for image in labelled}
-    labelled_splits = {split for image in labelled for split in members.get(image, [])}
-    kept, sources = [], {entry.source for entry in entries}
-    for image in tree.images:
-        if image in labelled or image in sources:
-            continue
-        if lists_every_image:
-            findings.note("images left out because no annotation file lists them", image)
-        elif posixpath.splitext(image)[0] in labelled_stems or names_a_mask(stem(image)):
-            findings.note("images left out because they are named like masks", image)
-        elif (
-            posixpath.dirname(image) in labelled_folders
-            or labelled_splits.intersection(members.get(image, []))
-            or (
-                any(map(_DEFECT_FREE.fullmatch, folders(image)))
-                and not any(map(names_a_mask, folders(image)))
-            )
+def _add_forgotten_folders(
+    members: dict[str, list[str | None]], entries: list[Entry], findings: Findings
+) -> None:
+    """Where data.yaml says `valid` and the folder is `val`, that folder is the split."""
+    filled = {split for splits in members.values() for split in splits}
+    for entry in entries:
+        split = split_of_folder(entry.image, strict=True)
+        if (
+            split
+            and entry.image not in members
+            and (split not in filled or (in_good_folder(entry.image) and not entry.source))
         ):
-            findings.note("images without a label file, kept as free of defects", image)
-            kept.append(Entry(image, ""))
-        else:
-            findings.note("images left out because nothing in their folder has a label file", image)
-    return kept
+            findings.note(f"images that no list or path names, put in {split} by their folder", entry.image)
+            members[entry.image] = [split]

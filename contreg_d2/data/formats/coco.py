@@ -31,13 +31,14 @@ def recognise(tree: Tree) -> list[str]:
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
     # A file that is damaged beyond recognition must not make a whole split vanish.
     files = {*recognised, *(file for file in tree.ending(".json") if _USUAL_NAME.fullmatch(stem(file)))}
+    owned = sorted(files)
     if any(stem(file).startswith("instances_") for file in files):
         files = {file for file in files if not stem(file).startswith(_OTHER_TASKS)}
     entries: list[Entry] = []
     declared: list[Category] = []
     for file in sorted(files, key=lambda file: ((*SPLITS, None).index(_split_of(file)), file)):
         with findings.reading(file):
-            content = parsing.mapping(parsing.read_json(tree.root / file), "a COCO file")
+            content = parsing.mapping(tree.read_json(file), "a COCO file")
             file_entries, categories = _read_file(content, file, tree, findings)
             trained = {entry.image for entry in entries if entry.split == "train"}
             if trained and not _split_of(file) and trained <= {entry.image for entry in file_entries}:
@@ -46,7 +47,7 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
             entries += file_entries
             declared += categories
     _refuse_borrowed_images(entries, findings)
-    return Labels(entries, _merge_by_name(declared, findings), lists_every_image=True)
+    return Labels(entries, _merge_by_name(declared, findings), lists_every_image=True, other_files=owned)
 
 
 def _split_of(file: str) -> str | None:

@@ -25,7 +25,7 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
 
 
 def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
-    content = parsing.mapping(parsing.read_json(tree.root / file), "a LabelMe file")
+    content = parsing.mapping(tree.read_json(file), "a LabelMe file")
     boxes = []
     for index, shape in enumerate(parsing.listed(content.get("shapes"), '"shapes"')):
         with findings.reading(file, part=f"shapes[{index}]"):

@@ -20,6 +20,8 @@ MAX_YAML_BYTES = 2**20
 MAX_NESTING = 64
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 _GLIMPSE_BYTES = 32 * 2**10
+_UTF8 = "utf-8"
+_SET_ENCODING = "name its encoding in DATASETS.ENCODING (--encoding)"
 
 
 def glimpse(path: Path) -> bytes:
@@ -33,29 +35,30 @@ def glimpse(path: Path) -> bytes:
         return b""
 
 
-def read_lines(path: Path) -> list[tuple[int, str]]:
+def read_lines(path: Path, encoding: str = _UTF8) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number."""
-    lines = _text(_read(path, MAX_TEXT_BYTES)).splitlines()
+    lines = _text(_read(path, MAX_TEXT_BYTES), encoding).splitlines()
     return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, encoding: str = _UTF8) -> Any:
+    """The content of a JSON file."""
     try:
-        return json.loads(_read(path, MAX_JSON_BYTES))
+        return json.loads(_for_parser(_read(path, MAX_JSON_BYTES), encoding))
     except json.JSONDecodeError as error:
         raise Malformed(f"not valid JSON: {error.msg} (column {error.colno})", error.lineno) from error
     except UnicodeDecodeError as error:
-        raise _not_utf8(error) from error
+        raise _undecodable(error, encoding) from error
     except ValueError as error:
         raise Malformed(f"not valid JSON: {error}") from error
     except RecursionError as error:
         raise Malformed(_TOO_DEEP) from error
 
 
-def read_yaml(path: Path) -> Any:
-    """Every scalar stays text, so that classes named `no` or `007` keep their names."""
+def read_yaml(path: Path, encoding: str = _UTF8) -> Any:
+    """The content of a YAML file. Scalars stay text, so that classes named `no` or `007` keep their names."""
     try:
-        return yaml.load(_text(_read(path, MAX_YAML_BYTES)), Loader=_ShallowLoader)
+        return yaml.load(_text(_read(path, MAX_YAML_BYTES), encoding), Loader=_ShallowLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         raise Malformed(f"not valid YAML: {error.problem}", line) from error
@@ -63,8 +66,8 @@ def read_yaml(path: Path) -> Any:
         raise Malformed(f"not valid YAML: {str(error).splitlines()[0]}") from error
 
 
-def read_xml(path: Path) -> Element:
-    """The root element. Tags lose their namespace, and each element's only attribute is its `line`."""
+def read_xml(path: Path, encoding: str = _UTF8, limit: int = MAX_TEXT_BYTES) -> Element:
+    """The root of an XML file of up to `limit` bytes. Elements lose their namespace and gain a `line`."""
 
     class Builder(TreeBuilder):
         depth = 0
@@ -73,25 +76,30 @@ def read_xml(path: Path) -> Element:
             self.depth += 1
             if self.depth > MAX_NESTING:
                 raise Malformed(_TOO_DEEP, parser.parser.CurrentLineNumber)
-            return super().start(tag.rpartition("}")[2], {"line": str(parser.parser.CurrentLineNumber)})
+            line = str(parser.parser.CurrentLineNumber)
+            return super().start(tag.rpartition("}")[2], {**attributes, "line": line})
 
         def end(self, tag: str, /) -> Element:
             self.depth -= 1
             return super().end(tag.rpartition("}")[2])
 
     parser = DefusedXMLParser(target=Builder())
+    content = _for_parser(_read(path, limit), encoding)
     try:
-        parser.feed(_read(path, MAX_TEXT_BYTES))
+        parser.feed(content)
         return parser.close()
     except ParseError as error:
-        raise Malformed(f"not valid XML: {str(error).partition(': line')[0]}", error.position[0]) from error
+        hint = "" if content.isascii() else f"; if it is not UTF-8, {_SET_ENCODING}"
+        cause = f"not valid XML: {str(error).partition(': line')[0]}{hint}"
+        raise Malformed(cause, error.position[0]) from error
     except DefusedXmlException as error:
         raise Malformed("XML entity definitions are not allowed") from error
     except (ValueError, LookupError) as error:
-        raise Malformed(f"{error}; save the file as UTF-8") from error
+        raise Malformed(f"{error}; save the file as UTF-8, or {_SET_ENCODING}") from error
 
 
 def number(value: Any, what: str) -> float:
+    """`value` as a finite number. Here and below, `what` names it in the error."""
     try:
         if not isinstance(value, bool) and math.isfinite(result := float(value)):
             return result
@@ -101,16 +109,19 @@ def number(value: Any, what: str) -> float:
 
 
 def numbers(values: Any, what: str) -> list[float]:
+    """`values` as a list of finite numbers."""
     return [number(value, f"each value of {what}") for value in listed(values, what)]
 
 
 def listed(value: Any, what: str) -> list[Any]:
+    """`value`, which must be a list."""
     if not isinstance(value, list):
         raise wrong(what, "a list", value)
     return value
 
 
 def mapping(value: Any, what: str) -> dict[str, Any]:
+    """`value`, which must be a dict."""
     if not isinstance(value, dict):
         raise wrong(what, "an object with named fields", value)
     return value
@@ -124,7 +135,7 @@ def class_name(value: Any, what: str) -> str:
 
 
 def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
-    """None where the tool left the size out, or wrote zeros because it could not tell."""
+    """A label's width and height; None where the tool left them out, or wrote zeros."""
     if width in (None, "") or height in (None, ""):
         return None
     size = round(number(width, "the width")), round(number(height, "the height"))
@@ -132,6 +143,7 @@ def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
 
 
 def wrong(what: str, expected: str, value: Any) -> Malformed:
+    """The error that `what` is missing, or is `value` and should be `expected`."""
     if value is None:
         return Malformed(f"{what} is missing")
     return Malformed(f"{what} must be {expected}, not {reprlib.repr(value)}")
@@ -158,12 +170,18 @@ def _read(path: Path, limit: int) -> bytes:
         raise Malformed(f"cannot be read: {error.strerror}") from error
 
 
-def _text(content: bytes) -> str:
+def _text(content: bytes, encoding: str) -> str:
     try:
-        return content.decode("utf-8-sig")
+        return content.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        raise _not_utf8(error) from error
+        raise _undecodable(error, encoding) from error
 
 
-def _not_utf8(error: UnicodeDecodeError) -> Malformed:
-    return Malformed("not UTF-8 text; save it as UTF-8", error.object.count(b"\n", 0, error.start) + 1)
+def _for_parser(content: bytes, encoding: str) -> bytes | str:
+    """JSON and XML state their own encoding, unless the user has named one."""
+    return content if encoding == _UTF8 else _text(content, encoding)
+
+
+def _undecodable(error: UnicodeDecodeError, encoding: str) -> Malformed:
+    cause = f"not {encoding.upper()} text; save it as {encoding.upper()}, or {_SET_ENCODING}"
+    return Malformed(cause, error.object.count(b"\n", 0, error.start) + 1)

@@ -1,12 +1,18 @@
 """The files of a data set, and which image a label means."""
 
+import hashlib
+import os
 import posixpath
+import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from contreg_d2.data.findings import Malformed
+from contreg_d2.data.formats import parsing
 from contreg_d2.data.formats.names import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
@@ -17,6 +23,7 @@ from contreg_d2.data.formats.names import (
     stem,
 )
 from contreg_d2.data.options import ReadOptions
+from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS, IMAGE_SUFFIXES
 from contreg_d2.runtime.listing import list_files
 
@@ -28,6 +35,8 @@ class Tree:
         root: the folder. Every other path is POSIX and relative to it.
         files: its files, sorted, without hidden ones and this program's own outputs.
         images: those of them that are images.
+        own_outputs: the files that were skipped because this program wrote them.
+        embedded: where the images that `add_image` took out of label files now lie.
         options: the user's `ReadOptions`.
         max_pixels: the limit on the size of an image or a mask.
     """
@@ -36,27 +45,65 @@ class Tree:
         self, root: Path, options: ReadOptions | None = None, max_pixels: int = DEFAULT_MAX_PIXELS
     ) -> None:
         self.root, self.options, self.max_pixels = root, options or ReadOptions(), max_pixels
-        self.files = list_files(root)
-        self.images = self.ending(*IMAGE_SUFFIXES)
+        self.own_outputs: list[str] = []
+        files = list_files(root, self.own_outputs)
+        self.own_outputs += [file for file in files if _is_own_json(root / file)]
+        self.files = sorted(set(files) - set(self.own_outputs))
+        self.images: list[str] = []
+        self.embedded: dict[str, Path] = {}
         # Each image under every tail of its path, with and without its extension.
         self._by_tail: dict[str, list[str]] = defaultdict(list)
         self._by_place: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        for image in self.images:
-            for tail in _tails(folded(image)):
-                self._by_tail[tail].append(image)
-                self._by_tail[posixpath.splitext(tail)[0]].append(image)
-            self._by_place[_place(image)].append(image)
+        for image in self.ending(*IMAGE_SUFFIXES):
+            self._index(image)
+
+    def _index(self, image: str) -> None:
+        self.images.append(image)
+        for tail in _tails(folded(image)):
+            self._by_tail[tail].append(image)
+            self._by_tail[posixpath.splitext(tail)[0]].append(image)
+        self._by_place[_place(image)].append(image)
 
     def ending(self, *suffixes: str) -> list[str]:
+        """The files whose names end in one of these lower-case suffixes, in any case."""
         return [file for file in self.files if file.lower().endswith(suffixes)]
 
+    def read_lines(self, file: str) -> list[tuple[int, str]]:
+        """A text file's lines that are not blank, stripped, each after its number. May raise `Malformed`."""
+        return parsing.read_lines(self.root / file, self.options.encoding)
+
+    def read_json(self, file: str) -> Any:
+        """The content of a JSON file. May raise `Malformed`."""
+        return parsing.read_json(self.root / file, self.options.encoding)
+
+    def add_image(self, name: str, content: bytes) -> None:
+        """Let an image that a label file holds count as `name`. Its file goes into the user's cache."""
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "contreg_d2", "images")
+        path = cache / hashlib.sha256(content).hexdigest()[:32] / posixpath.basename(name)
+        try:
+            if not path.is_file() or path.read_bytes() != content:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                # Under a name of its own, since every rank of a run does this at once.
+                with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as stream:
+                    stream.write(content)
+                os.replace(stream.name, path)
+        except OSError as error:
+            raise UserError(
+                f"{cache}: cannot hold the image of {name}: {error.strerror}; "
+                "set XDG_CACHE_HOME to another folder"
+            ) from error
+        self.embedded[name] = path
+        self._index(name)
+
     def has_image_for(self, label: str) -> bool:
+        """Whether any image has the stem of this label file."""
         return folded(stem(label)) in self._by_tail
 
     def image_for(self, label: str, stated: str = "") -> str:
         """The image of a label file that is named after it.
 
         The file's own name comes first, because the name stated inside goes stale when files are renamed.
+        A missing image is a `Malformed`.
         """
         stated = stated.replace("\\", "/")
         split = split_of_folder(label, strict=True)
@@ -71,7 +118,10 @@ class Tree:
     def image_named(
         self, stated: str, source: str, split: str | None, likely: Container[str] = ()
     ) -> str | None:
-        """The image that the file `source` calls `stated`, perhaps by its path on another machine."""
+        """The image that the file `source` calls `stated`, perhaps by its path on another machine, or None.
+
+        Among namesakes, those in `likely` come first, then those in `split`.
+        """
         stated = stated.replace("\\", "/")
         candidates = _not_in_another_split(self._matching(stated), split_of_folder(stated, strict=True))
         candidates = [image for image in candidates if image in likely] or candidates
@@ -84,6 +134,17 @@ class Tree:
                 if tail in self._by_tail:
                     return self._by_tail[tail]
         return []
+
+
+def _is_own_json(path: Path) -> bool:
+    """Predictions, or a run's copy of the truth, that were moved out of their folder."""
+    if path.suffix != ".json":
+        return False
+    text = parsing.glimpse(path)
+    is_copy = path.name == "ground_truth.json" and b"Written by contreg_d2" in text
+    return is_copy or bool(
+        re.search(rb'"info"\s*:\s*\{\s*"format_version"\s*:\s*\d+\s*,\s*"threshold"', text)
+    )
 
 
 def _tails(path: str) -> Iterable[str]:

@@ -23,7 +23,7 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
 
 
 def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
-    root = parsing.read_xml(tree.root / file)
+    root = parsing.read_xml(tree.root / file, tree.options.encoding)
     if root.tag != "annotation":
         raise Malformed(f"a Pascal VOC file starts with <annotation>, not <{root.tag}>")
     boxes = []

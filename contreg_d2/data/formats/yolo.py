@@ -44,6 +44,12 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
     return Labels(entries, categories, project.split_sources)
 
 
+def holds_boxes(tree: Tree, file: str) -> bool:
+    """Whether a file starts like YOLO labels, with a class and shares of an image's size."""
+    start = rb"\W*\d+(\.0*)?([ \t]+(0|1|[01]?\.\d+)(e-?\d+)?(?![\d.])){4}"
+    return file.lower().endswith(".txt") and bool(re.match(start, parsing.glimpse(tree.root / file)))
+
+
 def _candidates(tree: Tree) -> list[str]:
     def has_another_use(file: str) -> bool:
         is_readme = posixpath.basename(file).lower().startswith("readme")
@@ -55,7 +61,7 @@ def _candidates(tree: Tree) -> list[str]:
 def _read_boxes(file: str, tree: Tree, project: Project, findings: Findings) -> list[Box]:
     names = project.names_for(file)
     boxes = []
-    for number, line in parsing.read_lines(tree.root / file):
+    for number, line in tree.read_lines(file):
         if not (fields := line.partition("#")[0].split()):
             continue
         with findings.reading(file, number):

@@ -52,7 +52,7 @@ def read_project(tree: Tree, findings: Findings) -> Project:
         return project
     for file in filter(is_names_file, tree.files):
         with findings.reading(file):
-            lines = parsing.read_lines(tree.root / file)
+            lines = tree.read_lines(file)
             if lines and lines[-1][0] - lines[0][0] >= len(lines):
                 findings.note("class lists whose blank lines were skipped; check the names", file)
             if lines:
@@ -62,7 +62,7 @@ def read_project(tree: Tree, findings: Findings) -> Project:
     for file in tree.ending(".data"):
         if re.search(rb"(?m)^[^\w\n]*(train|names) *=", parsing.glimpse(tree.root / file)):
             with findings.reading(file):
-                pairs = (line.partition("=") for _, line in parsing.read_lines(tree.root / file))
+                pairs = (line.partition("=") for _, line in tree.read_lines(file))
                 _add_splits(
                     {key.strip(): value.strip() for key, _, value in pairs}, file, tree, project, findings
                 )
@@ -81,7 +81,7 @@ def _yaml_files(tree: Tree, findings: Findings) -> list[str]:
 
 
 def _read_yaml(file: str, tree: Tree, project: Project, findings: Findings) -> None:
-    content = parsing.mapping(parsing.read_yaml(tree.root / file) or {}, "the file")
+    content = parsing.mapping(parsing.read_yaml(tree.root / file, tree.options.encoding) or {}, "the file")
     names = content.get("names")
     if names is None:
         del project.names_in[file]

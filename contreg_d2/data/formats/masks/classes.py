@@ -103,7 +103,7 @@ def _stated_names(masks: list[MaskFile], tree: Tree, findings: Findings) -> dict
     by_value: dict[int, str] = {}
     for file in files[:1]:
         with findings.reading(file):
-            lines = [line for _, line in parsing.read_lines(tree.root / file) if line[0] != "#"]
+            lines = [line for _, line in tree.read_lines(file) if line[0] != "#"]
             coloured = [re.fullmatch(r"(.+):(\d{1,3}),(\d{1,3}),(\d{1,3}):.*", line) for line in lines]
             names = [match[1] if match else line for line, match in zip(lines, coloured, strict=True)]
             first = 0 if names and _BACKGROUND.fullmatch(names[0]) else 1
