@@ -1,30 +1,68 @@
-"""The frame check: whether an image is fit to be judged, by a summary of the training images."""
+"""The frame check: whether an image is fit to be judged, by a summary of the training images.
 
-from collections.abc import Sequence
+A network finds nothing in a black, blurred or half-lost frame, so without this check such a part would pass.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .decoding import read_header
-from .images import DEFAULT_MAX_PIXELS
+from contreg_d2.errors import UserError
+
+from .decoding import decode, read_header
+from .images import DEFAULT_MAX_PIXELS, to_uint8
+from .quality import LEAST_SIDE, Quality, measure_quality
+
+_MEASURED_IMAGES = (20, 1000)  # at least and at most, and between them as many as hold _MEASURED_PIXELS
+_MEASURED_PIXELS = 300_000_000
+_MARGIN = 0.7  # a measure may fall to this share of the lowest in training
+_SIZE_FACTOR = 2.5
+_LEVEL_NOISE = 4
+_BLANK_MARGIN, _BAND_MARGIN = 0.4, 0.15
+_FLAT_BACKGROUND = 0.8
 
 
 @dataclass(frozen=True)
 class FrameSummary:
-    """What the training images were like."""
+    """The extremes of the training images. `quality.Quality` defines the measures.
 
-    pixels: tuple[float, float]
+    Attributes:
+        images: how many were measured. The fewer, the wider the margins of the check.
+        shortest_side: the least width or height, in pixels.
+        longer_sides: the least and the greatest of an image's longer side.
+        shallow: whether any had 8 bits a sample.
+        darkest: the lowest `highlights`.
+        brightest: the highest `shadows`.
+        sharpness, detail, texture: the lowest.
+        blank_share, band_share: the highest.
+    """
+
+    images: int
+    shortest_side: int
+    longer_sides: Sequence[int]
+    shallow: bool
+    darkest: float = 0.0
+    brightest: float = 255.0
+    sharpness: float = 0.0
+    detail: float = 0.0
+    texture: float = 0.0
+    blank_share: float = 1.0
+    band_share: float = 1.0
 
     def to_json(self) -> dict[str, Any]:
-        """The summary in plain values."""
+        """The summary in plain values, as checkpoints and ONNX files store it."""
         return asdict(self)
 
     @classmethod
     def from_json(cls, content: Any) -> "FrameSummary":
         """The summary that `to_json` gave."""
-        return cls(**content)
+        try:
+            return cls(**content)
+        except TypeError as error:
+            raise UserError(f"not a summary of training images: {error}") from error
 
 
 def summarise_frames(
@@ -32,11 +70,96 @@ def summarise_frames(
     intensity_range: tuple[float, float] | None = None,
     max_pixels: int = DEFAULT_MAX_PIXELS,
 ) -> FrameSummary:
-    """The summary of these image files."""
-    counts = [read_header(path, max_pixels).pixels for path in paths]
-    return FrameSummary((min(counts), max(counts)))
+    """The summary of a model's training images: the sizes of all, and the quality of an even sample.
+
+    Args:
+        paths: the image files.
+        intensity_range, max_pixels: as in `read_image`.
+    """
+    headers = {path: read_header(path, max_pixels) for path in sorted(paths)}
+    sides = np.sort([(header.width, header.height) for header in headers.values()], axis=1)
+    usable = [path for path, (shorter, _) in zip(headers, sides, strict=True) if shorter >= LEAST_SIDE]
+    count = min(len(usable), int(np.clip(_MEASURED_PIXELS / sides.prod(1).mean(), *_MEASURED_IMAGES)))
+    # Not every nth: files often repeat a cycle of cameras or exposures.
+    sample = np.random.default_rng(0).permutation(len(usable))[:count]
+    measured = [measure_quality(to_uint8(decode(usable[i], max_pixels), intensity_range)) for i in sample]
+    # A few bad frames among them must not widen the limits for good. Many are what this camera gives.
+    sound = [quality for quality in measured if quality.detail[1] and not any(_plain_faults(quality))]
+    measured = sound if len(sound) >= 0.9 * len(measured) else measured
+
+    def extreme(pick: Callable[[Any], float], measure: Callable[[Quality], float]) -> float:
+        return round(pick(map(measure, measured)), 4)
+
+    limits = measured and {
+        "darkest": extreme(min, lambda q: q.highlights),
+        "brightest": extreme(max, lambda q: q.shadows),
+        "sharpness": extreme(min, lambda q: q.sharpness),
+        "detail": extreme(min, lambda q: q.detail[0]),
+        "texture": extreme(min, lambda q: q.texture[0]),
+        "blank_share": extreme(max, lambda q: q.blank_share),
+        "band_share": extreme(max, lambda q: q.band_share),
+    }
+    return FrameSummary(
+        images=len(measured),
+        shortest_side=int(sides.min()),
+        longer_sides=[int(sides[:, 1].min()), int(sides.max())],
+        shallow=not all(header.deep for header in headers.values()),
+        **(limits or {}),
+    )
 
 
-def check_frame(pixels: np.ndarray, summary: FrameSummary | None) -> str:
-    """Why the image cannot be judged, or ""."""
-    return "the image is blank" if pixels.min() == pixels.max() else ""
+def check_frame(pixels: np.ndarray, summary: FrameSummary | None, tile: int = 0) -> str:
+    """Why an image cannot be judged, or "" if it can.
+
+    Args:
+        pixels: H×W×C uint8.
+        summary: of the training images. Without one, only what is wrong for any camera is found.
+        tile: for a tiled model, which takes images of any extent, the side of its training tiles; else 0.
+    """
+    height, width = pixels.shape[:2]
+    shorter, longer = sorted((height, width))
+    if summary is None:
+        if shorter < LEAST_SIDE:
+            return f"too small: {width} × {height} px"
+        if int(pixels.max()) - int(pixels.min()) <= _LEVEL_NOISE:
+            return f"blank: every pixel is about {pixels.flat[0]} of 255"
+        return next(_plain_faults(measure_quality(pixels)), "")
+    least, most = summary.longer_sides
+    too_small = shorter * _SIZE_FACTOR < min(summary.shortest_side, tile or np.inf)
+    if too_small or not (tile or least / _SIZE_FACTOR <= longer <= most * _SIZE_FACTOR):
+        usual = f"{least} px" if least == most else f"{least} to {most} px"
+        return (
+            f"wrong size: {width} × {height} px, but training images were {usual} long "
+            f"and at least {summary.shortest_side} px across"
+        )
+    if shorter < LEAST_SIDE:
+        return "" if summary.shortest_side < LEAST_SIDE else f"too small: {width} × {height} px"
+    return next(_faults(measure_quality(pixels), summary), "")
+
+
+def _plain_faults(found: Quality) -> Iterator[str]:
+    # If the rest is flat too, it is a drawing or a thresholded image, not a lost part of a photograph.
+    if found.band_share >= 0.4 and found.blank_share < (1 + found.band_share) / 2:
+        yield f"partly lost: a band of {found.band_share:.0%} of the image is blank"
+    if found.sharpness < 0.07 and found.grain < 0.03:
+        yield f"out of focus: sharpness {found.sharpness:.3f}"
+
+
+def _faults(found: Quality, usual: FrameSummary) -> Iterator[str]:
+    margin = _MARGIN ** (1 + min(1, 10 / max(1, usual.images)))
+    if found.highlights < margin * usual.darkest - _LEVEL_NOISE:
+        yield f"too dark: highlights at {found.highlights:g}, in training at {usual.darkest:g} or more"
+    ceiling = min(usual.brightest / margin, 255 - margin**2 * (255 - usual.brightest))
+    if found.shadows > ceiling + _LEVEL_NOISE:
+        yield f"too bright: shadows at {found.shadows:g}, in training at {usual.brightest:g} or less"
+    # Where the background itself is flat, a part with no defect is all blank, and rightly so.
+    if usual.blank_share < _FLAT_BACKGROUND and 1 > found.band_share > usual.band_share + _BAND_MARGIN:
+        yield f"partly lost: a band of {found.band_share:.0%} of the image is blank"
+    if usual.blank_share < _FLAT_BACKGROUND and found.blank_share > min(
+        usual.blank_share + _BLANK_MARGIN, 0.95
+    ):
+        yield f"blank or clipped: {found.blank_share:.0%} is flat, in training up to {usual.blank_share:.0%}"
+    if found.sharpness < margin * usual.sharpness:
+        yield f"out of focus: sharpness {found.sharpness:.3f}, in training {usual.sharpness:.3f} or more"
+    if found.detail[1] < margin**2 * usual.detail or found.texture[1] < margin**2 * usual.texture:
+        yield "blank or out of focus: it has far less texture than any part of a training image"

@@ -12,7 +12,7 @@ import numpy as np
 from .decoding import decode
 from .detections import Category, Detections
 from .frames import FrameSummary, check_frame
-from .images import DEFAULT_MAX_PIXELS, read_image, to_uint8
+from .images import DEFAULT_MAX_PIXELS, holds_8_bits, read_image, to_uint8
 from .merging import EDGE_PIXELS, merge_tiles
 from .network import STRIDE, Network, View, padded_shape
 from .resizing import resize
@@ -73,11 +73,23 @@ class Pipeline:
         """An image file as H×W×C uint8, unchecked."""
         return read_image(path, self.intensity_range, self.max_pixels)
 
-    def frame(self, image: Path | np.ndarray, summary: FrameSummary | None) -> Frame:
-        """A file or an array, read and put through the frame check. A file that will not decode raises."""
-        raw = image if isinstance(image, np.ndarray) else decode(image, self.max_pixels)
+    def frame(self, image: Path | np.ndarray, summary: FrameSummary | None, page: int = 0) -> Frame:
+        """An image, read and put through the frame check. A file that will not decode raises `BadImage`.
+
+        Args:
+            image: a file, or an array as `to_uint8` takes it.
+            summary: of the model's training images, if it has one.
+            page: which image of a file with several.
+        """
+        is_file = not isinstance(image, np.ndarray)
+        raw = image if isinstance(image, np.ndarray) else decode(image, self.max_pixels, page=page)
         pixels = to_uint8(raw, self.intensity_range)
-        return Frame(pixels, check_frame(pixels, summary))
+        if self.intensity_range is None and not holds_8_bits(raw):
+            return Frame(pixels, f"wrong depth: {raw.dtype} values, but the model knows only 8-bit images")
+        # An 8-bit array may be what `read` made of a deep file.
+        if is_file and summary and not summary.shallow and raw.dtype == np.uint8:
+            return Frame(pixels, "wrong depth: 8 bits, but every training image had more")
+        return Frame(pixels, check_frame(pixels, summary, round(self.size / self.scale) if self.tiled else 0))
 
     def windows(self, height: int, width: int) -> list[Window]:
         """The parts of such an image that the network sees, row by row, in the image's own pixels."""
