@@ -70,7 +70,7 @@ def require_plugins(modules: Iterable[str]) -> None:
     for module in modules:
         if module not in sys.modules:
             raise UserError(
-                f"it needs the plug-in {module}: install its package, or pass --plugin {module} "
+                f"the plug-in {module} is needed: install its package, or pass --plugin {module} "
                 "(in Python, import it first)"
             )
 

@@ -1,4 +1,5 @@
 # What Faster R-CNN and RetinaNet share: an ImageNet ResNet-50 under a feature pyramid, fine-tuned with AdamW.
+VERSION: 2
 MODEL:
   TIMM:
     NAME: resnet50.a1_in1k

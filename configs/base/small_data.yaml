@@ -1,4 +1,5 @@
 # A pretrained ResNet-18 and a recipe for a few hundred images. Scale, crop, levels and length follow the data.
+VERSION: 2
 MODEL:
   BACKBONE:
     NAME: build_timm_backbone

@@ -1,4 +1,5 @@
 # Deformable DETR's published rates, on an ImageNet ResNet-50.
+VERSION: 2
 MODEL:
   CONTINUITY:
     DETECTOR: TransformersDetr

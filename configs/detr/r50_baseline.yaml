@@ -1,4 +1,5 @@
 # DETR-R50 from its COCO weights, in a recipe short enough for a CPU. The paper's is r50_paper_baseline.yaml.
+VERSION: 2
 MODEL:
   WEIGHTS: facebook/detr-resnet-50
   BACKBONE:

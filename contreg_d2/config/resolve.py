@@ -70,6 +70,10 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         cfg.INPUT.INTENSITY_RANGE = [float(value) for value in kept or measured or ()]
     if cfg.DATASETS.PATH:
         cfg.DATASETS.PATH = str(Path(cfg.DATASETS.PATH).resolve())
+    if cfg.MODEL.CONTINUITY.REGIONS == "outline" and not any(r.outlines for r in dataset.splits["train"]):
+        logger.warning(
+            "MODEL.CONTINUITY.REGIONS is outline, but the labels have only boxes, which serve instead."
+        )
     cfg.MODEL.NUM_CLASSES = len(dataset.categories)
     allow_for_crowded_images(cfg, dataset)
     detector, backbone = detector_class(cfg), BACKBONE_REGISTRY.get(cfg.MODEL.BACKBONE.NAME)

@@ -3,6 +3,7 @@
 from detectron2.config import CfgNode
 
 from contreg_d2.errors import UserError
+from contreg_d2.plugins import require_plugins
 
 from .checks import value_of
 from .defaults import default_config
@@ -23,6 +24,7 @@ _REPLACED = [
 def validate(cfg: CfgNode) -> None:
     """Raise a `UserError` that names the first key whose value cannot work."""
     defaults = default_config()
+    require_plugins(map(str, cfg.PLUGINS))
     for group in GROUPS:
         group.check(cfg)
     for prefix, names, advice in _REPLACED:

@@ -39,4 +39,5 @@ def build_stream(cfg: CfgNode, records: list[ImageRecord], pipeline: Pipeline, l
         seed=cfg.SEED,
         bgr=pipeline.bgr,
         scale=scale,
+        outlines=cfg.MODEL.CONTINUITY.REGIONS == "outline",
     )

@@ -3,7 +3,18 @@
 from . import backbones, detectors  # noqa: F401
 from .build import build_model
 from .detector import Detector, FeatureMap, InputSpec
+from .heads.dense import DenseHead
+from .heads.dense_loss import dense_losses
 from .ops.selection import Suppression
 from .wrapper import ContinuityDetector
 
-__all__ = ["ContinuityDetector", "Detector", "FeatureMap", "InputSpec", "Suppression", "build_model"]
+__all__ = [
+    "ContinuityDetector",
+    "DenseHead",
+    "Detector",
+    "FeatureMap",
+    "InputSpec",
+    "Suppression",
+    "build_model",
+    "dense_losses",
+]

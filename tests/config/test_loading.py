@@ -50,6 +50,13 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         ("MODEL.META_ARCHITECTURE Detr", "needs MODEL.META_ARCHITECTURE ContinuityDetector"),
         ("INPUT.SIZE 200", "a multiple of 32"),
         ("INPUT.MIN_SIZE_TEST 200", "use INPUT.SIZE"),
+        ("MODEL.RESNETS.NORM bn", "MODEL.RESNETS.NORM must be one of BN"),
+        ("MODEL.RESNETS.DEPTH 19", "MODEL.RESNETS.DEPTH must be one of 18"),
+        ("MODEL.CONTINUITY.DETECTOR Nope", "unknown detector Nope"),
+        ("MODEL.CONTINUITY.DETECTOR Yolo MODEL.YOLO.NAME nope", "MODEL.YOLO.NAME must be one of"),
+        ("MODEL.CONTINUITY.KERNEL_1D 4", "MODEL.CONTINUITY.KERNEL_1D must be odd"),
+        ("MODEL.TIMM.OUT_FEATURES [res3", "not valid YAML"),
+        ("PLUGINS [absent_plugin]", "--plugin absent_plugin"),
         ("INPUT.AUGMENT.SCALE [2,1]", "[smallest, largest]"),
     ],
 )
@@ -80,6 +87,20 @@ def test_a_bad_file_is_named_and_runs_no_code(tmp_path, text, message):
     with pytest.raises(UserError, match=f"mine.yaml: .*{message}"):
         load_config(tmp_path / "mine.yaml")
     assert not (tmp_path / "mark").exists()
+
+
+@pytest.mark.parametrize("text", ["[res3,res4]", "['res3', 'res4']", "('res3','res4')"])
+def test_a_list_on_the_command_line_may_be_written_as_in_a_file(text):
+    assert load_config("dense/r18_mc.yaml", ["MODEL.TIMM.OUT_FEATURES", text]).MODEL.TIMM.OUT_FEATURES == [
+        "res3",
+        "res4",
+    ]
+
+
+@pytest.mark.parametrize("name", ["2024-13-45", "2024-12-01", "1e3", "(1, 2)", "None"])
+def test_a_folders_name_stays_text(tmp_path, name):
+    (tmp_path / "mine.yaml").write_text(f"OUTPUT_DIR: {name}")
+    assert name == load_config(tmp_path / "mine.yaml").OUTPUT_DIR
 
 
 def test_the_docs_name_every_key_that_this_project_adds():

@@ -28,6 +28,7 @@ def add_keys(cfg: CfgNode) -> None:
     model.CONTINUITY.METHOD = "none"
     model.CONTINUITY.DETECTOR = "Detr"
     model.CONTINUITY.SOURCES = []
+    model.CONTINUITY.REGIONS = "box"
 
     # Of the pyramid and head that several detectors share.
     model.DENSE_HEAD = CfgNode()
@@ -55,6 +56,10 @@ def check(cfg: CfgNode) -> None:
     require(cfg, "MODEL.RESNETS", "NUM_GROUPS WIDTH_PER_GROUP STEM_OUT_CHANNELS RES2_OUT_CHANNELS", POSITIVE)
     norm = Rule(f"one of {', '.join(_NORMS)}, or empty", lambda value: value in ("", *_NORMS))
     require(cfg, "MODEL", "RESNETS.NORM FPN.NORM RETINANET.NORM ROI_BOX_HEAD.NORM", norm)
+    require(cfg, "MODEL.CONTINUITY", "REGIONS", one_of(["box", "outline"]))
+    if cfg.MODEL.CONTINUITY.REGIONS == "outline":
+        require(cfg, "MODEL.CONTINUITY", "MASK_SCALE", Rule("1 with REGIONS outline", lambda v: v == 1))
+        require(cfg, "MODEL.CONTINUITY", "BORDER_DISCOUNT", Rule("0 with REGIONS outline", lambda v: not v))
     if continuity_settings(cfg) is not None and cfg.MODEL.META_ARCHITECTURE != WRAPPER:
         raise UserError(
             f"MODEL.CONTINUITY.METHOD needs MODEL.META_ARCHITECTURE {WRAPPER}; "

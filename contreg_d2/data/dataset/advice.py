@@ -82,7 +82,7 @@ def advise(
     else:
         scale = _round_up(enough(1.0) * _SCALE_STEPS, 1) / _SCALE_STEPS
         crop = int(np.clip(_round_up(1.5 * scale * _ninetieth(longer), 32), _SMALLEST_SIZE, _LARGEST_CROP))
-        crops_pay = whole > 1.5 * crop
+        crops_pay = whole > 1.25 * crop
     tiled = crops_pay if tiled is None else tiled
     size = size or (crop if tiled else whole)
 

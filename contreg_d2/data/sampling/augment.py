@@ -1,6 +1,6 @@
 """Augmentations. Each takes samples and returns a new one, with boxes and fill pixels kept track of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import cv2
@@ -15,11 +15,14 @@ _PASTE_TRIES = 10
 
 @dataclass(frozen=True)
 class Sample:
+    """One picture with its labels, on its way through the augmentations."""
+
     pixels: np.ndarray  # H×W×3 uint8
     valid: np.ndarray  # H×W bool, false on fill
     boxes: np.ndarray  # N×4 corners, inside the picture
     classes: np.ndarray  # N; NOT_A_TARGET for a crowd region
     uncut_areas: np.ndarray  # N: each box's area before anything cut it
+    regions: np.ndarray | None = None  # H×W bool, true on the defects' own pixels, if those are wanted
 
     def targets(self, min_visible: float) -> np.ndarray:
         """N bool: the boxes to detect. The others are remnants, which only lower the continuity weight."""
@@ -38,21 +41,26 @@ def clip_boxes(sample: Sample) -> Sample:
 
 
 def transpose(sample: Sample) -> Sample:
-    return replace(
-        sample, pixels=sample.pixels.swapaxes(0, 1), valid=sample.valid.T, boxes=sample.boxes[:, [1, 0, 3, 2]]
-    )
+    return _moved(sample, sample.pixels.swapaxes(0, 1), sample.boxes[:, [1, 0, 3, 2]], np.transpose)
 
 
 def flip_horizontally(sample: Sample) -> Sample:
     boxes = sample.boxes.copy()
     boxes[:, [0, 2]] = sample.valid.shape[1] - boxes[:, [2, 0]]
-    return replace(sample, pixels=cv2.flip(sample.pixels, 1), valid=sample.valid[:, ::-1], boxes=boxes)
+    return _moved(sample, cv2.flip(sample.pixels, 1), boxes, np.fliplr)
 
 
 def flip_vertically(sample: Sample) -> Sample:
     boxes = sample.boxes.copy()
     boxes[:, [1, 3]] = sample.valid.shape[0] - boxes[:, [3, 1]]
-    return replace(sample, pixels=cv2.flip(sample.pixels, 0), valid=sample.valid[::-1], boxes=boxes)
+    return _moved(sample, cv2.flip(sample.pixels, 0), boxes, np.flipud)
+
+
+def _moved(
+    sample: Sample, pixels: np.ndarray, boxes: np.ndarray, move: Callable[[np.ndarray], np.ndarray]
+) -> Sample:
+    regions = None if sample.regions is None else move(sample.regions)
+    return replace(sample, pixels=pixels, valid=move(sample.valid), boxes=boxes, regions=regions)
 
 
 def quarter_turn(sample: Sample, clockwise: bool) -> Sample:
@@ -69,13 +77,16 @@ def relight(sample: Sample, brightness: float, contrast: float) -> Sample:
 def collage(parts: Sequence[tuple[Sample, int, int]], height: int, width: int) -> Sample:
     """Samples on a canvas of fill, each with its top left corner at its (x, y), which may be outside."""
     pixels, valid = np.full((height, width, 3), FILL, np.uint8), np.zeros((height, width), bool)
+    regions = None if parts[0][0].regions is None else np.zeros_like(valid)
     for sample, x, y in parts:
         right, bottom = min(x + sample.valid.shape[1], width), min(y + sample.valid.shape[0], height)
         target = Window(max(x, 0), max(y, 0), right, bottom)
         source = Window(target.x0 - x, target.y0 - y, right - x, bottom - y)
         target.cut(pixels)[:], target.cut(valid)[:] = source.cut(sample.pixels), source.cut(sample.valid)
+        if regions is not None and sample.regions is not None:
+            target.cut(regions)[:] = source.cut(sample.regions)
     moved = [replace(sample, boxes=sample.boxes + np.array([x, y, x, y])) for sample, x, y in parts]
-    return clip_boxes(_with_boxes_of(moved, pixels, valid))
+    return clip_boxes(_with_boxes_of(moved, pixels, valid, regions))
 
 
 def mosaic(samples: Sequence[Sample], size: int, rng: np.random.Generator) -> Sample:
@@ -89,17 +100,18 @@ def mosaic(samples: Sequence[Sample], size: int, rng: np.random.Generator) -> Sa
 
 
 def mixup(first: Sample, second: Sample) -> Sample:
-    """The mean of two samples where both are real, with the boxes of both."""
+    """The mean of two samples where neither is fill, with the boxes of both."""
     height, width = np.maximum(first.valid.shape, second.valid.shape).tolist()
     first, second = (collage([(sample, 0, 0)], height, width) for sample in (first, second))
     pixels = ((first.pixels.astype(np.uint16) + second.pixels) // 2).astype(np.uint8)
-    for real, absent in ((first, second), (second, first)):
-        cv2.copyTo(real.pixels, (~absent.valid).view(np.uint8), pixels)
-    return _with_boxes_of([first, second], pixels, first.valid | second.valid)
+    for present, absent in ((first, second), (second, first)):
+        cv2.copyTo(present.pixels, (~absent.valid).view(np.uint8), pixels)
+    regions = None if first.regions is None or second.regions is None else first.regions | second.regions
+    return _with_boxes_of([first, second], pixels, first.valid | second.valid, regions)
 
 
 def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random.Generator) -> Sample:
-    """Paste each target of `donor` that overlaps no other box onto free, real surface, if there is room."""
+    """Paste each target of `donor` that overlaps no other box onto free surface, if there is room."""
     for index in np.flatnonzero(donor.targets(min_visible)):
         box = donor.boxes[index]
         source = Window(*np.floor(box[:2]).astype(int).tolist(), *np.ceil(box[2:]).astype(int).tolist())
@@ -108,8 +120,12 @@ def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random
             continue
         pixels = sample.pixels.copy()
         spot.cut(pixels)[:] = patch
+        regions = None if sample.regions is None else sample.regions.copy()
+        if regions is not None and donor.regions is not None:
+            spot.cut(regions)[:] = source.cut(donor.regions)
         sample = replace(
             sample,
+            regions=regions,
             pixels=pixels,
             boxes=np.vstack([sample.boxes, box + np.tile([spot.x0 - source.x0, spot.y0 - source.y0], 2)]),
             classes=np.append(sample.classes, donor.classes[index]),
@@ -133,11 +149,14 @@ def _free_spot(sample: Sample, shape: tuple[int, ...], rng: np.random.Generator)
     return None
 
 
-def _with_boxes_of(samples: Sequence[Sample], pixels: np.ndarray, valid: np.ndarray) -> Sample:
+def _with_boxes_of(
+    samples: Sequence[Sample], pixels: np.ndarray, valid: np.ndarray, regions: np.ndarray | None
+) -> Sample:
     return Sample(
         pixels,
         valid,
         np.concatenate([sample.boxes for sample in samples]),
         np.concatenate([sample.classes for sample in samples]),
         np.concatenate([sample.uncut_areas for sample in samples]),
+        regions,
     )

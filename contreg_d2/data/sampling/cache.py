@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.windows import rescale
+
+from .resizing import rescale
 
 logger = logging.getLogger(__name__)
 

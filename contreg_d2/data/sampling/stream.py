@@ -14,11 +14,13 @@ import torch
 from detectron2.structures import Boxes, Instances
 
 from contreg_d2.data.records import ImageRecord
-from contreg_d2.runtime.windows import Window, network_pixels, rescale
+from contreg_d2.runtime.windows import Window, network_pixels
 
 from . import augment
 from .augment import NOT_A_TARGET, Sample
 from .cache import ImageCache
+from .regions import draw_regions
+from .resizing import rescale
 
 _EMPTY_TILE_TRIES = 30
 
@@ -79,6 +81,7 @@ class TrainingStream:
     length: int  # the samples in the whole run
     seed: int
     bgr: bool = False
+    outlines: bool = False  # whether samples have a `region_mask`
     scale: float = 1.0  # of the images that tiles are cut from
 
     def __post_init__(self) -> None:
@@ -91,7 +94,8 @@ class TrainingStream:
         sample = self._compose(index)
         boxes, targets = torch.tensor(sample.boxes, dtype=torch.float32), sample.targets(self.min_visible)
         classes = torch.tensor(sample.classes[targets], dtype=torch.int64)
-        return {
+        regions = {} if sample.regions is None else {"region_mask": torch.from_numpy(sample.regions.copy())}
+        return regions | {
             "image": torch.from_numpy(network_pixels(sample.pixels, self.bgr)),
             "instances": Instances(sample.valid.shape, gt_boxes=Boxes(boxes[targets]), gt_classes=classes),
             "region_boxes": boxes,
@@ -162,7 +166,12 @@ class TrainingStream:
         uncut_areas = np.minimum(boxes[:, 2:] - boxes[:, :2], self.size).prod(1)
         classes = np.where(record.crowd, NOT_A_TARGET, record.classes)
         colour = view if view.shape[2] == 3 else cv2.cvtColor(view, cv2.COLOR_GRAY2RGB)
-        return augment.clip_boxes(Sample(colour, np.ones((height, width), bool), boxes, classes, uncut_areas))
+        valid, regions = np.ones((height, width), bool), None
+        if self.outlines:
+            factor = np.array([width, height]) / sides
+            scale = extent / [record.width, record.height] * factor
+            regions = draw_regions(record, scale, -factor * window[:2], (height, width))
+        return augment.clip_boxes(Sample(colour, valid, boxes, classes, uncut_areas, regions))
 
 
 def _random_window(

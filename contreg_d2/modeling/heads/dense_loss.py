@@ -18,7 +18,11 @@ _GAINS = {"loss_box": 7.5, "loss_cls": 0.5, "loss_dfl": 1.5}
 
 
 def dense_losses(output: DenseOutput, targets: list[Instances]) -> dict[str, Tensor]:
-    """The weighted terms, multiplied by the batch size of all ranks together."""
+    """The box, class and distribution losses of a `DenseHead`, times the batch size of all ranks together.
+
+    Args:
+        targets: for each image, `gt_boxes` in pixels and `gt_classes`. There may be none.
+    """
     truth = PaddedTargets.of(targets)
     owners, quality = assign(output, truth)
     class_targets = F.one_hot(truth.classes.gather(1, owners), output.logits.shape[2]) * quality[..., None]
