@@ -22,6 +22,7 @@ from .values import flatten, with_values
 logger = logging.getLogger(__name__)
 
 _WINDOW = 1024
+_FOLDERS = ("PATH", "GOOD")  # under DATASETS
 
 
 def checked_copy(cfg: CfgNode) -> CfgNode:
@@ -49,7 +50,11 @@ def resolve(
     if saved is None:
         return with_values(resolved, {})
     given, stored = dict(flatten(cfg)), dict(flatten(saved))
-    chosen = [key for key, value in flatten(resolved) if value != given[key] and key != "DATASETS.PATH"]
+    chosen = [
+        key
+        for key, value in flatten(resolved)
+        if value != given[key] and key.removeprefix("DATASETS.") not in _FOLDERS
+    ]
     return for_resuming(with_values(resolved, {key: stored[key] for key in chosen}), saved)
 
 
@@ -68,8 +73,8 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         )
         kept = earlier.INPUT.INTENSITY_RANGE if measured and earlier is not None else ()
         cfg.INPUT.INTENSITY_RANGE = [float(value) for value in kept or measured or ()]
-    if cfg.DATASETS.PATH:
-        cfg.DATASETS.PATH = str(Path(cfg.DATASETS.PATH).resolve())
+    for folder in filter(cfg.DATASETS.get, _FOLDERS):
+        cfg.DATASETS[folder] = str(Path(cfg.DATASETS[folder]).expanduser().resolve())
     if cfg.MODEL.CONTINUITY.REGIONS == "outline" and not any(r.outlines for r in dataset.splits["train"]):
         logger.warning(
             "MODEL.CONTINUITY.REGIONS is outline, but the labels have only boxes, which serve instead."

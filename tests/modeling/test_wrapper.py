@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from contreg_d2.errors import UserError
-from tests.modeling.shipped import mixed_batch, small_model
+from contreg_d2.modeling import FeatureMap
+from contreg_d2.modeling.wrapper import recording
+from tests.modeling.shipped import image_with, mixed_batch, small_model
 
 
 def continuity_terms(losses):
@@ -58,3 +60,24 @@ def test_remnants_and_fill_reach_the_weight_map():
         {"valid": torch.zeros(64, 90, dtype=torch.bool)},
     ):
         assert not any(continuity_terms(model([item | extra] * 2)).values())
+
+
+def test_a_map_is_recorded_before_the_next_layer_changes_it_in_place():
+    network = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 1), torch.nn.ReLU(inplace=True))
+    image = torch.randn(1, 1, 8, 8)
+    with recording({"first": FeatureMap(network[0], 4, 1)}) as maps:
+        network(image)
+    assert torch.equal(maps["first"], network[0](image))
+    assert maps["first"].min() < 0
+
+
+def test_a_region_mask_takes_the_place_of_the_boxes():
+    model, item = small_model("dense", "diff").train(), image_with([(8, 16, 40, 48)], [0])
+    filled = torch.zeros(64, 64, dtype=torch.bool)
+    filled[16:48, 8:40] = True
+
+    def loss(**extra):
+        return model([item | extra, item | extra])["loss_continuity_first"].item()
+
+    assert loss(region_mask=filled) == pytest.approx(loss())
+    assert loss(region_mask=filled & torch.eye(64, dtype=torch.bool)) != pytest.approx(loss())

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -9,16 +11,49 @@ from tests.data.exports import record
     ("image", "box", "size", "tiled"),
     [
         ((200, 200), 80, 160, False),
-        ((400, 300), 10, 416, False),
-        ((2000, 1000), 100, 416, False),
+        ((400, 300), 10, 384, False),
+        ((2000, 1000), 100, 288, False),
         ((15_260, 5_453), 19, 192, True),
         ((15_260, 5_453), 200, 320, True),
-        ((30_000, 5_453), 600, 640, True),
-        ((18_000, 5_453), 600, 608, False),
+        ((60_000, 5_453), 600, 640, True),
+        ((18_000, 5_453), 600, 416, False),
     ],
 )
-def test_size_and_tiling(image, box, size, tiled):
-    assert advise([record("a", [0, 0, box, box], size=image)]) == Advice(size, tiled, 20, 1)
+def test_size_and_tiling_at_the_images_own_scale(image, box, size, tiled):
+    advice = advise([record("a", [0, 0, box, box], size=image)])
+    assert (advice.size, advice.tiled, advice.scale) == (size, tiled, 1)
+
+
+@pytest.mark.parametrize(
+    ("image", "box", "expected"),
+    [
+        ((200, 200), (80, 150), Advice(160, False, 20, 1, 1.0, (8, 16, 32))),
+        ((640, 640), (30, 30), Advice(160, True, 20, 1, 0.5, (8, 16))),
+        ((640, 640), (5, 5), Advice(160, True, 20, 1, 1.0, (4, 8, 16))),
+        ((2048, 512), (2000, 3), Advice(256, True, 20, 1, 1.0, (4, 8, 16, 32), boxes_fit=False)),
+    ],
+)
+def test_scale_crop_and_levels_follow_the_shorter_side(image, box, expected):
+    assert advise([record("a", [0, 0, *box], size=image)], scale=0) == expected
+
+
+def network_sides(advice, records):
+    """The shorter side of each record's first box, as the network sees it."""
+    factors = [advice.scale if advice.tiled else advice.size / max(r.width, r.height) for r in records]
+    return np.array([min(r.boxes[0, 2:]) * factor for r, factor in zip(records, factors, strict=True)])
+
+
+@pytest.mark.parametrize("scale", [0, 1])
+def test_each_box_is_judged_against_its_own_image(scale):
+    records = [record("a", [0, 0, 24, 24], size=(side, side)) for side in [200] * 6 + [3000] * 4]
+    assert network_sides(advise(records, scale=scale), records).min() >= 14
+
+
+@pytest.mark.parametrize("scale", [0, 1])
+def test_a_rare_thin_class_stays_visible(scale):
+    common = [record("a", [0, 0, 300, 300], size=(2048, 512)) for _ in range(30)]
+    records = [*common, replace(record("b", [0, 0, 2000, 3], size=(2048, 512)), classes=np.array([1]))]
+    assert network_sides(advise(records, scale=scale), records).min() >= 2.8
 
 
 def test_no_boxes():

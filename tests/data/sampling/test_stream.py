@@ -20,7 +20,16 @@ LAYOUTS = [[(6, 4, 26, 14, 0), (50, 22, 62, 44, 1)], [(30, 10, 54, 30, 1)], []]
 def stream(tmp_path):
     """Class 0 is red and class 1 is green, on a dark surface."""
 
-    def build(layouts=LAYOUTS, extent=(64, 48), tiled=False, seed=0, reads=None, **augmentation):
+    def build(
+        layouts=LAYOUTS,
+        extent=(64, 48),
+        tiled=False,
+        seed=0,
+        reads=None,
+        at=1.0,
+        outlines=None,
+        **augmentation,
+    ):
         def read(path):
             if reads is not None:
                 reads.append(path)
@@ -31,12 +40,14 @@ def stream(tmp_path):
 
         tables = [np.array(layout, np.int64).reshape(-1, 5) for layout in layouts]
         records = [
-            ImageRecord(i, Path(str(i)), str(i), *extent, rows[:, :4] * 1.0, rows[:, 4], rows[:, 4] < 0)
+            ImageRecord(
+                i, Path(str(i)), str(i), *extent, rows[:, :4] * 1.0, rows[:, 4], rows[:, 4] < 0, outlines
+            )
             for i, rows in enumerate(tables)
         ]
         return TrainingStream(
             records=records,
-            images=ImageCache(records, read, None, tmp_path),
+            images=ImageCache(records, read, None, tmp_path, at),
             subjects=epoch_sources(records, tiled, 0.25),
             size=64,
             tiled=tiled,
@@ -44,6 +55,8 @@ def stream(tmp_path):
             augmentation=Augmentation(**augmentation),
             length=100,
             seed=seed,
+            scale=at,
+            outlines=outlines is not None,
         )
 
     return build
@@ -132,3 +145,30 @@ def test_a_remnant_is_no_target_but_still_lowers_the_weight(stream):
         assert torch.equal(item["instances"].gt_boxes.tensor, item["region_boxes"][areas >= 0.3 * 400])
         remnants += (areas < 0.3 * 400).sum()
     assert remnants > 5
+
+
+@pytest.mark.parametrize("scale", [0.25, 0.5, 2.0])
+def test_tiles_are_cut_at_the_given_scale(stream, scale):
+    samples = stream([[(200, 160, 216, 172, 0)]], extent=(640, 480), tiled=True, at=scale)
+    whole = 0
+    for index in range(12):
+        item = samples[index]
+        assert item["image"].shape == (3, 64, 64)
+        for x0, y0, x1, y1 in item["instances"].gt_boxes.tensor.round().int().tolist():
+            assert item["image"][0, y0:y1, x0:x1].float().mean() > 220
+            whole += (x1 - x0, y1 - y0) == (16 * scale, 12 * scale)
+    assert whole
+
+
+@pytest.mark.parametrize("augmentation", AUGMENTATIONS)
+def test_the_region_mask_follows_the_outline(stream, augmentation):
+    """The outline is the left half of a red box."""
+    half = np.array([[10, 8], [25, 8], [25, 36], [10, 36]], float)
+    samples = stream([[(10, 8, 40, 36, 0)]], outlines=[[half]], **augmentation)
+    inside = boxed = 0
+    for index in range(20):
+        item = samples[index]
+        mask, boxes = item["region_mask"].numpy(), mask_of(item["region_boxes"], item["valid"].shape)
+        assert not (mask & ~ndimage.binary_dilation(boxes, np.ones((3, 3)), 2)).any()
+        inside, boxed = inside + mask.sum(), boxed + boxes.sum()
+    assert 0.4 < inside / boxed < 0.75

@@ -1,0 +1,94 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from contreg_d2.config import load_config
+from contreg_d2.config.loading import load_released_config
+from contreg_d2.config.migration import RECIPE_CHANGES
+from contreg_d2.config.resolve import resolve
+from contreg_d2.config.values import flatten, with_values
+from contreg_d2.data.records import Category, Dataset
+from contreg_d2.errors import UserError
+from tests.data.exports import record
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """Makes a data set of one image, from its side and its boxes' side."""
+    monkeypatch.chdir(tmp_path)
+
+    def make(image, box, count=1):
+        only = replace(record("a.png", [[0, 0, box, box]] * count, size=(image, image)), path=Path("a.png"))
+        Image.new("L", (1, 1)).save(only.path)
+        return Dataset(Path(), "coco", [Category(1, "pit")], {"train": [only], "val": [], "test": []})
+
+    return make
+
+
+def input_of(cfg):
+    tiling = cfg.INPUT.TILING
+    return cfg.INPUT.SIZE, tiling.MODE, tiling.SCALE, tiling.WINDOW, list(cfg.MODEL.TIMM.OUT_FEATURES)
+
+
+USUAL = ["res3", "res4", "res5"]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "expected"),
+    [
+        ("dense", "", (160, "on", 0.5, 1024, ["res3", "res4"])),
+        ("fast_detr", "", (160, "on", 0.5, 0, ["res3", "res4"])),
+        ("dense", "INPUT.SIZE 320", (320, "off", 1, 0, USUAL)),
+        ("dense", "INPUT.SIZE 160", (160, "off", 1, 0, ["res2", *USUAL])),
+        ("dense", "INPUT.SIZE 160 INPUT.TILING.MODE on", (160, "on", 1, 0, USUAL)),
+        ("dense", "INPUT.TILING.SCALE 0.75 MODEL.DENSE_HEAD.LEVELS given", (192, "on", 0.75, 1024, USUAL)),
+        ("dense", "MODEL.CONTINUITY.SOURCES [p5]", (160, "on", 0.5, 1024, USUAL)),
+    ],
+)
+def test_what_the_user_leaves_open_follows_the_data(data, family, overrides, expected):
+    given = load_config(f"{family}/r18_mc.yaml", overrides.split())
+    cfg = resolve(given, data(640, 30))
+    assert input_of(cfg) == expected
+    assert cfg.is_frozen()
+    assert given.MODEL.NUM_CLASSES == 0
+    assert resolve(cfg, data(640, 30)) == cfg
+    assert {source[-1] for source in cfg.MODEL.CONTINUITY.SOURCES} <= {
+        "r",
+        *(name[-1] for name in expected[4]),
+    }
+
+
+def test_a_window_needs_a_convolutional_detector(data):
+    with pytest.raises(UserError, match="WINDOW must be 0"):
+        resolve(load_config("fast_detr/r18_mc.yaml", ["INPUT.TILING.WINDOW", 512]), data(640, 30))
+
+
+def test_fine_tuning_keeps_the_checkpoints_scale_tiling_and_levels(data):
+    cfg = load_config("dense/r18_baseline.yaml")
+    start = resolve(cfg, data(640, 30))
+    assert input_of(resolve(cfg, data(200, 150), start=start)) == input_of(start)
+    whole = resolve(with_values(cfg, {"INPUT.TILING.MODE": "off"}), data(200, 150), start=start)
+    assert input_of(whole) == (160, "off", 1, 0, ["res3", "res4"])
+
+
+@pytest.mark.parametrize("name", ["dense/r18_mc.yaml", "fast_detr/r18_mc.yaml", "yolo11/m_mc.yaml"])
+def test_a_run_of_the_released_recipe_resumes_as_it_began(data, name):
+    saved = resolve(load_released_config(name), data(640, 8))
+    assert saved != resolve(load_config(name), data(640, 8))
+    assert resolve(load_config(name), data(640, 8), saved) == saved
+    changed = resolve(load_config(name, ["SOLVER.BASE_LR", 0.5]), data(640, 8), saved)
+    assert changed.SOLVER.BASE_LR == 0.5
+
+
+def test_the_table_of_changed_recipes_has_todays_values():
+    for name, changes in RECIPE_CHANGES.items():
+        today = dict(flatten(load_config(name)))
+        assert {key: today[key] for key in changes} == {key: values[1] for key, values in changes.items()}
+
+
+@pytest.mark.parametrize(("name", "warned"), [("detr/r50", "MODEL.DETR"), ("deformable_detr/r50", None)])
+def test_only_a_detector_with_too_few_queries_is_warned(data, caplog, name, warned):
+    resolve(load_config(f"{name}_baseline.yaml", ["MODEL.DETR.NUM_QUERIES", 100]), data(200, 30, count=150))
+    assert ("NUM_QUERIES" in caplog.text) == bool(warned)

@@ -1,0 +1,115 @@
+"""The "overlap" assignment. The "centre" one is held to Ultralytics' in test_yolo.py."""
+
+import pytest
+import torch
+from detectron2.utils.events import EventStorage
+from hypothesis import given
+from hypothesis import strategies as st
+
+from contreg_d2.modeling import DenseHead, dense_losses
+from contreg_d2.modeling.heads.assignment import assign
+from contreg_d2.modeling.heads.dense_loss import _bin_targets
+from contreg_d2.modeling.ops.targets import PaddedTargets
+from tests.modeling.shipped import image_with, small_model
+from tests.modeling.test_every_detector import best_boxes_are_right
+
+STRIDES = [8, 16, 32]
+
+
+def untrained_output(assignment="overlap", images=1):
+    torch.manual_seed(0)
+    head = DenseHead([8] * 3, STRIDES, 2, assignment)
+    return head([torch.randn(images, 8, 128 // stride, 128 // stride) for stride in STRIDES])
+
+
+def targets_of(*layouts):
+    return [
+        image_with(boxes, [i % 2 for i in range(len(boxes))], (128, 128))["instances"] for boxes in layouts
+    ]
+
+
+@st.composite
+def boxes(draw):
+    x, y = draw(st.integers(0, 126)), draw(st.integers(0, 126))
+    sides = st.one_of(st.integers(1, 6), st.integers(1, 128))
+    return x, y, min(128, x + draw(sides)), min(128, y + draw(sides))
+
+
+@given(st.lists(boxes(), min_size=1, max_size=3))
+def test_every_box_has_a_positive_cell_that_touches_it_at_the_first_step(layout):
+    output = untrained_output()
+    owners, quality = assign(output, PaddedTargets.of(targets_of(layout)))
+    for index, box in enumerate(torch.tensor(layout)):
+        own = (owners[0] == index) & (quality[0] > 0)
+        assert quality[0, own].max() >= 0.199
+        reach = output.strides[own] / 2
+        assert ((output.anchors[own] + reach > box[:2]) & (output.anchors[own] - reach < box[2:])).all()
+
+
+def test_the_targets_are_those_of_a_plain_loop():
+    layout = [(10, 20, 110, 23), (90, 90, 94, 95)]
+    output = untrained_output()
+    expected = torch.zeros(len(output.anchors))
+    for label, (x0, y0, x1, y1) in enumerate(layout):
+        rows = []
+        for cell, ((x, y), [stride]) in enumerate(
+            zip(output.anchors.tolist(), output.strides.tolist(), strict=True)
+        ):
+            if min(x + stride / 2, x1) > max(x - stride / 2, x0) and min(y + stride / 2, y1) > max(
+                y - stride / 2, y0
+            ):
+                a, b, c, d = output.boxes[0, cell].tolist()
+                shared = max(0, min(c, x1) - max(a, x0) + 2) * max(0, min(d, y1) - max(b, y0) + 2)
+                iou = shared / ((c - a + 2) * (d - b + 2) + (x1 - x0 + 2) * (y1 - y0 + 2) - shared)
+                rows.append((output.logits[0, cell, label].sigmoid().item() ** 0.5 * iou**6, iou, cell))
+        rows = sorted(rows, reverse=True)[:10]
+        for alignment, _, cell in rows:
+            expected[cell] = alignment / rows[0][0] * max(0.2, *(iou for _, iou, _ in rows))
+    torch.testing.assert_close(assign(output, PaddedTargets.of(targets_of(layout)))[1][0], expected)
+
+
+def test_the_bins_targets_average_to_the_distance():
+    bins, distances = untrained_output().bins, torch.linspace(-0.5, 31.9, 100)
+    targets = _bin_targets(distances, bins)
+    torch.testing.assert_close(targets @ bins, distances)
+    assert (targets > 0).sum(1).max() == 2
+
+
+@pytest.mark.parametrize(("assignment", "unassigned"), [("overlap", 0), ("centre", 0.5)])
+def test_a_box_of_two_pixels_gets_a_gradient_or_is_counted(assignment, unassigned):
+    output = untrained_output(assignment, images=2)
+    with EventStorage() as storage:
+        losses = dense_losses(output, targets_of([(16, 32, 116, 34)], [(20, 20, 120, 120)]))
+    [gradient] = torch.autograd.grad(losses["loss_box"], output.boxes)
+    assert storage.latest()["unassigned_boxes"][0] == unassigned
+    assert bool(gradient[0].any()) == (not unassigned)
+
+
+@pytest.mark.parametrize("family", ["dense", "fast_detr"])
+def test_a_thin_line_and_a_dot_are_learnt(family):
+    batch = [image_with([(6, 16, 58, 19)], [0]), image_with([(39, 23, 44, 28)], [1], seed=1)]
+    model = small_model(family)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0  # the batch is the whole data set
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.8, 0.95))
+    for step in range(1, 201):
+        optimizer.zero_grad()
+        sum(model.train()(batch).values()).backward()
+        optimizer.step()
+        if step % 5 == 0 and all(found := best_boxes_are_right(model, batch)):
+            break
+    assert all(found)
+
+
+@torch.no_grad()
+def test_flip_averaging_sees_an_image_and_its_mirror_alike():
+    detector = small_model("dense", overrides=["MODEL.DENSE.FLIP_AVERAGING", True]).detector.eval()
+    images, sizes = torch.randn(1, 3, 64, 96), torch.tensor([[64, 96]])
+    (boxes, scores), (mirrored, mirrored_scores) = (
+        detector.candidates(x, sizes) for x in (images, images.flip(3))
+    )
+    # The finest level has 8×12 cells.
+    mirrored = mirrored[0, :96].view(8, 12, 4).flip(1).view(96, 4)
+    torch.testing.assert_close(boxes[0, :96, 0::2], 96 - mirrored[:, [2, 0]], atol=1e-3, rtol=0)
+    torch.testing.assert_close(scores[0, :96], mirrored_scores[0, :96].view(8, 12, 2).flip(1).view(96, 2))
