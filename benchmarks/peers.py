@@ -13,7 +13,7 @@ from detectron2.config import CfgNode
 from torchvision.ops import box_convert
 
 from contreg_d2.data.records import ImageRecord
-from contreg_d2.modeling.detector import real_cells, stack_padded
+from contreg_d2.modeling.detector import padding_mask, stack_padded
 
 from .own import ENDLESS, Conditions
 from .race import Stopwatch
@@ -59,7 +59,7 @@ def transformers_steps(
             }
             for item, size in zip(batch, sizes, strict=True)
         ]
-        mask = real_cells(sizes, images.shape[2], images.shape[3], stride=1)
+        mask = padding_mask(sizes, images.shape[2], images.shape[3], stride=1)
         stopwatch.start()
         optimizer.zero_grad()
         model(images, pixel_mask=mask, labels=labels).loss.backward()

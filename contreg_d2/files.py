@@ -16,19 +16,27 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
     try:
-        with partial.open("wb") as stream:
+        with naming_errors(path), partial.open("wb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
         partial.replace(path)
-    except OSError as error:
-        error.filename = error.filename or str(path)
-        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def naming_errors(path: Path) -> Iterator[None]:
+    """Make an `OSError` inside the block name `path`, if it names no file. That of a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
 def write_json(path: Path, content: Any, indent: int | None = None) -> None:
+    """Write `content` as strict JSON, whole or not at all."""
     # ASCII escapes, because pycocotools opens files in the locale's encoding.
     with replacing(path) as stream:
         stream.write(json.dumps(content, indent=indent, allow_nan=False).encode() + b"\n")

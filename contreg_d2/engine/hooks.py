@@ -3,23 +3,26 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 from detectron2.engine import HookBase
-from detectron2.utils.events import JSONWriter, TensorboardXWriter
+from detectron2.utils.events import EventWriter, JSONWriter, TensorboardXWriter
 from tqdm import tqdm
 
+from contreg_d2.files import naming_errors
 from contreg_d2.runs.checkpoint import save_checkpoint
 from contreg_d2.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-_LOG_PERIOD = 20
 _COLLAPSE_RATIO = 10
+_UNASSIGNED_STEPS, _MOST_UNASSIGNED = 50, 0.02
+_FORECAST_STEPS, _FORECAST_SECONDS = 8, 3
 
 
 class StatefulHook(HookBase):
-    """`state` holds plain values, and goes into each checkpoint."""
+    """A hook whose `state`, a dict of plain values, goes into each checkpoint."""
 
     state: dict[str, Any]
 
@@ -52,12 +55,31 @@ class CollapseWatch(StatefulHook):
                 )
 
 
+class UnassignedWatch(HookBase):
+    """Warns once if a dense head leaves boxes without a positive cell."""
+
+    def __init__(self) -> None:
+        self._warned = False
+
+    def after_step(self) -> None:
+        trainer = self.trainer
+        if self._warned or (trainer.done % _UNASSIGNED_STEPS and not trainer.finished):
+            return
+        shares = trainer.storage.histories().get("unassigned_boxes")
+        if shares and (share := shares.avg(_UNASSIGNED_STEPS)) > _MOST_UNASSIGNED:
+            self._warned = True
+            logger.warning(
+                f"{100 * share:.0f} % of the boxes get no positive cell, so they are trained as background. "
+                "Try MODEL.DENSE_HEAD.ASSIGNMENT overlap or a larger INPUT.SIZE."
+            )
+
+
 class MetricLog(StatefulHook):
     """Writes metrics.json and TensorBoard's events."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._writers: list[Any] = []
+        self._writers: list[EventWriter] = []
         self.state = {"bytes": 0}
 
     def before_train(self) -> None:
@@ -69,35 +91,54 @@ class MetricLog(StatefulHook):
         self._writers = [JSONWriter(str(metrics)), TensorboardXWriter(events, purge_step=self.trainer.done)]
 
     def after_step(self) -> None:
-        done, schedule = self.trainer.done, self.trainer.schedule
-        if (
-            done == 1
-            or done % _LOG_PERIOD == 0
-            or done % schedule.validation_period == 0
-            or self.trainer.finished
-        ):
-            for writer in self._writers:
-                writer.write()
+        if self.trainer.log_due:
+            with naming_errors(self._folder.metrics):
+                for writer in self._writers:
+                    writer.write()
             self.state["bytes"] = self._folder.metrics.stat().st_size
 
     def after_train(self) -> None:
         for writer in self._writers:
-            writer.close()
+            with suppress(OSError):  # the write that failed has raised its own
+                writer.close()
 
 
 class ResumePoints(HookBase):
+    """Saves the checkpoints that `--resume` starts from, and removes the older ones."""
+
     def __init__(self, folder: RunFolder, validation: StatefulHook) -> None:
         self._folder, self._validation = folder, validation
 
     def after_step(self) -> None:
-        trainer, solver = self.trainer, self.trainer.cfg.SOLVER
-        if trainer.done % solver.CHECKPOINT_PERIOD == 0 or trainer.finished or trainer.interrupted:
+        trainer = self.trainer
+        if trainer.checkpoint_due:
             checkpoint = trainer.snapshot(self._validation.state["thresholds"], resumable=True)
             save_checkpoint(checkpoint, self._folder.checkpoint_path(trainer.done))
-            self._folder.prune(keep=solver.KEEP_CHECKPOINTS)
+            self._folder.prune(keep=trainer.cfg.SOLVER.KEEP_CHECKPOINTS)
+
+
+class Forecast(HookBase):
+    """Says about how long the run will take, as soon as a few steps have been timed."""
+
+    def __init__(self) -> None:
+        self._said = False
+
+    def after_step(self) -> None:
+        clock = self.trainer.clock
+        wanted = min(_FORECAST_STEPS, clock.length - self.trainer.start_iter - 2)
+        timed = clock.timed_steps >= wanted or clock.timed_steps * clock.step_seconds > _FORECAST_SECONDS
+        if self._said or clock.timed_steps < 1 or not timed or self.trainer.finished:
+            return
+        self._said = True
+        logger.info(
+            f"It will take about {_in_words(clock.seconds_left)}, validation included: "
+            f"{clock.length - clock.done} more steps of {clock.step_seconds:.2g} s."
+        )
 
 
 class ProgressBar(HookBase):
+    """Shows the steps taken of `length`, from `done` on, with the recent loss."""
+
     def __init__(self, done: int, length: int) -> None:
         # In a log file every update stays, so there they are rare.
         interval = 0.5 if sys.stderr.isatty() else 30
@@ -109,13 +150,20 @@ class ProgressBar(HookBase):
             mininterval=interval,
             maxinterval=60,
             smoothing=0.02,
+            delay=_FORECAST_SECONDS,
         )
 
     def after_step(self) -> None:
-        self._bar.set_postfix(
-            loss=f"{self.trainer.storage.history('total_loss').median(20):.3g}", refresh=False
-        )
+        loss = self.trainer.storage.history("total_loss").median(20)
+        self._bar.total = self.trainer.max_iter
+        self._bar.set_postfix(loss=f"{loss:.3g}", refresh=False)
         self._bar.update()
 
     def after_train(self) -> None:
         self._bar.close()
+
+
+def _in_words(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 2):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 120 * 60 else f"{seconds / 3600:.1f} hours"

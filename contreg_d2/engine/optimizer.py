@@ -2,39 +2,57 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from contreg_d2.modeling import ContinuityDetector
 
 
 def build_optimizer(cfg: CfgNode, model: ContinuityDetector) -> torch.optim.Optimizer:
-    """Each group has a `base_lr`, which the trainer multiplies by the schedule's factor."""
+    """AdamW or SGD over `model`. The trainer multiplies each group's `base_lr` by the schedule's factor."""
     solver = cfg.SOLVER
-    backbone = getattr(model.detector, "backbone", nn.Identity())
-    # A pyramid that Detectron2 counts as backbone starts untrained, like the head.
-    pretrained = {id(parameter) for parameter in getattr(backbone, "bottom_up", backbone).parameters()}
+    pretrained = {id(parameter) for parameter in _pretrained_parameters(model.detector)}
+    # As in Ultralytics: the decay keeps its ratio to a gradient that sums more or fewer images than nominal.
+    share = solver.IMS_PER_BATCH * batches_per_update(cfg) / (solver.NOMINAL_BATCH or solver.IMS_PER_BATCH)
     members = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             rate = solver.BASE_LR * (solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1)
             decays = parameter.dim() > 1 and not name.endswith("bias")
-            members[rate, solver.WEIGHT_DECAY if decays else solver.WEIGHT_DECAY_NORM].append(parameter)
+            members[rate, share * (solver.WEIGHT_DECAY if decays else solver.WEIGHT_DECAY_NORM)].append(
+                parameter
+            )
     groups = [
         {"params": group, "base_lr": rate, "weight_decay": decay} for (rate, decay), group in members.items()
     ]
     if solver.OPTIMIZER == "sgd":
+        # Not fused: that kernel leaves the momentum unset when float16 overflows in the first step.
         return torch.optim.SGD(
             groups, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, foreach=True
         )
-    return _FusedAdamW(groups, lr=solver.BASE_LR, betas=(solver.MOMENTUM, 0.999))
+    return FusedAdamW(groups, lr=solver.BASE_LR, betas=(solver.MOMENTUM, 0.999))
 
 
-class _FusedAdamW(torch.optim.AdamW):
-    """Steps contiguous views of the parameters.
+def batches_per_update(cfg: CfgNode) -> int:
+    """How many batches add up their gradients, to come nearest to SOLVER.NOMINAL_BATCH images."""
+    return max(round(cfg.SOLVER.NOMINAL_BATCH / cfg.SOLVER.IMS_PER_BATCH), 1)
+
+
+def _pretrained_parameters(detector: nn.Module) -> Iterable[nn.Parameter]:
+    backbone: Any = getattr(detector, "backbone", nn.Identity())
+    if not hasattr(backbone, "pretrained_parameters"):
+        # A pyramid that Detectron2 counts as backbone starts untrained, like the head.
+        backbone = getattr(backbone, "bottom_up", backbone)
+    return getattr(backbone, "pretrained_parameters", backbone.parameters)()
+
+
+class FusedAdamW(torch.optim.AdamW):
+    """AdamW that steps contiguous views of the parameters.
 
     PyTorch's fused kernel for CPUs copies each channels-last gradient, which took a sixth of a step.
     """
@@ -44,9 +62,13 @@ class _FusedAdamW(torch.optim.AdamW):
         viewed = [group | {"params": [self._views[p] for p in group["params"]]} for group in groups]
         super().__init__(viewed, fused=True, **settings)
 
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def view_gradients(self) -> None:
+        """Give the views their parameters' gradients, in the same memory."""
         for parameter, view in self._views.items():
             view.grad = None if parameter.grad is None else _channels_last_view(parameter.grad)
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self.view_gradients()
         super().step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -78,10 +100,11 @@ class WeightAverage:
 
     @torch.no_grad()
     def update(self, iteration: int) -> None:
+        """Move the average towards the detector, which had been updated `iteration` times before."""
         # Early on it forgets faster, or the initial weights would linger through a short run.
         decay = min(self._decay, (1 + iteration) / (10 + iteration))
         averages, latest = (
             [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()]
             for module in (self.detector, self._source)
         )
-        torch._foreach_lerp_(averages, latest, 1 - decay)
+        get_ema_multi_avg_fn(decay)(averages, latest, iteration)

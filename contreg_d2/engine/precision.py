@@ -4,6 +4,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from detectron2.utils import comm
 
 
 def mixed_precision_pays(device: torch.device) -> bool:
@@ -16,6 +17,11 @@ def half_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.float16
     return torch.bfloat16
+
+
+def training_dtype(device: torch.device) -> torch.dtype:
+    """`half_dtype`, agreed among the ranks: they can share gradients only if all or none scale them."""
+    return torch.float16 if any(comm.all_gather(half_dtype(device) == torch.float16)) else torch.bfloat16
 
 
 def scoring_autocast(device: torch.device, enabled: bool) -> torch.autocast:

@@ -14,23 +14,24 @@ from detectron2.utils import comm
 from contreg_d2.config.resolve import checked_copy, resolve
 from contreg_d2.config.stored import for_detectron2
 from contreg_d2.config.values import with_values
+from contreg_d2.data.dataset.fingerprint import Fingerprint, fingerprint
 from contreg_d2.data.dataset.splits import train_subset
-from contreg_d2.data.records import Dataset, ImageRecord
+from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.inference.pipeline import Pipeline
-from contreg_d2.modeling.build import build_model, resolve_device
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder, RunSummary
 from contreg_d2.runs.guards import refuse_foreign_files, refuse_inside_data
-from contreg_d2.runtime.windows import tile_grid
+from contreg_d2.runtime.frames import summarise_frames
 
+from .building import build_trainer
 from .data import load_data, require_boxes
-from .hooks import CollapseWatch, MetricLog, ProgressBar, ResumePoints
-from .initial_weights import build_initial_model
-from .loader import build_loader
+from .device import training_device
+from .hooks import CollapseWatch, Forecast, MetricLog, ProgressBar, ResumePoints, UnassignedWatch
+from .initial_weights import starting_config
+from .loss_log import Diverged
 from .precision import mixed_precision_pays
-from .sampling import subjects_of
-from .schedule import Schedule
+from .resuming import latest_resume_point, refuse_changed_data
 from .scoring import log_results, score_dataset
 from .trainer import Trainer
 from .user_hooks import UserHooks
@@ -42,7 +43,7 @@ logger = logging.getLogger(__name__)
 def train(cfg: CfgNode, resume: bool = False, hooks: Sequence[HookBase | None] = ()) -> dict[str, Any]:
     """Train into OUTPUT_DIR and return the content of its results.json.
 
-    After Ctrl-C or SIGTERM, this saves and raises KeyboardInterrupt.
+    After Ctrl-C, SIGTERM or a scheduler's warning, this saves and raises KeyboardInterrupt.
 
     Args:
         cfg: from `load_config`, or from Detectron2's `get_cfg` with `add_contreg_config`. It is not changed.
@@ -51,50 +52,76 @@ def train(cfg: CfgNode, resume: bool = False, hooks: Sequence[HookBase | None] =
             validation scores in `trainer.storage`.
     """
     cfg = checked_copy(cfg)
-    device = resolve_device(cfg.MODEL.DEVICE)
-    if not cfg.OUTPUT_DIR:
-        raise UserError("set OUTPUT_DIR to a folder for the run")
+    device, folder = training_device(cfg.MODEL.DEVICE), _folder_for(cfg)
     if cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
         raise UserError(f"SOLVER.IMS_PER_BATCH must be a multiple of the {comm.get_world_size()} processes")
-    folder = RunFolder(cfg.OUTPUT_DIR)
-    if cfg.DATASETS.PATH:
-        refuse_inside_data(folder.path, Path(cfg.DATASETS.PATH))
-    refuse_foreign_files(folder)
     with folder.claim() if comm.is_main_process() else nullcontext():
         resuming = folder.holds_a_run()
         if resuming and not resume:
             raise UserError(f"{folder.path} already holds a run: choose another OUTPUT_DIR, or pass --resume")
         saved = folder.saved_config() if resuming else None
-        if cfg.SEED < 0:
-            cfg = with_values(cfg, {"SEED": saved.SEED if saved else int(comm.shared_random_seed())})
-        if cfg.SOLVER.AMP.ENABLED is None:
-            amp = saved.SOLVER.AMP.ENABLED if saved else all(comm.all_gather(mixed_precision_pays(device)))
-            cfg = with_values(cfg, {"SOLVER.AMP.ENABLED": amp})
+        cfg = _with_seed_and_precision(cfg, device, saved)
         dataset = load_data(cfg, folder.saved_splits() if resuming else None)
         require_boxes(dataset.splits["train"], "training split")
         require_boxes(dataset.splits["val"], "validation split")
-        cfg = resolve(cfg, dataset, saved)
+        cfg, digests = (
+            resolve(cfg, dataset, saved, None if saved else starting_config(cfg)),
+            fingerprint(dataset),
+        )
         if resuming:
             folder.refuse_conflicts(cfg)
+            refuse_changed_data(folder, digests)
         if folder.finished:
             logger.info(f"{folder.path} is finished already.")
             results = folder.read_results()
         else:
-            results = _train_and_score(cfg, dataset, folder, UserHooks(cfg, hooks))
+            results = _train_and_score(cfg, dataset, digests, folder, UserHooks(cfg, hooks))
         log_results(results)
     return results
 
 
-def _train_and_score(cfg: CfgNode, dataset: Dataset, folder: RunFolder, hooks: UserHooks) -> dict[str, Any]:
+def _folder_for(cfg: CfgNode) -> RunFolder:
+    if not cfg.OUTPUT_DIR:
+        raise UserError("set OUTPUT_DIR to a folder for the run")
+    folder = RunFolder(cfg.OUTPUT_DIR)
+    for data in filter(None, (cfg.DATASETS.get(key) for key in ("PATH", "GOOD", "UNLABELLED"))):
+        refuse_inside_data(folder.path, Path(data))
+    refuse_foreign_files(folder)
+    return folder
+
+
+def _with_seed_and_precision(cfg: CfgNode, device: torch.device, saved: CfgNode | None) -> CfgNode:
+    if cfg.SEED < 0:
+        cfg = with_values(cfg, {"SEED": saved.SEED if saved else int(comm.shared_random_seed())})
+    if cfg.SOLVER.AMP.ENABLED is None:
+        amp = saved.SOLVER.AMP.ENABLED if saved else all(comm.all_gather(mixed_precision_pays(device)))
+        cfg = with_values(cfg, {"SOLVER.AMP.ENABLED": amp})
+    return cfg
+
+
+def _train_and_score(
+    cfg: CfgNode, dataset: Dataset, digests: Fingerprint, folder: RunFolder, hooks: UserHooks
+) -> dict[str, Any]:
     records = train_subset(dataset.splits["train"], cfg.DATASETS.TRAIN_FRACTION, cfg.SEED)
     require_boxes(records, "subset that DATASETS.TRAIN_FRACTION keeps")
     pipeline = Pipeline.from_config(cfg, dataset.categories)
+    latest = latest_resume_point(folder, dataset.categories)
+    trainer = build_trainer(cfg, dataset, records, pipeline, latest)
     validation, watch = Validation(folder, pipeline, dataset.splits["val"]), CollapseWatch()
-    trainer = _build_trainer(cfg, dataset, records, pipeline, folder, validation, watch, hooks)
-    trainer.run()
-    if not trainer.finished:
-        logger.info(f"Stopped, and saved at iteration {trainer.done}. Continue with --resume.")
-        raise KeyboardInterrupt
+    trainer.register_hooks([Forecast(), validation, watch, UnassignedWatch(), hooks])
+    trainer.reads_every_step |= bool(hooks.hooks)
+    if comm.is_main_process():
+        seen = [record.path for record in (*dataset.splits["train"], *dataset.good.get("train", ()))]
+        trainer.frames = summarise_frames(seen, pipeline.intensity_range, pipeline.max_pixels)
+        length, done = trainer.schedule.length, latest.training["done"] if latest else 0
+        folder.begin(for_detectron2(cfg, device=trainer.device.type, iterations=length), dataset, digests)
+        trainer.register_hooks(
+            [MetricLog(folder), ResumePoints(folder, validation), ProgressBar(done, length)]
+        )
+    if latest:
+        trainer.restore(latest)
+    del latest
+    _run_to_the_end(trainer, folder)
     if comm.is_main_process():
         save_checkpoint(trainer.snapshot(validation.state["thresholds"], resumable=False), folder.final)
     comm.synchronize()
@@ -115,45 +142,12 @@ def _train_and_score(cfg: CfgNode, dataset: Dataset, folder: RunFolder, hooks: U
     return results
 
 
-def _build_trainer(
-    cfg: CfgNode,
-    dataset: Dataset,
-    records: list[ImageRecord],
-    pipeline: Pipeline,
-    folder: RunFolder,
-    validation: Validation,
-    watch: CollapseWatch,
-    hooks: UserHooks,
-) -> Trainer:
-    """A trainer at the start of the run, or at its last checkpoint."""
-    pieces = sum(
-        len(tile_grid(record.height, record.width, pipeline.size, pipeline.overlap)) if pipeline.tiled else 1
-        for record in dataset.splits["val"]
-    )
-    schedule = Schedule.from_config(cfg, len(subjects_of(cfg, records)), pieces)
-    latest = load_checkpoint(folder.checkpoints()[-1]) if folder.checkpoints() else None
-    if latest is not None and latest.categories != dataset.categories:
-        raise UserError(f"cannot resume {folder.path}: the data's classes have changed")
-    done = latest.training["done"] if latest else 0
-    torch.manual_seed(cfg.SEED)
-    torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
-    model = build_model(cfg, pretrained=False) if latest else build_initial_model(cfg, dataset.categories)
-    device = next(model.parameters()).device
-    loader = build_loader(cfg, records, pipeline, range(done, schedule.length), device)
-    shown = "in tiles of" if pipeline.tiled else "resized to"
-    logger.info(
-        f"Training on {len(records)} images, {shown} {pipeline.size} px, "
-        f"for {schedule.length} iterations ({schedule.length / schedule.epoch:.1f} epochs) on {device}"
-        f"{' in bfloat16' if cfg.SOLVER.AMP.ENABLED else ''}, "
-        f"{f'from iteration {done}, ' if done else ''}into {folder.path}."
-    )
-    trainer = Trainer(cfg, model, loader, schedule, dataset.categories)
-    trainer.register_hooks([validation, watch, hooks])
-    if comm.is_main_process():
-        folder.begin(for_detectron2(cfg, device=device.type, iterations=schedule.length), dataset)
-        trainer.register_hooks(
-            [MetricLog(folder), ResumePoints(folder, validation), ProgressBar(done, schedule.length)]
-        )
-    if latest:
-        trainer.restore(latest)
-    return trainer
+def _run_to_the_end(trainer: Trainer, folder: RunFolder) -> None:
+    try:
+        trainer.run()
+    except Diverged as error:
+        kept = [path.name for path in (folder.best, *folder.checkpoints()[-1:]) if path.exists()]
+        raise UserError(f"{error} Kept from before: {', '.join(kept)}." if kept else str(error)) from error
+    if not trainer.finished:
+        logger.info(f"Stopped, and saved at iteration {trainer.done}. Continue with --resume.")
+        raise KeyboardInterrupt

@@ -1,9 +1,10 @@
-"""The files of a run, and the rules that keep one run from overwriting another."""
+"""The files of a run: where each lies, and how it is written and read."""
 
 import json
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.config.stored import dump_config
 from contreg_d2.config.values import flatten
+from contreg_d2.data.dataset.fingerprint import Fingerprint
 from contreg_d2.data.records import Category, Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing, require_version, write_json
@@ -25,6 +27,8 @@ _FREE_KEYS = (
     "OUTPUT_DIR",
     "MODEL.DEVICE",
     "DATASETS.PATH",
+    "DATASETS.GOOD",
+    "DATASETS.UNLABELLED",
     "DATALOADER.",
     "SOLVER.CHECKPOINT_PERIOD",
     "SOLVER.KEEP_CHECKPOINTS",
@@ -109,22 +113,23 @@ class RunFolder:
             lock = FileLock(self.lock).acquire(blocking=False)
         except Timeout:
             raise UserError(f"{self.path} is in use by another run") from None
-        logger, log_file = (
-            logging.getLogger("contreg_d2"),
-            logging.FileHandler(self.log, encoding="utf-8"),
-        )
-        logger.addHandler(log_file)
         with lock:
+            logger, log_file = logging.getLogger("contreg_d2"), _LogFile(self.log, encoding="utf-8")
+            logger.addHandler(log_file)
             try:
                 yield
             finally:
                 logger.removeHandler(log_file)
-                log_file.close()
+                with suppress(OSError):
+                    log_file.close()
 
-    def begin(self, cfg: CfgNode, dataset: Dataset) -> None:
-        """Write config.yaml and splits.json."""
+    def begin(self, cfg: CfgNode, dataset: Dataset, fingerprint: Fingerprint | None = None) -> None:
+        """Write config.yaml, and splits.json with the data's `fingerprint`."""
         names = {split: [record.name for record in records] for split, records in dataset.splits.items()}
-        write_json(self.splits, {"format_version": FORMAT_VERSION, "splits": names}, indent=1)
+        digests = asdict(fingerprint) if fingerprint else {}
+        write_json(
+            self.splits, {"format_version": FORMAT_VERSION, "fingerprint": digests, "splits": names}, indent=1
+        )
         with replacing(self.config) as stream:
             stream.write(dump_config(cfg).encode())
 
@@ -163,7 +168,18 @@ class RunFolder:
         """The names of the images in each split, or None if no run has begun here."""
         return _read_versioned(self.splits)["splits"] if self.splits.exists() else None
 
+    def saved_fingerprint(self) -> dict[str, str]:
+        """The digests of the data that the run read. Empty if it has not begun, or stored none."""
+        return _read_versioned(self.splits).get("fingerprint", {}) if self.splits.exists() else {}
+
+    def data_changes(self, fingerprint: Fingerprint) -> list[str]:
+        """The parts of the data, such as "labels", that are known to differ from what the run read."""
+        saved = self.saved_fingerprint()
+        changed = [part for part, digest in asdict(fingerprint).items() if saved.get(part, digest) != digest]
+        return [part if part in ("images", "labels") else f"{part} images" for part in changed]
+
     def refuse_conflicts(self, cfg: CfgNode) -> None:
+        """Refuse to resume under a config that would train otherwise than the saved one."""
         saved = dict(flatten(self.saved_config()))
         # Read back like the saved one, so that nested tuples and lists compare as equal.
         given = config_from_text(dump_config(cfg), "the config")
@@ -176,15 +192,24 @@ class RunFolder:
             raise UserError(f"cannot resume {self.path} with another config: {'; '.join(changes)}")
 
     def checkpoint_path(self, iterations: int) -> Path:
+        """The resume point after so many steps."""
         return self.path / f"checkpoint_{iterations:07}.pth"
 
     def checkpoints(self) -> list[Path]:
-        """Those to resume from, oldest first."""
+        """The resume points, oldest first."""
         return sorted(self.path.glob("checkpoint_" + "[0-9]" * 7 + ".pth"))
 
     def prune(self, keep: int) -> None:
+        """Remove all but the newest `keep` resume points, and any that a crash left half written."""
         for path in [*self.checkpoints()[::-1][keep:], *self.path.glob("*.pth.partial")]:
             path.unlink()
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        # A full disk is reported once, by the next file that matters, and not with each message.
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
 
 
 def _read_versioned(path: Path) -> dict[str, Any]:

@@ -116,10 +116,10 @@ def test_weights_of_other_classes_fine_tune_but_do_not_evaluate(surfaces, finish
         path.write_text(path.read_text().replace('"pit"', '"dent"'))
     caplog.set_level("INFO", "contreg_d2")
     tiny_run(data, tmp_path / "tuned", {"MODEL.WEIGHTS": weights, "SOLVER.BASE_LR": 1e-12})
-    assert "the class head starts fresh" in caplog.text
+    assert "kept by name; new are dent" in caplog.text
     before, after = load_checkpoint(weights).detector, final_weights(tmp_path / "tuned")
-    for name, kept in {"head.box_branches.0.2.weight": True, "head.class_branches.0.2.weight": False}.items():
-        assert torch.allclose(before[name], after[name], atol=1e-6) == kept
+    rows = zip(*(weights["head.class_branches.0.2.weight"] for weights in (before, after)), strict=True)
+    assert [torch.allclose(old, new, atol=1e-6) for old, new in rows] == [True, False, True]
 
     with pytest.raises(UserError, match="trained on scratch, pit, stain; the data has dent"):
         evaluate(weights, tmp_path / "scored", ["DATASETS.PATH", data])
