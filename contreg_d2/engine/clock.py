@@ -1,6 +1,5 @@
 """Where a run stands in its schedule, and how that is fitted into a time budget."""
 
-import math
 from typing import Any
 
 from .schedule import MOST_VALIDATIONS, Schedule
@@ -34,7 +33,7 @@ class Clock:
     @property
     def even_length(self) -> float:
         """The length of a run of equal steps that would have come as far."""
-        return self.done / self.progress if self.progress else math.inf
+        return self.done / self.progress if self.progress else self.length
 
     @property
     def seconds_left(self) -> float:
