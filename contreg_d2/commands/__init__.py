@@ -11,9 +11,11 @@ from contreg_d2.errors import UserError
 from contreg_d2.plugins import load_plugins
 
 COMMANDS = {
-    "train": "train or evaluate a detector",
+    "train": "train a detector",
     "inspect": "check a data set and advise on settings",
     "ablate": "compare settings over several seeds, with error bars",
+    "evaluate": "score one model or compare two on a labelled folder, and check its labels",
+    "calibrate": "store an acceptance rule in a model, such as one for a wanted escape rate",
     "visualize": "picture two checkpoints side by side",
     "predict": "run a trained model on new images",
     "export": "write a trained model as ONNX or as a slim checkpoint",
@@ -25,7 +27,10 @@ then pip-install contreg_d2 again there. Without conda, `make env` in a clone do
 
 
 def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    """Run the module `name`: its docstring is the help, with `add_arguments(parser)` and `run(args)`."""
+    """Run the module `name`: its docstring is the help, with `add_arguments(parser)` and `run(args)`.
+
+    A module that can work without Detectron2 says when, in `needs_detectron2(args)`.
+    """
     command = importlib.import_module(f"{__name__}.{name}")
     parser = argparse.ArgumentParser(
         prog=prog, description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -37,7 +42,8 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
     args = parser.parse_intermixed_args(argv)
     log_to_console()
     try:
-        if importlib.util.find_spec("detectron2") is None:
+        needed = getattr(command, "needs_detectron2", lambda args: True)(args)
+        if needed and importlib.util.find_spec("detectron2") is None:
             raise UserError(_NO_DETECTRON2)
         load_plugins(args.plugin)
         return command.run(args) or 0
@@ -56,12 +62,14 @@ class _Console(logging.Handler):
 
 
 def log_to_console() -> None:
+    """Print the package's log, from the level INFO up."""
     logger = logging.getLogger("contreg_d2")
     logger.setLevel(logging.INFO)
     logger.handlers = [_Console()]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run `contreg` with these arguments, or those of the process, and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
         prog="contreg",

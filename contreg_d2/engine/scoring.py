@@ -1,46 +1,138 @@
-"""Running a detector over a split and scoring it, with the work shared among the ranks."""
+"""Running a detector over labelled images, shared among the ranks, and scoring what it finds."""
 
 import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
-from tabulate import tabulate
 from torch import nn
 from tqdm import tqdm
 
 from contreg_d2.data.records import Dataset, ImageRecord
+from contreg_d2.errors import UserError
+from contreg_d2.evaluation.bootstrap import image_groups
 from contreg_d2.evaluation.coco import SplitEvaluator
+from contreg_d2.evaluation.coco_files import write_coco
+from contreg_d2.evaluation.near_duplicates import signature
 from contreg_d2.evaluation.operating_point import Matches
+from contreg_d2.evaluation.parts import Prediction
+from contreg_d2.evaluation.results import Results, results_from_json, results_to_json
+from contreg_d2.evaluation.splits import JudgedSplit, MatchedSplit, Thresholds, split_scores
+from contreg_d2.evaluation.wording import results_text
 from contreg_d2.inference.pipeline import Pipeline
+from contreg_d2.runs.checkpoint import Checkpoint
+from contreg_d2.runs.folder import SCORED_SPLITS, RunFolder
+from contreg_d2.runs.scores import write_findings
+from contreg_d2.runtime import pipeline as runtime
+from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.detections import Detections
+from contreg_d2.runtime.frames import FrameSummary
+
+from .precision import scoring_autocast
 
 logger = logging.getLogger(__name__)
 
+ScoredSplit = tuple[MatchedSplit, JudgedSplit | None]
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scorer:
+    """A model with all that `predict` runs around it.
+
+    Attributes:
+        detector: anything that `pipeline.detect` takes.
+        rule: None for a model without a threshold, which gives no verdicts.
+        amp: whether to run in mixed precision, where that pays.
+    """
+
+    detector: Any
+    pipeline: runtime.Pipeline
+    rule: AcceptanceRule | None = None
+    frames: FrameSummary | None = None
+    amp: bool = False
+
+    def predict(self, records: Sequence[ImageRecord], known: Sequence[Detections] = ()) -> list[Prediction]:
+        """A prediction for each record, on every rank. `known` spares the network the first records."""
+        floor = self.rule.lowest_threshold if self.rule else np.inf
+        pipeline, predictions = replace(self.pipeline, keep_above=floor), {}
+        nothing = Detections(np.empty((0, 4)), np.empty(0), np.empty(0, int), pipeline.categories)
+
+        def to_detect() -> Iterator[tuple[int, np.ndarray]]:
+            for index in _own_share(len(records)):
+                try:
+                    pixels, fault = pipeline.frame(records[index].path, self.frames)
+                except UserError as error:
+                    logger.warning(f"Unreadable: {error}")
+                    predictions[index] = Prediction(records[index], nothing, str(error))
+                    continue
+                found = known[index] if index < len(known) else nothing
+                predictions[index] = Prediction(records[index], found, fault, signature(pixels))
+                # Where the cap may have cut above the threshold, `predict` would report more. The margin
+                # allows for detections that suppression scored down afterwards.
+                if index >= len(known) or 4 * len(found.above(floor)) >= pipeline.max_detections:
+                    yield index, pixels
+
+        with _inference(self.detector, self.amp):
+            for index, found in pipeline.detect(self.detector, to_detect()):
+                predictions[index] = replace(predictions[index], found=found)
+        return _in_order(comm.all_gather(predictions))
+
+    def score(
+        self, dataset: Dataset, split: str, group_pattern: str, known: Sequence[Detections] = ()
+    ) -> ScoredSplit:
+        """Match and judge one split of a data set whose first classes are the model's, in its order."""
+        records = dataset.splits[split]
+        images = [*records, *dataset.good.get(split, [])] if self.rule else records
+        predictions = self.predict(images, known)
+        found = [*known, *(prediction.found for prediction in predictions[len(known) : len(records)])]
+        # AP counts the detections under the cap, as validation does, and those are not just the best of more.
+        over = [index for index, own in enumerate(found) if len(own) > self.pipeline.max_detections]
+        capped = detect_split(self.detector, self.pipeline, [records[index] for index in over], self.amp)
+        for index, own in zip(over, comm.all_gather(capped)[0], strict=True):
+            found[index] = own
+        categories = dataset.categories[: len(self.pipeline.categories)]
+        matched = MatchedSplit(records, found, categories)
+        if self.rule is None:
+            return matched, None
+        groups = image_groups([record.name for record in records], group_pattern)
+        of_good = image_groups([record.name for record in images[len(records) :]], group_pattern)
+        names = [category.name for category in dataset.categories]
+        return matched, JudgedSplit(predictions, self.rule, names, np.append(groups, of_good + len(groups)))
+
+    def write(self, folder: RunFolder, scored: Mapping[str, ScoredSplit], thresholds: Thresholds) -> Results:
+        """The scores of each split. The first rank writes the files that go with results.json."""
+        if comm.is_main_process():
+            for split, (matched, _) in scored.items():
+                write_coco(
+                    matched.records, matched.found, matched.categories, folder.ground_truth(split).parent
+                )
+            if judged := {split: judged for split, (_, judged) in scored.items() if judged}:
+                write_findings(folder, judged, self.pipeline)
+        return {split: split_scores(*own, thresholds) for split, own in scored.items()}
+
 
 def detect_split(
-    detector: nn.Module, pipeline: Pipeline, records: list[ImageRecord], amp: bool = False
+    detector: nn.Module, pipeline: runtime.Pipeline, records: list[ImageRecord], amp: bool = False
 ) -> list[Detections]:
-    """For each record, on the first rank. The others get an empty list."""
-    share = range(comm.get_rank(), len(records), comm.get_world_size())
-    hidden = None if comm.is_main_process() else True
-    progress = tqdm(share, desc="evaluating", unit="image", delay=2, leave=False, disable=hidden)
-    device = "cuda" if any(parameter.is_cuda for parameter in detector.parameters()) else "cpu"
-    # Emulated, bfloat16 is several times slower, and a study's runs may land on any machine.
-    amp = amp and (device == "cuda" or torch.cpu._is_avx512_bf16_supported())
-    with inference_context(detector), torch.autocast(device, torch.bfloat16, enabled=amp):
-        found = dict(pipeline.detect(detector, ((i, pipeline.read(records[i].path)) for i in progress)))
-    everything = {index: detections for part in comm.gather(found) for index, detections in part.items()}
-    return [everything[index] for index in sorted(everything)]
+    """The detections in each record, on the first rank. The others get an empty list."""
+    images = ((index, pipeline.read(records[index].path)) for index in _own_share(len(records)))
+    with _inference(detector, amp):
+        found = dict(pipeline.detect(detector, images))
+    return _in_order(comm.gather(found))
 
 
 def score_split(
     found: list[Detections], pipeline: Pipeline, records: list[ImageRecord], folder: Path
 ) -> tuple[dict[str, Any], Matches]:
-    """AP figures and matches, the same on every rank. The first rank writes the COCO files."""
+    """`SplitEvaluator.score` for the result of `detect_split`, the same on every rank."""
     scored = None
     if comm.is_main_process():
         evaluator = SplitEvaluator(records, list(pipeline.categories), folder, pipeline.max_detections)
@@ -57,43 +149,60 @@ def score_dataset(
     folder: Path,
     keys: CfgNode,
     found_on_val: list[Detections] | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> dict[str, Any]:
-    """The content of results.json. Confidences are chosen on val and applied unchanged to test.
+    """Score val and test into `folder`, and return the content of results.json, which is left to write.
 
-    `keys` is the config's TEST.
+    Confidences are chosen on val and applied unchanged to test.
+
+    Args:
+        keys: the config's TEST.
+        found_on_val: the result of `detect_split` on val, if it is at hand.
+        checkpoint: the detector's own, whose rule and frame check give the verdicts. Without it, a part
+            fails at the confidence of the best F1.
     """
-    scored, target_recall = {}, keys.TARGET_RECALL
-    for split, found in {"val": found_on_val, "test": None}.items():
-        if records := dataset.splits[split]:
-            found = detect_split(detector, pipeline, records, keys.AMP) if found is None else found
-            scored[split] = score_split(found, pipeline, records, folder / split)
-    on_val = scored["val"][1]
-    balanced, for_recall = on_val.best_f1_confidence(), on_val.confidence_for_recall(target_recall)
-    return {
-        split: {
-            **figures,
-            **matches.precision_recall(balanced),
-            "operating_point": {"target_recall": target_recall, **matches.inspection_figures(for_recall)},
-        }
-        for split, (figures, matches) in scored.items()
+    val = dataset.splits["val"]
+    if found_on_val is None:
+        found_on_val = detect_split(detector, pipeline, val, keys.AMP)
+    known = {"val": comm.all_gather(found_on_val)[0]}
+    matches = MatchedSplit(val, known["val"], pipeline.categories).matches
+    thresholds = Thresholds.choose(matches, keys.TARGET_RECALL)
+    scorer = Scorer(
+        detector=detector, pipeline=pipeline, rule=AcceptanceRule(thresholds.best_f1), amp=keys.AMP
+    )
+    if checkpoint:
+        scorer = replace(scorer, rule=checkpoint.default_rule, frames=checkpoint.frames)
+    pattern = checkpoint.cfg.DATASETS.GROUP_PATTERN if checkpoint else ""
+    scored = {
+        split: scorer.score(dataset, split, pattern, known.get(split, ()))
+        for split in SCORED_SPLITS
+        if dataset.splits[split]
     }
+    return results_to_json(scorer.write(RunFolder(folder), scored, thresholds))
 
 
 def log_results(results: dict[str, Any]) -> None:
-    columns = ["AP", "AP50", "AP75", "APs", "APm", "APl", "precision", "recall", "confidence"]
-    rows = [[split, *(figures[column] for column in columns)] for split, figures in results.items()]
-    logger.info("\n" + tabulate(rows, ["split", *columns], floatfmt=[".1f"] * 9 + [".3f"], missingval="-"))
-    split, figures = list(results.items())[-1]
-    rows = [[name, scores["AP"], scores["AP50"]] for name, scores in figures["per_class"].items()]
-    headers = [f"class, on {split}", "AP", "AP50"]
-    logger.info("\n" + tabulate(rows, headers, floatfmt=".1f", missingval="-", disable_numparse=[0]))
-    point, reached = figures["operating_point"], results["val"]["operating_point"]["recall"]
-    wanted = 100 * point["target_recall"]
-    aim = f"{wanted:g} % recall on val"
-    if reached < wanted - 1e-6:
-        aim = f"the most recall on val, {reached:.1f} % (short of the wanted {wanted:g} %)"
-    logger.info(
-        f"\nFor {aim}, the confidence is {point['confidence']:.4g}. On {split} that gives "
-        f"{point['missed_per_image']:.2f} missed defects and "
-        f"{point['false_alarms_per_image']:.2f} false alarms an image."
-    )
+    """Log the content of results.json as tables and sentences."""
+    logger.info(results_text(results_from_json(results)))
+
+
+def _own_share(count: int) -> Iterator[int]:
+    share = range(comm.get_rank(), count, comm.get_world_size())
+    hidden = None if comm.is_main_process() else True
+    yield from tqdm(share, desc="evaluating", unit="image", delay=2, leave=False, disable=hidden)
+
+
+def _in_order(shares: list[dict[int, _Item]]) -> list[_Item]:
+    everything = {index: item for share in shares for index, item in share.items()}
+    return [everything[index] for index in sorted(everything)]
+
+
+@contextmanager
+def _inference(detector: Any, amp: bool) -> Iterator[None]:
+    is_module = isinstance(detector, nn.Module)
+    on_gpu = is_module and any(parameter.is_cuda for parameter in detector.parameters())
+    with (
+        inference_context(detector) if is_module else nullcontext(),
+        scoring_autocast(torch.device("cuda" if on_gpu else "cpu"), amp),
+    ):
+        yield

@@ -1,1 +1,1 @@
-"""Scoring detections against the truth."""
+"""Scoring detections against the truth: one matcher, AP, part rates, acceptance rules and intervals."""

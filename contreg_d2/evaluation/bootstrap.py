@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from scipy.sparse import coo_array
 
-from contreg_d2.data.dataset.groups import compile_pattern, find_likenesses
+from contreg_d2.data.dataset.groups import compile_pattern, find_duplicates
 from contreg_d2.data.findings import Findings
 from contreg_d2.errors import UserError
 
@@ -21,7 +21,7 @@ def image_groups(names: Sequence[str], pattern: str) -> np.ndarray:
     keys: dict[str, Hashable] = {name: name for name in names}
     with suppress(UserError):  # the pattern may match no image of this split
         own = {name: name.encode() for name in names}
-        for alike in find_likenesses(own, compile_pattern(pattern), Findings()).values():
+        for alike in find_duplicates(own, compile_pattern(pattern), Findings()).values():
             keys.update(alike)
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys.values()))}
     return np.array([numbers[keys[name]] for name in names], int)
@@ -57,3 +57,9 @@ def _class_ap(images: np.ndarray, hits: np.ndarray, draws: np.ndarray, boxes: np
     envelope = np.maximum.accumulate(precision[::-1])[::-1]
     levels_reached = np.searchsorted(RECALL_LEVELS, found / boxes.clip(min=1), side="right")
     return (envelope * np.diff(levels_reached, axis=0, prepend=0)).sum(0) / len(RECALL_LEVELS)
+
+
+def percentile_interval(resampled: np.ndarray) -> tuple[float, float]:
+    """The middle 95 % of a figure's resampled values, leaving out those that are NaN."""
+    low, high = np.nanquantile(resampled, [0.025, 0.975])
+    return float(low), float(high)

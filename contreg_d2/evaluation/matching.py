@@ -1,48 +1,72 @@
-"""Which detection found which box, by COCO's rules, and the counts and curves that follow."""
+"""Which detection found which box, by COCO's rules. Every score, table and picture rests on this."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
-from pycocotools.mask import iou as box_iou
+
+from contreg_d2.data.records import ImageRecord
+from contreg_d2.runtime.detections import Detections
+
+from .overlaps import Boxes, centred_in, paired_iou
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALL_LEVELS = np.linspace(0, 1, 101)
 UNMATCHED = -1
-
-
-@dataclass(frozen=True)
-class Boxes:
-    """N boxes, over any number of images."""
-
-    images: np.ndarray  # indices
-    classes: np.ndarray  # indices
-    xywh: np.ndarray
+ANY_AREA = (0.0, np.inf)
 
 
 class Matcher:
-    """Finds the overlapping pairs once. Its methods take and give detections in the order of `found`."""
+    """Matches detections to true boxes, as pycocotools does. Its methods keep the order of `found`.
 
-    def __init__(self, truth: Boxes, crowd: np.ndarray, found: Boxes, scores: np.ndarray) -> None:
+    Args:
+        truth: the T true boxes.
+        crowd: T flags for COCO's `iscrowd`: a region that is neither a target nor a false alarm.
+        found: the N detections.
+        scores: their N confidences.
+        image_ranks: for each image, its turn among equal scores. By default, its index.
+    """
+
+    def __init__(
+        self,
+        truth: Boxes,
+        crowd: np.ndarray,
+        found: Boxes,
+        scores: np.ndarray,
+        image_ranks: np.ndarray | None = None,
+    ) -> None:
         self.truth, self.crowd, self.found, self.scores = truth, crowd, found, scores
-        self.ranking = np.lexsort((found.images, -scores))
-        pairs = [np.empty((0, 3))]
-        for image in np.intersect1d(truth.images, found.images):
-            boxes, detections = np.flatnonzero(truth.images == image), np.flatnonzero(found.images == image)
-            ious = box_iou(found.xywh[detections], truth.xywh[boxes], crowd[boxes].astype(np.uint8))
-            rows, columns = np.nonzero(ious >= IOU_THRESHOLDS[0])
-            pairs.append(np.column_stack([detections[rows], boxes[columns], ious[rows, columns]]))
-        table = np.concatenate(pairs)
-        detections, boxes = table[:, :2].T.astype(int)
-        # The surest detection chooses first: a real box before a crowd, then the closest.
-        order = np.lexsort((-boxes, -table[:, 2], crowd[boxes], np.argsort(self.ranking)[detections]))
-        self._detections, self._boxes, self._ious = detections[order], boxes[order], table[order, 2]
+        turns = found.images if image_ranks is None else image_ranks[found.images]
+        self.ranking = np.lexsort((turns, -scores))
+        detections, boxes = centred_in(found, truth)
+        ious = paired_iou(found[detections], truth[boxes], crowd[boxes])
+        close = ious >= IOU_THRESHOLDS[0]
+        detections, boxes, ious = detections[close], boxes[close], ious[close]
+        # The surest detection chooses first, and takes the closest box.
+        self._turns = np.argsort(self.ranking)
+        order = np.lexsort((-boxes, -ious, self._turns[detections]))
+        self._detections, self._boxes, self._ious = detections[order], boxes[order], ious[order]
         self._same_class = found.classes[self._detections] == truth.classes[self._boxes]
 
+    @classmethod
+    def of(cls, records: Sequence[ImageRecord], found: Sequence[Detections]) -> "Matcher":
+        """From labelled images and the detections in each, which must number their classes alike."""
+        # pycocotools ranks equal scores by their images' ids.
+        by_id = sorted(range(len(records)), key=lambda i: (isinstance(records[i].id, str), records[i].id))
+        return cls(
+            Boxes.stack([record.boxes for record in records], [record.classes for record in records]),
+            np.concatenate([np.empty(0, bool), *(record.crowd for record in records)]),
+            Boxes.stack([own.boxes for own in found], [own.labels for own in found]),
+            np.concatenate([np.empty(0), *(own.scores for own in found)]),
+            np.argsort(by_id),
+        )
+
     def match(self, iou: float = 0.5, confidence: float = 0.0) -> np.ndarray:
-        """For each detection, the index of the box of its class that it found, or UNMATCHED."""
+        """For each detection, the index of the box of its class that it found, or UNMATCHED.
+
+        `iou` is 0.5 or more. Detections that score below `confidence` find nothing.
+        """
         sure = self.scores[self._detections] >= confidence
-        nothing = np.full(len(self.scores), UNMATCHED)
-        return self._assign(self._same_class & sure & (self._ious >= iou), nothing)
+        return self._assign(self._same_class & sure & (self._ious >= iou), self.crowd)
 
     def confusion(self, class_count: int, confidence: float) -> np.ndarray:
         """Counts by true class (rows) and predicted class at IoU 0.5. The last of each is background.
@@ -50,8 +74,8 @@ class Matcher:
         Only detections and boxes that found no partner of their own class pair up across classes.
         """
         sure = self.scores >= confidence
-        matches = self.match(confidence=confidence)
-        matches = self._assign(sure[self._detections] & ~self.crowd[self._boxes], matches)
+        allowed = sure[self._detections] & ~self.crowd[self._boxes]
+        matches = self._assign(allowed, self.crowd, self.match(confidence=confidence))
         counts = np.zeros((class_count + 1, class_count + 1), int)
         hits = self.hits(matches)
         np.add.at(counts, (self.truth.classes[matches[hits]], self.found.classes[hits]), 1)
@@ -64,36 +88,61 @@ class Matcher:
         return np.isin(matches, np.flatnonzero(~self.crowd))
 
     def missed(self, matches: np.ndarray) -> np.ndarray:
+        """Whether each true box is a real one that no detection found."""
         return ~self.crowd & ~np.isin(np.arange(len(self.crowd)), matches)
 
-    def ranked(self, iou: float) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        """For each class that has boxes, its detections' images and whether each is a hit, surest first."""
-        matches = self.match(iou)
-        hits = self.hits(matches)
-        counted = self.ranking[(hits | (matches == UNMATCHED))[self.ranking]]
-        outcomes = {}
-        for label in np.unique(self.truth.classes[~self.crowd]):
-            own = counted[self.found.classes[counted] == label]
+    def ranked(
+        self, iou: float, areas: tuple[float, float] = ANY_AREA
+    ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """For each class that has boxes, its detections' images and whether each is a hit, surest first.
+
+        Boxes outside the range `areas`, in square pixels, count neither for nor against.
+        """
+        targets = self._targets(areas)
+        matches = self._assign(self._same_class & (self._ious >= iou), ~targets)
+        hits = np.isin(matches, np.flatnonzero(targets))
+        false_alarms = (matches == UNMATCHED) & _within(self.found.areas, areas)
+        counted = self.ranking[(hits | false_alarms)[self.ranking]]
+        classes, outcomes = self.found.classes[counted], {}
+        for label in np.unique(self.truth.classes[targets]):
+            own = counted[classes == label]
             outcomes[int(label)] = self.found.images[own], hits[own]
         return outcomes
 
     def images_of_boxes(self, label: int) -> np.ndarray:
+        """The image of each real box of a class."""
         return self.truth.images[(self.truth.classes == label) & ~self.crowd]
 
-    def precision_curves(self) -> dict[int, np.ndarray]:
-        """For each class that has boxes, COCO's interpolated precision at RECALL_LEVELS and IoU 0.5."""
-        curves = {}
-        for label, (_, hits) in self.ranked(0.5).items():
+    def precision_curves(
+        self, iou: float = 0.5, areas: tuple[float, float] = ANY_AREA
+    ) -> dict[int, np.ndarray]:
+        """For each class that has boxes, COCO's interpolated precision, from 0 to 1, at RECALL_LEVELS."""
+        boxes, curves = np.bincount(self.truth.classes[self._targets(areas)]), {}
+        for label, (_, hits) in self.ranked(iou, areas).items():
             found = hits.cumsum()
             precision = np.append(found / np.arange(1, len(hits) + 1), 0)
             envelope = np.maximum.accumulate(precision[::-1])[::-1]
-            curves[label] = envelope[np.searchsorted(found / len(self.images_of_boxes(label)), RECALL_LEVELS)]
+            curves[label] = envelope[np.searchsorted(found / boxes[label], RECALL_LEVELS)]
         return curves
 
-    def _assign(self, allowed: np.ndarray, matches: np.ndarray) -> np.ndarray:
+    def _targets(self, areas: tuple[float, float]) -> np.ndarray:
+        return ~self.crowd & _within(self.truth.areas, areas)
+
+    def _assign(
+        self, allowed: np.ndarray, ignored: np.ndarray, earlier: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Add the `allowed` pairs to the `earlier` matches. A box that is `ignored` is a last resort."""
+        matches = np.full(len(self.scores), UNMATCHED) if earlier is None else earlier
+        detections, boxes = self._detections[allowed], self._boxes[allowed]
+        order = np.lexsort((ignored[boxes], self._turns[detections]))
+        pairs = zip(*(part[order].tolist() for part in (detections, boxes, self.crowd[boxes])), strict=True)
         taken = set(matches[matches != UNMATCHED].tolist())
-        for detection, box in zip(self._detections[allowed], self._boxes[allowed].tolist(), strict=True):
-            if matches[detection] == UNMATCHED and (box not in taken or self.crowd[box]):
+        for detection, box, is_crowd in pairs:
+            if (is_crowd or box not in taken) and matches[detection] == UNMATCHED:
                 matches[detection] = box
                 taken.add(box)
         return matches
+
+
+def _within(values: np.ndarray, limits: tuple[float, float]) -> np.ndarray:
+    return (limits[0] <= values) & (values <= limits[1])

@@ -6,15 +6,20 @@ from typing import Any
 
 import numpy as np
 from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
-_WITHOUT_HITS = 0.5  # no confidence is better than another
+from .average_precision import within_cap
+from .coco_files import read_coco
+from .matching import UNMATCHED, Matcher
+
+WITHOUT_HITS = 0.5  # a confidence to report at, where none is better than another
 
 
 @dataclass(frozen=True)
 class ClassMatches:
-    hits: np.ndarray  # the scores of correct detections, rising
-    false_alarms: np.ndarray  # likewise
+    """One class's detections: the scores of its hits and of its false alarms, each in rising order."""
+
+    hits: np.ndarray
+    false_alarms: np.ndarray
     true_boxes: int
 
     def counts(self, confidence: Any) -> tuple[Any, Any]:
@@ -30,11 +35,28 @@ class Matches:
     classes: list[ClassMatches]
     images: int
 
+    @classmethod
+    def of(cls, matcher: Matcher, class_count: int, images: int) -> "Matches":
+        """From the matcher of a split with that many classes and images."""
+        matches = matcher.match()
+        hits, false_alarms = matcher.hits(matches), matches == UNMATCHED
+        classes = []
+        for label in range(class_count):
+            own = matcher.found.classes == label
+            right, wrong = (np.sort(matcher.scores[own & kind]) for kind in (hits, false_alarms))
+            classes.append(ClassMatches(right, wrong, len(matcher.images_of_boxes(label))))
+        return cls(classes, images)
+
+    @property
+    def any_hit(self) -> bool:
+        """Whether any detection found a box. If none did, no confidence can be chosen."""
+        return any(matches.hits.size for matches in self.classes)
+
     def best_f1_confidence(self) -> float:
         """The confidence of the highest F1, averaged over the classes that have boxes."""
         candidates = self._hit_scores()
         if not candidates.size:
-            return _WITHOUT_HITS
+            return WITHOUT_HITS
         f1 = np.zeros(len(candidates))
         for matches in self._with_boxes():
             hits, alarms = matches.counts(candidates)
@@ -45,10 +67,10 @@ class Matches:
         """The highest confidence that finds this share of all defects or, failing that, as many as can be."""
         candidates = self._hit_scores()
         needed = math.ceil(recall * sum(matches.true_boxes for matches in self.classes) - 1e-9)
-        return float(candidates[min(needed, len(candidates)) - 1]) if candidates.size else _WITHOUT_HITS
+        return float(candidates[min(needed, len(candidates)) - 1]) if candidates.size else WITHOUT_HITS
 
     def precision_recall(self, confidence: float) -> dict[str, float | None]:
-        """On the 0-100 scale, averaged over the classes that have boxes."""
+        """Precision and recall at `confidence`, from 0 to 100, averaged over the classes that have boxes."""
         counts = [(*matches.counts(confidence), matches.true_boxes) for matches in self._with_boxes()]
         precisions = [hits / max(1, hits + alarms) for hits, alarms, _ in counts]
         recalls = [hits / true_boxes for hits, _, true_boxes in counts]
@@ -58,8 +80,8 @@ class Matches:
             "confidence": confidence,
         }
 
-    def inspection_figures(self, confidence: float) -> dict[str, float | None]:
-        """Counted over all classes together, as an inspection line would."""
+    def inspection_figures(self, confidence: float) -> dict[str, Any]:
+        """Recall, misses and false alarms at `confidence`, over all classes together."""
         hits, alarms = np.sum([matches.counts(confidence) for matches in self.classes], axis=0).tolist()
         true_boxes = sum(matches.true_boxes for matches in self.classes)
         return {
@@ -77,19 +99,9 @@ class Matches:
 
 
 def match_detections(truth: COCO, results: list[dict[str, Any]], max_detections: int) -> Matches:
-    evaluation = COCOeval(truth, truth.loadRes(results) if results else COCO(), "bbox")
-    evaluation.params.iouThrs = np.array([0.5])
-    evaluation.params.areaRng = evaluation.params.areaRng[:1]
-    evaluation.params.maxDets = [max_detections]
-    evaluation.evaluate()
-    classes = []
-    for category_id in truth.getCatIds():
-        images = [image for image in evaluation.evalImgs if image and image["category_id"] == category_id]
-        scores = np.array([score for image in images for score in image["dtScores"]], float)
-        matched = np.array([flag > 0 for image in images for flag in image["dtMatches"][0]], bool)
-        counted = np.array([not flag for image in images for flag in image["dtIgnore"][0]], bool)
-        true_boxes = sum(not flag for image in images for flag in image["gtIgnore"])
-        classes.append(
-            ClassMatches(np.sort(scores[matched & counted]), np.sort(scores[~matched & counted]), true_boxes)
-        )
-    return Matches(classes, len(truth.imgs))
+    """Match COCO's list of results, with at most `max_detections` of a class in an image."""
+    whole = read_coco(truth.dataset, results).matcher
+    groups = whole.found.images * len(truth.cats) + whole.found.classes
+    kept = within_cap(groups, whole.scores, max_detections)
+    matcher = Matcher(whole.truth, whole.crowd, whole.found[kept], whole.scores[kept])
+    return Matches.of(matcher, len(truth.cats), len(truth.imgs))

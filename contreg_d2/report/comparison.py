@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from contreg_d2.evaluation.bootstrap import draw_images, image_groups, resampled_ap
+from contreg_d2.evaluation.bootstrap import draw_images, image_groups, percentile_interval, resampled_ap
 from contreg_d2.runs.finished import Run
 
-from .statistics import Estimate, Interval, judge, percentile_interval
+from .statistics import Estimate, Interval, judge
 
 FRACTION_KEY = "DATASETS.TRAIN_FRACTION"
 AVERAGE = "average"  # stands for an axis's value in a gain that is averaged over that axis
@@ -19,18 +19,22 @@ Condition = tuple[tuple[str, Any], ...]  # a value for each axis of the study
 
 
 def short_key(key: str) -> str:
+    """A config key as a report shows it."""
     return key.removeprefix("MODEL.CONTINUITY.")
 
 
 def value_text(key: str, value: Any) -> str:
+    """A key's value as a report shows it: a training fraction in per cent."""
     return f"{100 * value:g} %" if key == FRACTION_KEY else str(value)
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:
+    """Config keys with their values, in one line."""
     return ", ".join(f"{short_key(key)} {value_text(key, value)}" for key, value in settings.items())
 
 
 def condition_text(condition: Condition) -> str:
+    """A condition in one line, leaving out the names of axes whose values speak for themselves."""
     return ", ".join(
         f"{short_key(key)} {value}" if key.isupper() and key != FRACTION_KEY else value_text(key, value)
         for key, value in condition
@@ -38,6 +42,7 @@ def condition_text(condition: Condition) -> str:
 
 
 def without_fraction(condition: Condition) -> Condition:
+    """A condition less its training fraction."""
     return tuple(pair for pair in condition if pair[0] != FRACTION_KEY)
 
 
@@ -53,6 +58,8 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Arm:
+    """One setting of a study, in one condition, with its runs."""
+
     name: str
     runs: Mapping[int, Run]  # the finished ones, by seed
     condition: Condition = ()
@@ -61,15 +68,19 @@ class Arm:
 
     @property
     def label(self) -> str:
+        """The name, with the condition if there is one."""
         return f"{self.name} ({condition_text(self.condition)})" if self.condition else self.name
 
     def scores(self, split: str, metric: str) -> list[float]:
-        values = (run.results[split][metric] for run in self.runs.values())
+        """A figure of results.json, such as "AP50", for each run that has it."""
+        values = (run.scores[split].metric(metric) for run in self.runs.values())
         return [value for value in values if value is not None]
 
 
 @dataclass(frozen=True)
 class Gain:
+    """An arm's score less the baseline's, in one condition or `averaged` over several."""
+
     name: str
     condition: Condition
     differences: list[float]  # one a seed
@@ -80,6 +91,8 @@ class Gain:
 
 @dataclass(frozen=True)
 class Comparison:
+    """All arms of a study, with the name of the baseline and the figure to compare them by."""
+
     title: str
     arms: Sequence[Arm]
     baseline: str
@@ -87,11 +100,13 @@ class Comparison:
 
     @cached_property
     def split(self) -> str:
-        tested = all("test" in run.results for arm in self.arms for run in arm.runs.values())
+        """The split to compare on: test, if every run has one."""
+        tested = all("test" in run.scores for arm in self.arms for run in arm.runs.values())
         return "test" if tested else "val"
 
     @cached_property
     def conditions(self) -> dict[Condition, list[Arm]]:
+        """The arms of each condition."""
         groups: dict[Condition, list[Arm]] = {}
         for arm in self.arms:
             groups.setdefault(arm.condition, []).append(arm)
@@ -99,6 +114,7 @@ class Comparison:
 
     @cached_property
     def arm_names(self) -> list[str]:
+        """Each name once, the baseline's first."""
         return list(dict.fromkeys([self.baseline, *(arm.name for arm in self.arms)]))
 
     @cached_property
@@ -123,6 +139,7 @@ class Comparison:
         }
 
     def baseline_of(self, arm: Arm) -> Arm:
+        """The baseline of an arm's condition."""
         return next(other for other in self.conditions[arm.condition] if other.name == self.baseline)
 
     @cached_property
@@ -161,7 +178,7 @@ class Comparison:
         ]
 
     def _score(self, run: Run) -> Any:
-        return run.results[self.split][self.metric]
+        return run.scores[self.split].metric(self.metric)
 
     def _image_interval(self, seeds: list[list[tuple[Run, Run]]]) -> Interval | None:
         resampled = [self._resampled[run] - self._resampled[base] for seed in seeds for run, base in seed]

@@ -15,17 +15,20 @@ from contreg_d2.files import replacing, spreadsheet_text
 from .comparison import Arm, Comparison, settings_text
 from .statistics import mean_and_spread
 from .tables import METRICS, Table
+from .text import printable
 
 FORMAT_VERSION = 1
 _GAIN_COLUMNS = "pairs gain seeds_low seeds_high images_low images_high adjusted_p verdict"
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write `printable(text)` as UTF-8, whole or not at all."""
     with replacing(path) as stream:
-        stream.write(text.encode())
+        stream.write(printable(text).encode())
 
 
 def write_exports(comparison: Comparison, tables: Sequence[Table], folder: Path) -> None:
+    """Write summary.csv, runs.csv, tables.md and tables.tex into `folder`."""
     write_text(folder / "summary.csv", _csv(_summary_rows(comparison)))
     write_text(folder / "runs.csv", _csv(_run_rows(comparison, folder)))
     write_text(folder / "tables.md", "\n".join(map(markdown, tables)))
@@ -33,6 +36,8 @@ def write_exports(comparison: Comparison, tables: Sequence[Table], folder: Path)
 
 
 def markdown(table: Table) -> str:
+    """A table in Markdown, under its title."""
+
     def escaped(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
 
@@ -42,6 +47,7 @@ def markdown(table: Table) -> str:
 
 
 def latex(table: Table) -> str:
+    """A table in LaTeX, for the booktabs package."""
     symbols = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     symbols |= {"±": r"$\pm$", "<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}"}
     symbols |= {symbol: "\\" + symbol for symbol in "&%$#_{}"}
@@ -87,7 +93,9 @@ def _run_rows(comparison: Comparison, folder: Path) -> list[dict[str, Any]]:
         for seed in sorted({*arm.runs, *arm.missing}):
             row = {**dict(arm.condition), "arm": arm.name, "seed": seed, "problem": arm.missing.get(seed, "")}
             if run := arm.runs.get(seed):
-                row |= {f"{split}_{key}": run.results[split][key] for split in run.results for key in METRICS}
+                row |= {
+                    f"{split}_{key}": own.metric(key) for split, own in run.scores.items() for key in METRICS
+                }
                 row["folder"] = os.path.relpath(run.folder, folder)
             rows.append(row)
     return rows

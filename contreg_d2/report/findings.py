@@ -23,6 +23,7 @@ def findings(comparison: Comparison) -> list[str]:
 
 
 def cautions(comparison: Comparison) -> list[str]:
+    """A sentence for each reason to trust the comparison less."""
     arms, notes = comparison.arms, []
     if missing := sum(len(arm.missing) for arm in arms):
         notes.append(
@@ -42,7 +43,7 @@ def cautions(comparison: Comparison) -> list[str]:
     if comparison.mismatched:
         names = "; ".join(arm.label for arm in comparison.mismatched)
         notes.append(f"Not compared, because the runs were scored on different images or boxes: {names}.")
-    collapsed = Counter(arm.name for arm in arms for run in arm.runs.values() if run.facts["collapsed"])
+    collapsed = Counter(arm.name for arm in arms for run in arm.runs.values() if run.summary.collapsed)
     if collapsed:
         totals = Counter(arm.name for arm in arms for _ in arm.runs)
         names = "; ".join(f"{name}, {count} of {totals[name]} runs" for name, count in collapsed.items())

@@ -10,29 +10,55 @@ import jinja2
 
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.bootstrap import RESAMPLES
+from contreg_d2.evaluation.paired import Evaluated
+from contreg_d2.evaluation.wording import DIFFERENCE_HEADER, difference_rows
 from contreg_d2.runs.finished import Run
+from contreg_d2.runs.folder import RunFolder
 
 from . import plots, tables
 from .comparison import Arm, Comparison, condition_text, settings_text
 from .exports import write_exports, write_text
 from .findings import cautions, findings
+from .parts import part_section
+from .pictures import gallery_cards
+
+_ALONE = {"": {"color": "#0072b2"}}
 
 
 def write_run_report(run_dir: Path) -> Path:
-    """Write `report.html` into the folder of a finished run."""
+    """Write `report.html` into the folder of a finished run, and return its path."""
     run = Run(run_dir)
-    split = "test" if "test" in run.results else "val"
-    arms, styles = [Arm("", {0: run})], {"": {"color": "#0072b2"}}
+    model = _model_section(run)
     return _write_page(
         run_dir,
         "run.html",
         title=f"Run {run_dir.resolve().name}",
         run=run,
-        split=split,
-        config_text=(run_dir / "config.yaml").read_text(encoding="utf-8"),
-        tables=tables.run_tables(run),
-        confusion=tables.confusion_table(f"Confusion on {split}", [run], split),
-        curves=_curve_plots(arms, split, "AP50", styles),
+        model=model,
+        config_text=run.files.config.read_text(encoding="utf-8"),
+        curves=_curve_plots([Arm("", {0: run})], model["split"], "AP50", _ALONE),
+    )
+
+
+def write_evaluation_report(evaluated: Evaluated) -> Path:
+    """Write `report.html` for one or two models that `evaluate_models` scored, and return its path."""
+    models = []
+    for weights, folder in evaluated.models:
+        run = Run(folder)
+        model = _model_section(run)
+        curve = plots.precision_recall([Arm("", {0: run})], model["split"], _ALONE)
+        models.append(model | {"weights": weights, "precision": curve})
+    return _write_page(
+        evaluated.folder,
+        "evaluation.html",
+        title=f"{'Two models' if len(models) > 1 else 'A model'} on {evaluated.data.name}",
+        evaluated=evaluated,
+        models=models,
+        differences=[
+            tables.Table(f"On {split}", DIFFERENCE_HEADER, difference_rows(own))
+            for split, own in evaluated.differences.items()
+        ],
+        resamples=RESAMPLES,
     )
 
 
@@ -89,6 +115,17 @@ def write_report(comparison: Comparison, output_dir: Path) -> Path:
     )
 
 
+def _model_section(run: Run) -> dict[str, Any]:
+    split = list(run.scores)[-1]
+    return {
+        "split": split,
+        "tables": [*tables.run_tables(run), tables.confusion_table(f"Confusion on {split}", [run], split)],
+        "parts": part_section(run.scores),
+        "cards": gallery_cards(run.files),
+        "labels": run.files.labels,
+    }
+
+
 def _condition_section(comparison: Comparison, arms: list[Arm], styles: plots.Styles) -> dict[str, Any]:
     split, metric = comparison.split, comparison.metric
     return {
@@ -125,5 +162,6 @@ def _write_page(folder: Path, template: str, **values: Any) -> Path:
         number=tables.number,
         settings=settings_text,
     )
-    write_text(folder / "report.html", environment.get_template(template).render(values))
-    return folder / "report.html"
+    path = RunFolder(folder).report
+    write_text(path, environment.get_template(template).render(values))
+    return path

@@ -1,14 +1,9 @@
 """The report's plots. Each function returns an SVG document, or None if there is nothing to plot."""
 
-import io
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
-from typing import Any, ParamSpec
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import matplotlib as mpl
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FormatStrFormatter, MaxNLocator, NullLocator
@@ -17,85 +12,34 @@ from contreg_d2.evaluation.matching import RECALL_LEVELS
 from contreg_d2.runs.finished import DETECTOR_LOSS
 
 from .comparison import FRACTION_KEY, Arm, Comparison, Condition, Gain, condition_text, without_fraction
+from .svg import WIDTH, Styles, as_svg, panel_grid
 
 MAX_CLASS_PANELS = 11
 _MAX_POINTS = 100
-_WIDTH = 10.0
 # Okabe and Ito's colours for colour-blind readers come first.
 _COLOURS = ("#333333", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294")
 _DASHES = ("-", "--", ":", "-.")
-_STYLE: Any = {
-    "text.parse_math": False,
-    "text.usetex": False,
-    "font.size": 9,
-    "font.family": "sans-serif",
-    "font.sans-serif": ["DejaVu Sans"],
-    "svg.fonttype": "none",  # the browser sets the text, so any script shows
-    "svg.hashsalt": "contreg",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlesize": 10,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#e8e8e8",
-    "legend.frameon": False,
-}
-
-Styles = Mapping[str, Mapping[str, Any]]  # how to draw each arm, by name
-_Arguments = ParamSpec("_Arguments")
 
 
 def arm_styles(names: Sequence[str]) -> Styles:
+    """A colour and a dash for each arm."""
     return {
         name: {"color": _COLOURS[index % len(_COLOURS)], "ls": _DASHES[index // len(_COLOURS) % len(_DASHES)]}
         for index, name in enumerate(names)
     }
 
 
-def _svg(draw: Callable[_Arguments, Figure | None]) -> Callable[_Arguments, str | None]:
-    @wraps(draw)
-    def render(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> str | None:
-        with mpl.rc_context(_STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing from")
-            figure = draw(*args, **kwargs)
-            if figure is None:
-                return None
-            text = io.StringIO()
-            figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
-            return text.getvalue()
-
-    return render
-
-
-def _panels(titles: Sequence[str], legend: Styles, per_row: int, **shared: Any) -> tuple[Figure, list[Axes]]:
-    columns, rows = min(per_row, len(titles)), -(-len(titles) // per_row)
-    legend_columns = max(1, min(6, 95 // (8 + max(map(len, legend), default=0))))
-    legend_rows = -(-len(legend) // legend_columns)
-    size = (min(_WIDTH, 7.0 * columns), 0.3 + rows * (2.1 if per_row > 3 else 2.7) + 0.22 * legend_rows)
-    figure = Figure(figsize=size, layout="constrained")
-    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
-    for index, spare in enumerate(axes[len(titles) :], start=len(titles)):
-        spare.remove()
-        axes[index - columns].tick_params(labelbottom=True)
-    for panel, title in zip(axes, titles, strict=False):
-        panel.set_title(title if len(title) <= 36 else title[:35] + "…")
-    if legend:
-        handles = [Line2D([], [], lw=2, **style) for style in legend.values()]
-        figure.legend(handles, list(legend), loc="outside upper center", ncols=legend_columns)
-    return figure, axes[: len(titles)]
-
-
 def _legend(names: Sequence[str], styles: Styles) -> Styles:
     return {name: styles[name] for name in names} if len(styles) > 1 else {}
 
 
-@_svg
+@as_svg
 def gains(comparison: Comparison, styles: Styles) -> Figure | None:
     """A row for each comparison, with its seeds and both of its intervals."""
     shown = [gain for gain in comparison.gains if gain.differences]
     if not shown:
         return None
-    figure = Figure(figsize=(_WIDTH, 1.1 + 0.32 * len(shown)), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 1.1 + 0.32 * len(shown)), layout="constrained")
     panel = figure.subplots()
     seeds: dict[str, Any] = {"marker": "|", "ls": "", "ms": 9, "alpha": 0.6}
     images: dict[str, Any] = {"lw": 7, "alpha": 0.2, "solid_capstyle": "butt"}
@@ -124,8 +68,9 @@ def gains(comparison: Comparison, styles: Styles) -> Figure | None:
     return figure
 
 
-@_svg
+@as_svg
 def gain_against_fraction(comparison: Comparison, styles: Styles) -> Figure | None:
+    """Each arm's gain at each training fraction, in a panel for each other condition."""
     fractions = sorted({dict(condition).get(FRACTION_KEY, 1) for condition in comparison.conditions})
     groups: dict[Condition, list[Gain]] = {}
     for gain in comparison.gains:
@@ -134,7 +79,7 @@ def gain_against_fraction(comparison: Comparison, styles: Styles) -> Figure | No
     if len(fractions) < 2 or not groups:
         return None
     names = comparison.arm_names[1:]
-    figure, axes = _panels([*map(condition_text, groups)], _legend(names, styles), 3, sharey=True)
+    figure, axes = panel_grid([*map(condition_text, groups)], _legend(names, styles), 3, sharey=True)
     for panel, members in zip(axes, groups.values(), strict=True):
         for index, name in enumerate(names):
             # Side by side, so that the intervals do not hide each other.
@@ -152,15 +97,17 @@ def gain_against_fraction(comparison: Comparison, styles: Styles) -> Figure | No
     return figure
 
 
-@_svg
+@as_svg
 def learning_curves(arms: Sequence[Arm], metric: str, styles: Styles) -> Figure | None:
+    """The validation score and the detector's own loss, against the iteration."""
     return _curves(
         arms, {f"Val {metric}": f"val/{metric}", "Detector's training loss": DETECTOR_LOSS}, styles
     )
 
 
-@_svg
+@as_svg
 def embedding_scale(arms: Sequence[Arm], styles: Styles) -> Figure | None:
+    """The spread of each source's embedding, against the iteration."""
     sources = {k: name for arm in arms for run in arm.runs.values() for k, name in run.scale_curves.items()}
     figure = _curves(arms, sources, styles, sharey=True)
     for panel in figure.axes if figure else ():
@@ -178,7 +125,7 @@ def _curves(arms: Sequence[Arm], keys: Mapping[str, str], styles: Styles, **shar
     arms = [arm for arm in arms if any(keys.values() & run.curves.keys() for run in arm.runs.values())]
     if not arms:
         return None
-    figure, axes = _panels(list(keys), _legend([arm.name for arm in arms], styles), 3, **shared)
+    figure, axes = panel_grid(list(keys), _legend([arm.name for arm in arms], styles), 3, **shared)
     for panel, key in zip(axes, keys.values(), strict=True):
         for arm in arms:
             curves = [_thinned(run.curves[key]) for run in arm.runs.values() if key in run.curves]
@@ -202,7 +149,7 @@ def _thinned(curve: np.ndarray) -> np.ndarray:
     return np.column_stack([curve[:, 0], *(part.mean(1) for part in parts)])
 
 
-@_svg
+@as_svg
 def precision_recall(arms: Sequence[Arm], split: str, styles: Styles) -> Figure | None:
     """The mean over all classes, then the classes with the most boxes. Each line is a mean over seeds."""
     curves: dict[str, dict[str, list[np.ndarray]]] = {}
@@ -218,7 +165,7 @@ def precision_recall(arms: Sequence[Arm], split: str, styles: Styles) -> Figure 
     panels = [("All classes", list(boxes))] if len(boxes) > 1 else []
     panels += [(name, [name]) for name in boxes if name in commonest]
     legend = _legend(list(curves), styles)
-    figure, axes = _panels([title for title, _ in panels], legend, 4, sharex=True, sharey=True)
+    figure, axes = panel_grid([title for title, _ in panels], legend, 4, sharex=True, sharey=True)
     for panel, (_, members) in zip(axes, panels, strict=True):
         for name, by_class in curves.items():
             if lines := [curve for member in members for curve in by_class.get(member, [])]:

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.stats import ttest_1samp
+
+from contreg_d2.evaluation.bootstrap import percentile_interval  # noqa: F401  # old name
 
 ALPHA = 0.05
 HELPS, HURTS, CANNOT_TELL, NO_VERDICT = "helps", "hurts", "cannot tell", "no verdict"
@@ -14,6 +16,8 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class Estimate:
+    """The mean of a comparison's differences, with its interval, its p after Holm and its verdict."""
+
     mean: float | None = None
     interval: Interval | None = None  # 95 %, for this comparison alone
     adjusted_p: float | None = None
@@ -52,16 +56,11 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return np.maximum.accumulate(scaled).clip(max=1)[np.argsort(order)].tolist()
 
 
-def percentile_interval(resampled: np.ndarray) -> Interval:
-    low, high = np.nanquantile(resampled, [ALPHA / 2, 1 - ALPHA / 2])
-    return float(low), float(high)
-
-
 def _t_test(differences: Sequence[float]) -> tuple[Interval | None, float]:
-    mean, spread = mean_and_spread(differences)
+    _, spread = mean_and_spread(differences)
     # Equal differences mean that the seed changed nothing or the score is coarse, not that we are certain.
-    if mean is None or spread is None or spread < 1e-9:
+    if spread is None or spread < 1e-9:
         return None, 1.0
-    error, freedom = spread / len(differences) ** 0.5, len(differences) - 1
-    margin = float(stdtrit(freedom, 1 - ALPHA / 2)) * error
-    return (mean - margin, mean + margin), 2 * float(stdtr(freedom, -abs(mean) / error))
+    test = ttest_1samp(differences, 0)
+    low, high = test.confidence_interval(1 - ALPHA)
+    return (float(low), float(high)), float(test.pvalue)

@@ -25,6 +25,8 @@ ABSENT = "n/a"
 
 @dataclass(frozen=True)
 class Table:
+    """Cells of text under a header, with a shade for those at some (row, column)."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -33,14 +35,17 @@ class Table:
 
 
 def number(value: float | None, spec: str = ".1f") -> str:
+    """A number in the format `spec`, or "n/a"."""
     return ABSENT if value is None else format(value, spec)
 
 
 def interval_text(interval: Interval | None) -> str:
+    """The interval of a difference, with signs."""
     return ABSENT if interval is None else "{:+.1f} to {:+.1f}".format(*interval)
 
 
 def spread_text(values: Sequence[float]) -> str:
+    """The mean ± the standard deviation."""
     mean, spread = mean_and_spread(values)
     return number(mean) + ("" if spread is None else f" ± {spread:.1f}")
 
@@ -53,6 +58,7 @@ def _by_condition(title: str, header: list[str], rows: Sequence[tuple[Condition,
 
 
 def gain_table(comparison: Comparison) -> Table:
+    """A row for each gain, with its intervals and its verdict."""
     rows = []
     for gain in comparison.gains:
         estimate, p = gain.estimate, gain.estimate.adjusted_p
@@ -68,9 +74,10 @@ def gain_table(comparison: Comparison) -> Table:
 
 
 def score_table(comparison: Comparison) -> Table:
+    """A row for each arm, with its scores over the seeds."""
     rows = []
     for arm in comparison.arms:
-        minutes, _ = mean_and_spread([run.facts["train_seconds"] / 60 for run in arm.runs.values()])
+        minutes, _ = mean_and_spread([run.summary.train_seconds / 60 for run in arm.runs.values()])
         scores = [spread_text(arm.scores(comparison.split, metric)) for metric in METRICS]
         rows.append((arm.condition, [arm.name, str(len(arm.runs)), *scores, number(minutes)]))
     return _by_condition(
@@ -97,19 +104,20 @@ def overview_table(comparison: Comparison) -> Table | None:
 
 
 def search_table(arm: Arm, metric: str) -> Table:
+    """The candidates of an arm's search, the best first."""
     trials = sorted(arm.trials, key=lambda trial: np.inf if trial.score is None else -trial.score)
     rows = [[settings_text(t.settings), "chosen" if t.chosen else t.problem, number(t.score)] for t in trials]
     return Table(f"Search for {arm.label}", ["Settings", "", f"Val {metric}"], rows, text_columns=2)
 
 
 def class_table(arms: Sequence[Arm], baseline: Arm, split: str, metric: str) -> Table:
+    """A row for each class and a column for each arm, shaded by its distance from the baseline."""
+
     def scores(arm: Arm, name: str) -> list[float]:
-        values = (run.results[split]["per_class"].get(name, {}).get(metric) for run in arm.runs.values())
+        values = (getattr(run.scores[split].per_class.get(name), metric, None) for run in arm.runs.values())
         return [value for value in values if value is not None]
 
-    names = dict.fromkeys(
-        n for arm in arms for run in arm.runs.values() for n in run.results[split]["per_class"]
-    )
+    names = dict.fromkeys(n for arm in arms for run in arm.runs.values() for n in run.scores[split].per_class)
     rows, shades = [], {}
     for row, name in enumerate(names):
         rows.append([name, *(spread_text(scores(arm, name)) for arm in arms)])
@@ -124,10 +132,7 @@ def confusion_table(title: str, runs: Sequence[Run], split: str) -> Table:
     """The mean over the runs, each at the confidence that it chose on validation."""
     names = runs[0].evaluation(split).class_names
     counts = np.mean(
-        [
-            run.evaluation(split).matcher.confusion(len(names), run.results[split]["confidence"])
-            for run in runs
-        ],
+        [run.evaluation(split).matcher.confusion(len(names), run.scores[split].confidence) for run in runs],
         axis=0,
     )
     rows = [
@@ -141,24 +146,24 @@ def confusion_table(title: str, runs: Sequence[Run], split: str) -> Table:
 
 
 def run_tables(run: Run) -> list[Table]:
-    """A single run's scores, operating point and classes."""
+    """A single model's scores, operating point and classes."""
     columns = ("AP50", "AP", "AP75", "APs", "APm", "APl", "precision", "recall")
     scores, points = [], []
-    for split, result in run.results.items():
-        scores.append([split, *(number(result[key]) for key in columns), number(result["confidence"], ".3f")])
-        point = result["operating_point"]
-        errors = [number(point[key], ".2f") for key in ("missed_per_image", "false_alarms_per_image")]
-        points.append([split, number(point["confidence"], ".3f"), number(point["recall"]), *errors])
-    cells = [(split, metric) for split in run.results for metric in ("AP50", "AP")]
+    for split, own in run.scores.items():
+        scores.append([split, *(number(own.metric(key)) for key in columns), number(own.confidence, ".3f")])
+        point = own.operating_point
+        errors = [number(value, ".2f") for value in (point.missed_per_image, point.false_alarms_per_image)]
+        points.append([split, number(point.confidence, ".3f"), number(point.recall), *errors])
+    first = next(iter(run.scores.values()))
+    cells = [(split, metric) for split in run.scores for metric in ("AP50", "AP")]
     classes = [
-        [name, *(number(run.results[split]["per_class"][name][metric]) for split, metric in cells)]
-        for name in run.results["val"]["per_class"]
+        [name, *(number(getattr(run.scores[split].per_class[name], metric)) for split, metric in cells)]
+        for name in first.per_class
     ]
-    target = run.config["TEST"]["TARGET_RECALL"]
     return [
         Table("Scores", ["Split", *columns[:-2], "Precision", "Recall", "Confidence"], scores),
         Table(
-            f"Aiming for {100 * target:g} % recall on val",
+            f"Aiming for {100 * first.operating_point.target_recall:g} % recall on val",
             ["Split", "Confidence", "Recall", "Missed per image", "False alarms per image"],
             points,
         ),

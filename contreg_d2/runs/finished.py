@@ -1,9 +1,5 @@
 """A finished run, as the files in its folder tell it."""
 
-import json
-import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,45 +8,68 @@ import numpy as np
 import yaml
 
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.matching import Boxes, Matcher
+from contreg_d2.evaluation.coco_files import Evaluation, read_coco
+from contreg_d2.evaluation.results import Results, results_from_json
+
+from .folder import RunFolder, RunSummary, read_json
 
 DETECTOR_LOSS = "detector_loss"
 _SCALE_PREFIX = "embedding_scale/"
 
 
 def is_finished(folder: Path) -> bool:
-    return (folder / "results.json").is_file()
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    class_names: list[str]
-    image_names: list[str]
-    fingerprint: int  # equal for runs that were scored on the same images and boxes
-    matcher: Matcher
+    """Whether `folder` holds a run whose training and final scoring are over."""
+    return RunFolder(folder).finished
 
 
 class Run:
+    """The scores, curves and matches of a finished run, each read when it is first needed.
+
+    A folder that `contreg evaluate` wrote has `scores`, `results` and `evaluation` only.
+
+    Attributes:
+        files: the path of each file.
+        results: the content of results.json, which `scores` gives as objects.
+    """
+
     def __init__(self, folder: Path) -> None:
-        if not is_finished(folder):
-            raise UserError(f"{folder}: not a finished run; it has no results.json")
-        self.folder = folder
-        self.results: dict[str, dict[str, Any]] = self._read("results.json")
+        self.folder, self.files = folder, RunFolder(folder)
+        if not self.files.finished:
+            raise UserError(f"{folder}: not a finished run; it has no {self.files.results.name}")
+        self.results: dict[str, dict[str, Any]] = self.files.read_results()
         self._evaluations: dict[str, Evaluation] = {}
 
     @cached_property
+    def scores(self) -> Results:
+        """The scores of each split."""
+        try:
+            return results_from_json(self.results)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise UserError(f"{self.files.results}: damaged: {error!r}") from error
+
+    @cached_property
+    def summary(self) -> RunSummary:
+        """What the run trained on, and for how long."""
+        return self.files.read_summary()
+
+    @cached_property
     def facts(self) -> dict[str, Any]:
-        return self._read("run.json")
+        """The content of run.json, which `summary` gives as an object."""
+        return read_json(self.files.summary)
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self._read("config.yaml", yaml.safe_load)
+        """The content of config.yaml. As plain values, it can be read without the run's plug-ins."""
+        try:
+            return yaml.safe_load(self.files.config.read_bytes())
+        except (ValueError, yaml.YAMLError) as error:
+            raise UserError(f"{self.files.config}: damaged: {error}") from error
 
     @cached_property
     def curves(self) -> dict[str, np.ndarray]:
         """For each logged value, 2×N iterations and values."""
-        points: dict[str, dict[int, float]] = {}
-        for line in self._read("metrics.json", lambda text: [json.loads(row) for row in text.splitlines()]):
+        points: dict[str, dict[float, float]] = {}
+        for line in self.files.read_metrics():
             if "total_loss" in line:
                 added = sum(value for name, value in line.items() if name.startswith("loss_continuity"))
                 line[DETECTOR_LOSS] = line["total_loss"] - added
@@ -67,38 +86,11 @@ class Run:
         }
 
     def evaluation(self, split: str) -> Evaluation:
+        """A split's detections, matched to its truth."""
         if split not in self._evaluations:
-            self._evaluations[split] = self._evaluate(split)
+            truth, found = self.files.ground_truth(split), self.files.detections(split)
+            try:
+                self._evaluations[split] = read_coco(read_json(truth), read_json(found))
+            except (LookupError, TypeError, ValueError) as error:
+                raise UserError(f"{found}: damaged, or not made for {truth.name}: {error!r}") from error
         return self._evaluations[split]
-
-    def _evaluate(self, split: str) -> Evaluation:
-        content = self._read(f"{split}/ground_truth.json")
-        detections = self._read(f"{split}/coco_instances_results.json")
-        annotations = content["annotations"]
-        # Equal scores rank in the order of their image ids, as in pycocotools.
-        ids = np.unique([image["id"] for image in content["images"]]).tolist()
-        images = {str(key): index for index, key in enumerate(ids)}
-        classes = {category["id"]: index for index, category in enumerate(content["categories"])}
-
-        def boxes(items: list[dict[str, Any]]) -> Boxes:
-            return Boxes(
-                np.array([images[str(item["image_id"])] for item in items], int),
-                np.array([classes[item["category_id"]] for item in items], int),
-                np.array([item["bbox"] for item in items], float).reshape(-1, 4),
-            )
-
-        truth, crowd = boxes(annotations), np.array([item["iscrowd"] for item in annotations], bool)
-        matcher = Matcher(truth, crowd, boxes(detections), np.array([d["score"] for d in detections], float))
-        identity = [ids, *(part.tolist() for part in (truth.images, truth.classes, truth.xywh, crowd))]
-        names = [category["name"] for category in content["categories"]]
-        files = {str(image["id"]): image["file_name"] for image in content["images"]}
-        return Evaluation(
-            names, [files[key] for key in images], zlib.crc32(json.dumps(identity).encode()), matcher
-        )
-
-    def _read(self, name: str, parse: Callable[[bytes], Any] = json.loads) -> Any:
-        path = self.folder / name
-        try:
-            return parse(path.read_bytes())
-        except (ValueError, yaml.YAMLError) as error:
-            raise UserError(f"{path}: damaged: {error}") from error

@@ -88,6 +88,8 @@ def test_without_detectron2_the_method_works_and_commands_say_how_to_get_it(whee
         "train": "--config-file a",
         "inspect": "a",
         "ablate": "--config-file a",
+        "evaluate": "--weights a --output b",
+        "calibrate": "--weights a --output b",
         "visualize": "--weights a --output b",
         "predict": "--weights a --input b --output c",
         "export": "--weights a --output b",

@@ -80,5 +80,5 @@ def test_bad_folders_are_named(tmp_path):
     with pytest.raises(UserError, match="not a finished run"):
         write_run_report(tmp_path)
     (run / "run.json").write_text("{")
-    with pytest.raises(UserError, match=r"run\.json: damaged"):
+    with pytest.raises(UserError, match=r"run\.json: not valid JSON"):
         write_run_report(run)

@@ -1,0 +1,130 @@
+"""Labelled data for a model that is already trained: which images it has not seen, and its own classes."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from detectron2.config import CfgNode
+
+from contreg_d2.config.defaults import default_config
+from contreg_d2.config.validation import validate
+from contreg_d2.config.values import apply_overrides
+from contreg_d2.data.dataset.coco_export import with_unique_ids
+from contreg_d2.data.records import SPLITS, Category, Dataset
+from contreg_d2.errors import UserError
+from contreg_d2.runs.folder import RunFolder
+
+from .data import load_data
+
+logger = logging.getLogger(__name__)
+
+ALL = "all"
+
+
+def config_for(stored: CfgNode, data: Path | None, overrides: Sequence[Any]) -> CfgNode:
+    """A model's config with `KEY VALUE` overrides. How its own data was read says nothing of other `data`."""
+    cfg = stored.clone()
+    cfg.defrost()
+    if data is not None and not same_folder(data, stored.DATASETS.PATH):
+        fresh = {**default_config().DATASETS, "MAX_PIXELS": stored.DATASETS.MAX_PIXELS, "PATH": data}
+        apply_overrides(cfg, [part for key, value in fresh.items() for part in (f"DATASETS.{key}", value)])
+    apply_overrides(cfg, overrides)
+    validate(cfg)
+    return cfg
+
+
+def load_splits(cfg: CfgNode, stored: CfgNode, weights: Path, pool: bool = False) -> Dataset:
+    """The data that `cfg` names, split so that train holds what the model `weights` may have trained on.
+
+    The model's own data, moved or not, gets the splits of its run. Other data keeps the splits that its
+    folder states. If it states none, or with `pool`, all of it is test.
+
+    Args:
+        stored: the model's own config.
+    """
+    dataset = load_data(cfg, None)
+    records = {record.name: record for record in chain(*dataset.splits.values())}
+    saved = RunFolder(weights.parent).saved_splits() or {}
+    names, in_place = {*chain(*saved.values())}, same_folder(cfg.DATASETS.PATH, stored.DATASETS.PATH)
+    splits = dataset.splits
+    if not pool and names and (in_place or 2 * len(names & records.keys()) > len(names)):
+        splits = {split: [records[n] for n in saved.get(split, []) if n in records] for split in SPLITS}
+        if new := len(records.keys() - names):
+            logger.info(
+                f"{new} images that the model's run did not have are left out; --split {ALL} takes all."
+            )
+    elif pool or (dataset.split_origin.startswith("made") and not in_place):
+        splits = {"train": [], "val": [], "test": sorted(records.values(), key=lambda record: record.name)}
+        logger.info(
+            f"All {len(records)} images count as test. The model should have trained on none of them."
+        )
+    splits = {split: with_unique_ids(own) for split, own in splits.items()}
+    return with_unseen_good(replace(dataset, splits=splits), cfg.DATASETS.GOOD, stored.DATASETS.GOOD)
+
+
+def with_unseen_good(dataset: Dataset, given: str, trained_with: str) -> Dataset:
+    """The data with each good part that the model did not train on in a split that is scored."""
+    good, last = dict(dataset.good), "test" if dataset.splits["test"] else "val"
+    unused = [split for split in SPLITS[1:] if not dataset.splits[split]]
+    for split in unused if same_folder(given, trained_with) else ["train", *unused]:
+        if split in good and split != last:
+            good[last] = [*good.get(last, []), *good.pop(split)]
+    return replace(dataset, good=good)
+
+
+def choose_splits(dataset: Dataset, wanted: Sequence[str] | None, default: Sequence[str]) -> list[str]:
+    """The `wanted` splits, or those of `default` that have images, in their usual order."""
+    wanted = ["test"] if wanted and ALL in wanted else wanted
+    present = [split for split in SPLITS if dataset.splits[split]]
+    chosen = [split for split in present if split in (wanted or default)]
+    if not chosen or len(chosen) < len(set(wanted or ())):
+        absent = next(split for split in wanted or default if split not in present)
+        raise UserError(f"{dataset.root} has no {absent} images, only {' and '.join(present)}: set --split")
+    return chosen
+
+
+def seen_images(dataset: Dataset, splits: Sequence[str], weights: Path, role: str) -> int:
+    """How many images of these splits have the name of one in the split `role` of the model's run."""
+    names = set((RunFolder(weights.parent).saved_splits() or {}).get(role, ()))
+    return sum(record.name in names for split in splits for record in dataset.splits[split])
+
+
+def with_model_classes(dataset: Dataset, known: Sequence[Category], weights: Path) -> Dataset:
+    """The data with the model's classes first, in its order, matched by name and keeping the data's ids."""
+    names = [category.name for category in known]
+    given = {category.name: category for category in dataset.categories}
+    used = {dataset.categories[label].name for r in chain(*dataset.splits.values()) for label in r.classes}
+    unknown = [name for name in given if name in used and name not in names]
+    if unknown and len(unknown) == len(used):
+        raise UserError(f"{weights} was trained on {', '.join(names)}; the data has {', '.join(unknown)}")
+    if unknown:
+        logger.warning(unknown_classes_text(unknown, weights))
+    spare_ids = count(max((category.id for category in dataset.categories), default=0) + 1)
+    order = {name: index for index, name in enumerate(names + unknown)}
+    categories = [given.get(name) or Category(next(spare_ids), name) for name in order]
+    labels = np.array([order.get(category.name, -1) for category in dataset.categories], np.int64)
+    splits = {
+        split: [replace(record, classes=labels[record.classes]) for record in records]
+        for split, records in dataset.splits.items()
+    }
+    return replace(dataset, categories=categories, splits=splits)
+
+
+def unknown_classes_text(names: Sequence[str], weights: Path) -> str:
+    """How the classes that only the data has are scored."""
+    return (
+        f"{weights} does not know {', '.join(names)}. AP, precision and recall cover the shared classes; "
+        "the escape rate covers all."
+    )
+
+
+def same_folder(first: str | Path, second: str | Path) -> bool:
+    """Whether two paths from configs, where "" is none, name one folder."""
+    return (
+        bool(first) == bool(second)
+        and Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+    )

@@ -1,0 +1,96 @@
+"""The part rates of a model: sentences, tables and the curve between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from matplotlib.figure import Figure
+
+from contreg_d2.evaluation.parts import Parts
+from contreg_d2.evaluation.results import Results
+from contreg_d2.evaluation.wording import part_cautions, part_findings, rule_text, stored_rule_findings
+from contreg_d2.runtime.acceptance import Outcome
+
+from .svg import as_svg, panel_grid
+from .tables import ABSENT, Table
+
+_ESCAPE, _REJECT = "#d55e00", "#0072b2"
+
+
+@dataclass(frozen=True)
+class PartSection:
+    """What a page shows of the part rates. `curve` is an SVG document."""
+
+    findings: list[str]
+    cautions: list[str]
+    rule: list[str]
+    tables: list[Table]
+    curve: str | None
+
+
+def part_section(results: Results) -> PartSection | None:
+    """For the last split, with all splits in the first table. None for results without part rates."""
+    by_split = {split: scores.parts for split, scores in results.items() if scores.parts}
+    if not by_split:
+        return None
+    split, parts = list(by_split.items())[-1]
+    if parts.rule is None:
+        return PartSection([], part_findings(parts, split), [], [], None)
+    rule = [rule_text(parts.rule), *stored_rule_findings(results[split], split)]
+    rows = [
+        [name, str(own.images), str(own.escapes), str(own.rejects)] for name, own in parts.per_class.items()
+    ]
+    classes = Table(
+        f"By class, on {split}",
+        ["Class", "Images with it", "That pass", "Good images that fail for it"],
+        rows,
+    )
+    tables = [_verdict_table(by_split), classes]
+    return PartSection(part_findings(parts, split), part_cautions(parts, split), rule, tables, _curve(parts))
+
+
+def _verdict_table(by_split: Mapping[str, Parts]) -> Table:
+    rows = []
+    for split, parts in by_split.items():
+        for kind, name, tally, rate, interval in (
+            ("defective", "escape", parts.defective, parts.escape_rate, parts.escape_interval),
+            ("good", "reject", parts.good, parts.reject_rate, parts.reject_interval),
+        ):
+            counts = [str(tally.verdicts[outcome]) for outcome in Outcome]
+            figures = (
+                [f"{name} {rate:.1f} %", "{:.1f} to {:.1f}".format(*interval)] if interval else [ABSENT] * 2
+            )
+            rows.append([split, kind, str(tally.images), *counts, *figures])
+    header = [
+        "Split",
+        "Truth",
+        "Images",
+        *(outcome.capitalize() for outcome in Outcome),
+        "Rate",
+        "95 % interval",
+    ]
+    return Table("Verdicts", header, rows, text_columns=2)
+
+
+@as_svg
+def _curve(parts: Parts) -> Figure | None:
+    """Each rate against the threshold and, where both are known, one against the other."""
+    if parts.rule is None or len(parts.curve) < 2:
+        return None
+    thresholds = [point.threshold for point in parts.curve]
+    escapes, rejects = ([getattr(p, name) for p in parts.curve] for name in ("escape_rate", "reject_rate"))
+    lines = {"escape rate": (escapes, _ESCAPE), "reject rate": (rejects, _REJECT)}
+    lines = {name: line for name, line in lines.items() if None not in line[0]}
+    legend = {name: {"color": colour} for name, (_, colour) in lines.items()}
+    legend["the stored threshold"] = {"color": "#333333", "ls": ":"}
+    figure, axes = panel_grid(["", ""][: len(lines)], legend, 2)
+    for values, colour in lines.values():
+        axes[0].plot(thresholds, values, color=colour, marker=".", ms=3)
+    axes[0].axvline(parts.rule.threshold, color="#333333", ls=":")
+    axes[0].set(xlabel="Threshold", ylabel="Rate (%)", ylim=(-2, 102))
+    axes[0].set_xlim(left=0)
+    if len(lines) == 2:
+        stored = thresholds.index(parts.rule.threshold)
+        axes[1].plot(escapes, rejects, color="#333333", marker=".", ms=3, drawstyle="steps-post")
+        axes[1].plot(escapes[stored], rejects[stored], color="#333333", marker="o", ms=9, mfc="none")
+        axes[1].set(xlabel="Escape rate (%)", ylabel="Reject rate (%)", xlim=(-2, 102), ylim=(-2, 102))
+    return figure
