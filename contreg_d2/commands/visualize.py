@@ -1,4 +1,4 @@
-"""Picture checkpoints side by side: detections against the truth, features, weights and discrepancies.
+"""Picture checkpoints side by side: detections against the truth and feature maps at the worst error.
 
 example:
   contreg visualize --weights output/demo/baseline/model_best.pth output/demo/mc/model_best.pth --output seen
@@ -11,6 +11,7 @@ from contreg_d2.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add this command's flags."""
     parser.add_argument(
         "--weights", type=Path, nargs="+", required=True, metavar="W", help="checkpoints, usually two"
     )
@@ -25,34 +26,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=6,
         metavar="N",
-        help="images to draw, spread over the classes (default 6)",
+        help="images to draw, those with the worst errors first (default 6)",
     )
     which.add_argument("--images", nargs="+", metavar="NAME", help="file names to draw, from any split")
     parser.add_argument(
         "--maps", nargs="+", metavar="NAME", help="feature maps to draw (default: up to four, fine to coarse)"
     )
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="keys under DATASETS to change")
 
 
 def run(args: argparse.Namespace) -> None:
+    """Draw the pictures and print their paths."""
     if args.count < 1:
         raise UserError("--count must be 1 or more")
 
-    from contreg_d2.engine.evaluating import data_for
+    from contreg_d2.engine.labelled import config_for, load_splits
     from contreg_d2.visualization.figure import save_figure
     from contreg_d2.visualization.probe import Probe, shared_maps
-    from contreg_d2.visualization.subjects import named_images, spread_over_classes
+    from contreg_d2.visualization.subjects import named_images, spread_over_classes, worst_errors
 
     probes = [Probe(path) for path in args.weights]
-    overrides = ["DATASETS.PATH", args.data, "DATASETS.FORMAT", "auto"] if args.data else []
-    dataset = data_for(probes[0].checkpoint, args.weights[0], overrides)
-    maps = shared_maps(probes, args.maps)
-    if args.images:
-        records = named_images(dataset, args.images)
-    else:
-        records = spread_over_classes(dataset.splits[args.split], args.count)
+    maps, stored = shared_maps(probes, args.maps), probes[0].checkpoint.cfg
+    dataset = load_splits(config_for(stored, args.data, args.overrides), stored, args.weights[0])
+    split = args.split if dataset.splits["train"] else "test"  # a new folder without splits is all test
+    records = named_images(dataset, args.images) if args.images else dataset.splits[split]
     if not records:
-        raise UserError(f"the {args.split} split has no images")
+        raise UserError(f"the {split} split has no images")
+    centres = worst_errors(probes, records, dataset.categories)
+    if not args.images:
+        records = list(dict.fromkeys([*centres, *spread_over_classes(records, len(records))]))[: args.count]
     for number, record in enumerate(records, 1):
         path = args.output / f"{number:02}_{record.path.stem}.png"
-        save_figure(record.name, [probe.look(record, dataset.categories, maps) for probe in probes], path)
+        views = [probe.look(record, dataset.categories, maps, centres.get(record)) for probe in probes]
+        save_figure(record.name, views, path)
         print(path)

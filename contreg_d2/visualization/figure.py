@@ -30,6 +30,7 @@ _WIDTH, _ROW_HEIGHT = 14.0, 1.9
 
 
 def save_figure(title: str, views: Sequence[View], path: Path) -> None:
+    """Write `draw_figure` as a PNG file."""
     with mpl.rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         with replacing(path) as stream:
@@ -37,6 +38,7 @@ def save_figure(title: str, views: Sequence[View], path: Path) -> None:
 
 
 def draw_figure(title: str, views: Sequence[View]) -> Figure:
+    """One image as each view shows it: the detections above, and below them the input beside its maps."""
     width, height = views[0].extent
     heights = [min(5.0, _WIDTH / len(views) * height / width) + 0.8, _ROW_HEIGHT * len(views[0].maps)]
     figure = Figure(figsize=(_WIDTH, sum(heights) + 0.3), layout="constrained")
@@ -79,8 +81,19 @@ def _draw_detections(axes: Axes, letter: str, view: View) -> None:
     axes.set_axis_off()
 
 
+def _draw_input(axes: Axes, title: str, view: View) -> None:
+    x0, y0, x1, y1 = view.window
+    axes.imshow(np.asarray(view.crop), cmap="gray", vmin=0, vmax=255, extent=(x0, x1, y1, y0))
+    for box, _ in [*view.marks["found"], *view.marks["missed"]]:
+        _outline(axes, box, {"edgecolor": "white", "linestyle": ":", "linewidth": 0.8})
+    axes.set(xlim=(x0, x1), ylim=(y1, y0))
+    axes.set_title(title, fontsize=9)
+
+
 def _outline(axes: Axes, box: np.ndarray, style: dict[str, Any]) -> None:
-    axes.add_patch(Rectangle((box[0], box[1]), *(box[2:] - box[:2]), fill=False, linewidth=1.6, **style))
+    axes.add_patch(
+        Rectangle((box[0], box[1]), *(box[2:] - box[:2]), fill=False, **{"linewidth": 1.6, **style})
+    )
 
 
 def _draw_maps(figure: SubFigure, views: dict[str, View]) -> None:
@@ -92,10 +105,17 @@ def _draw_maps(figure: SubFigure, views: dict[str, View]) -> None:
         for letter, view in views.items()
         if any(kind in kinds for kinds in view.maps.values())
     ]
+    # Checkpoints of one tile size see the same input, which is then shown once.
+    inputs = {view.window: letter for letter, view in reversed(views.items()) if view.crop is not None}
+    columns = [*(("input", letter) for letter in sorted(inputs.values())), *columns]
     for name, row in zip(names, figure.subplots(len(names), len(columns), squeeze=False), strict=True):
         panels = dict(zip(columns, row, strict=True))
         for axes in row:
             axes.set_axis_off()
+        for letter in inputs.values():
+            _draw_input(
+                panels["input", letter], f"{letter}: input" if len(inputs) > 1 else "input", views[letter]
+            )
         for kind in KINDS:
             maps = {
                 letter: view.maps[name][kind] for letter, view in views.items() if kind in view.maps[name]

@@ -1,7 +1,7 @@
 """Runs one checkpoint on one image, and keeps what the figure shows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,16 @@ from torch import Tensor
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.continuity.regularizer import SourceResult
 from contreg_d2.data.records import Category, ImageRecord
+from contreg_d2.engine.labelled import config_for
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.matching import UNMATCHED, Boxes, Matcher
+from contreg_d2.evaluation.matching import UNMATCHED, Matcher
+from contreg_d2.evaluation.operating_point import WITHOUT_HITS
 from contreg_d2.inference import Detections
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.inference.predictor import restore_model
 from contreg_d2.modeling.wrapper import offered_maps, recording
 from contreg_d2.runs.checkpoint import load_checkpoint
+from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.windows import Window, network_pixels, rescale
 
 KINDS = ("features", "roughness", "weights", "discrepancy")
@@ -26,47 +29,89 @@ _PREVIEW_SIDE = 1600
 # It has no parameters and no scale, so any two checkpoints compare, a baseline included.
 _ROUGHNESS = ContinuitySettings(projection="none", normalize=True, both_axes=True)
 
+Marks = dict[str, list[tuple[np.ndarray, str]]]
+
 
 @dataclass(frozen=True)
 class View:
+    """One image as one checkpoint sees it.
+
+    Attributes:
+        preview: the whole image, shrunk if it is large.
+        extent: the image's own width and height.
+        window: the part of the image that the maps cover, and `crop` its pixels.
+        marks: pixel corners and text, by outcome.
+        maps: h×w values, by the map's name and then by kind.
+    """
+
     label: str
     preview: np.ndarray
-    extent: tuple[int, int]  # the image's width and height
-    window: Window  # the part of the image that the maps cover
-    marks: dict[str, list[tuple[np.ndarray, str]]]  # corners and text, by outcome
-    maps: dict[str, dict[str, np.ndarray]]  # h×w, by map and then by kind
+    extent: tuple[int, int]
+    window: Window
+    marks: Marks
+    maps: dict[str, dict[str, np.ndarray]]
+    crop: np.ndarray | None = None
 
 
 class Probe:
+    """A checkpoint's model, ready to show its detections and its feature maps."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoint = path, load_checkpoint(path)
-        self.checkpoint.cfg.MODEL.DEVICE = "auto"
-        self.model = restore_model(self.checkpoint, path)
-        self.pipeline = Pipeline.from_config(self.checkpoint.cfg, self.checkpoint.categories)
+        cfg = config_for(self.checkpoint.cfg, None, ["MODEL.DEVICE", "auto"])
+        self.model = restore_model(replace(self.checkpoint, cfg=cfg), path)
+        self.rule = self.checkpoint.default_rule or AcceptanceRule(WITHOUT_HITS)
+        pipeline = Pipeline.from_config(cfg, self.checkpoint.categories)
+        self.pipeline = replace(pipeline, keep_above=self.rule.lowest_threshold)
         self.offered = offered_maps(self.model.detector)
         self.sources = self.model.regularizer.sources if self.model.regularizer is not None else []
+        self._found: dict[Path, Detections] = {}
 
-    def look(self, record: ImageRecord, categories: Sequence[Category], maps: Sequence[str]) -> View:
-        """`categories` are those that the record's classes index."""
-        if self.checkpoint.threshold is None:
-            raise UserError(f"{self.path} was saved before its first validation, so it has no threshold")
-        pixels = self.pipeline.read(record.path)
-        [(_, found)] = self.pipeline.detect(self.model, [(None, pixels)])
-        window = self._window(record)
+    def detect(self, record: ImageRecord) -> Detections:
+        """All detections in an image, however weak."""
+        if record.path not in self._found:
+            self._found.update(
+                self.pipeline.detect(self.model, [(record.path, self.pipeline.read(record.path))])
+            )
+        return self._found[record.path]
+
+    def look(
+        self,
+        record: ImageRecord,
+        categories: Sequence[Category],
+        maps: Sequence[str],
+        centre: np.ndarray | None = None,
+    ) -> View:
+        """The detections in an image, and the feature maps named `maps`.
+
+        Args:
+            categories: what the record's classes index.
+            centre: for a tiled model, the pixel (x, y) to put a tile on. By default, the first defect's.
+        """
+        pixels, window = self.pipeline.read(record.path), self._window(record, centre)
+        verdict = self.rule.judge(self.detect(record))
+        zoom, crop = self.pipeline.zoom(record.height, record.width), window.cut(pixels)
+        crop = crop if zoom == 1 else rescale(crop, zoom)
+        label = "/".join(self.path.resolve().parts[-3:])
         return View(
-            label="/".join(self.path.resolve().parts[-3:]),
+            label=label if self.checkpoint.default_rule else f"{label} (no threshold; at {WITHOUT_HITS})",
             preview=rescale(pixels, min(1, _PREVIEW_SIDE / max(pixels.shape[:2]))),
             extent=(record.width, record.height),
             window=window,
-            marks=mark_outcomes(record, categories, found.above(self.checkpoint.threshold)),
-            maps=self._maps(window.cut(pixels), record.boxes - np.tile(window[:2], 2), maps),
+            marks=mark_outcomes(record, categories, verdict.defects),
+            maps=self._maps(crop, (record.boxes - np.tile(window[:2], 2)) * zoom, maps),
+            crop=crop,
         )
 
-    def _window(self, record: ImageRecord) -> Window:
-        """The whole image or, for a tiled model, a tile on the first defect."""
-        extent = np.array([record.width, record.height])
-        sides = np.minimum(extent, self.pipeline.size) if self.pipeline.tiled else extent
-        centre = record.boxes[0].reshape(2, 2).mean(0) if len(record.boxes) else extent / 2
+    def _window(self, record: ImageRecord, centre: np.ndarray | None) -> Window:
+        """The whole image or, for a tiled model, a tile as in training."""
+        extent, tile = (
+            np.array([record.width, record.height]),
+            round(self.pipeline.size / self.pipeline.scale),
+        )
+        sides = np.minimum(extent, tile) if self.pipeline.tiled else extent
+        if centre is None:
+            centre = record.boxes[0].reshape(2, 2).mean(0) if len(record.boxes) else extent / 2
         corner = (centre - sides / 2).round().clip(0, extent - sides).astype(int)
         return Window(*corner.tolist(), *(corner + sides).tolist())
 
@@ -74,12 +119,12 @@ class Probe:
     def _maps(
         self, pixels: np.ndarray, boxes: np.ndarray, names: Sequence[str]
     ) -> dict[str, dict[str, np.ndarray]]:
-        scale = 1 if self.pipeline.tiled else self.pipeline.size / max(pixels.shape[:2])
-        image = torch.from_numpy(network_pixels(rescale(pixels, scale), self.pipeline.bgr))
+        """`pixels` and `boxes` are at the network's scale."""
+        image = torch.from_numpy(network_pixels(pixels, self.pipeline.bgr))
         with recording(self.offered) as features:
             self.model([{"image": image}])
         device = features[names[0]].device
-        inputs = (features, image[None].to(device), [torch.tensor(boxes * scale, device=device)])
+        inputs = (features, image[None].to(device), [torch.tensor(boxes, device=device)])
         strides = {name: self.offered[name].stride for name in names}
         rough = ContinuityRegularizer(
             {name: self.offered[name].channels for name in names}, _ROUGHNESS, strides=strides
@@ -108,20 +153,10 @@ def shared_maps(probes: Sequence[Probe], wanted: Sequence[str] | None) -> list[s
     return list(dict.fromkeys(wanted)) if wanted else sorted(chosen, key=lambda name: offered[name].stride)
 
 
-def mark_outcomes(
-    record: ImageRecord, categories: Sequence[Category], found: Detections
-) -> dict[str, list[tuple[np.ndarray, str]]]:
+def mark_outcomes(record: ImageRecord, categories: Sequence[Category], found: Detections) -> Marks:
     """True boxes as "found" or "missed", and detections as "correct" or "false alarm", at IoU 0.5."""
     true_names = [categories[label].name for label in record.classes]
-    # By name, since two checkpoints may number their classes differently.
-    labels = np.unique([*true_names, *found.names], return_inverse=True)[1]
-
-    def as_boxes(corners: np.ndarray, classes: np.ndarray) -> Boxes:
-        xywh = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
-        return Boxes(np.zeros(len(corners), int), classes, xywh)
-
-    truth = as_boxes(record.boxes, labels[: len(true_names)])
-    matcher = Matcher(truth, record.crowd, as_boxes(found.boxes, labels[len(true_names) :]), found.scores)
+    matcher = Matcher.of([record], [renumbered(found, categories)])
     matches = matcher.match()
     missed, texts = matcher.missed(matches), list(map("{} {:.2f}".format, found.names, found.scores))
     return {
@@ -130,6 +165,16 @@ def mark_outcomes(
         "correct": [(found.boxes[i], texts[i]) for i in np.flatnonzero(matcher.hits(matches))],
         "false alarm": [(found.boxes[i], texts[i]) for i in np.flatnonzero(matches == UNMATCHED)],
     }
+
+
+def renumbered(found: Detections, categories: Sequence[Category]) -> Detections:
+    """`found` with labels that index `categories`, by name. Classes that are not among those come after."""
+    names = {category.name for category in categories}
+    joined = [*categories, *(category for category in found.categories if category.name not in names)]
+    labels = {category.name: label for label, category in enumerate(joined)}
+    return Detections(
+        found.boxes, found.scores, np.array([labels[name] for name in found.names], int), joined
+    )
 
 
 def _mean_term(result: SourceResult) -> Tensor:

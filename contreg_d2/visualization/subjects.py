@@ -1,11 +1,41 @@
-"""Which images to draw."""
+"""Which images to draw, and where in them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, zip_longest
 
-from contreg_d2.data.records import Dataset, ImageRecord
+import numpy as np
+from tqdm import tqdm
+
+from contreg_d2.data.records import Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
+from contreg_d2.evaluation.examples import worst_false_alarms, worst_misses
+from contreg_d2.evaluation.parts import Prediction
+from contreg_d2.evaluation.splits import JudgedSplit
+
+from .probe import Probe, renumbered
+
+
+def worst_errors(
+    probes: Sequence[Probe], records: Sequence[ImageRecord], categories: Sequence[Category]
+) -> dict[ImageRecord, np.ndarray]:
+    """The images in which any probe errs, the worst first, each with the centre (x, y) of its worst error.
+
+    A wrong verdict is worse than a wrong box. `categories` are what the records' classes index.
+    """
+    examples = []
+    for probe in probes:
+        progress = tqdm(records, desc="finding errors", unit="image", delay=2, leave=False)
+        predictions = [
+            Prediction(record, renumbered(probe.detect(record), categories)) for record in progress
+        ]
+        names = [category.name for category in predictions[0].found.categories]
+        judged = JudgedSplit(predictions, probe.rule, names, np.arange(len(records)))
+        examples += [*worst_misses(judged), *worst_false_alarms(judged)]
+    centres: dict[ImageRecord, np.ndarray] = {}
+    for example in sorted(examples, key=lambda example: -example.weight):
+        centres.setdefault(records[example.image], np.reshape(example.subject.corners, (2, 2)).mean(0))
+    return centres
 
 
 def spread_over_classes(records: Sequence[ImageRecord], count: int) -> list[ImageRecord]:
@@ -18,7 +48,7 @@ def spread_over_classes(records: Sequence[ImageRecord], count: int) -> list[Imag
 
 
 def named_images(dataset: Dataset, names: Sequence[str]) -> list[ImageRecord]:
-    """A name is a path inside the data set, a file name, or one without its extension."""
+    """The images by these names, from any split: paths inside the data set, or file names or stems."""
     records = list(chain.from_iterable(dataset.splits.values()))
     chosen = []
     for name in names:
