@@ -9,7 +9,7 @@ INPUT:
     SCALE: [0.1, 1.9]
     MOSAIC: 0.6
     MIXUP: 0.15
-    COPY_PASTE: 0.4
+    # The paper sets copy-paste to 0.4, which in Ultralytics does nothing to labels that are only boxes.
     CLOSE_MOSAIC: 0.0333  # Ultralytics' default, 10 epochs
 SOLVER:
   OPTIMIZER: sgd
@@ -21,6 +21,7 @@ SOLVER:
   MOMENTUM: 0.937
   WEIGHT_DECAY: 0.0005
   # The rest are Ultralytics' defaults.
+  NOMINAL_BATCH: 64
   NESTEROV: true
   LR_SCHEDULER_NAME: WarmupLinearLR
   WARMUP_EPOCHS: 3.0

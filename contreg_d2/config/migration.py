@@ -20,6 +20,7 @@ RECIPE_CHANGES: dict[str, dict[str, tuple[Any, Any]]] = {
         "MODEL.DENSE_HEAD.LEVELS": ("given", "auto"),
     },
     "base/yolo.yaml": {"TEST.DETECTIONS_PER_IMAGE": (300, 100)},
+    "base/yolo_paper.yaml": {"INPUT.AUGMENT.COPY_PASTE": (0.4, 0.0), "SOLVER.NOMINAL_BATCH": (0, 64)},
 }
 # Keys whose default is not what version 1 did, in the same form.
 CORRECTIONS = {"MODEL.TIMM.VERSION": (1, 2)}

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from contreg_d2.modeling import DenseHead, dense_losses
+from contreg_d2.modeling.heads import assignment as assignment_module
 from contreg_d2.modeling.heads.assignment import assign
 from contreg_d2.modeling.heads.dense_loss import _bin_targets
 from contreg_d2.modeling.ops.targets import PaddedTargets
@@ -113,3 +114,22 @@ def test_flip_averaging_sees_an_image_and_its_mirror_alike():
     mirrored = mirrored[0, :96].view(8, 12, 4).flip(1).view(96, 4)
     torch.testing.assert_close(boxes[0, :96, 0::2], 96 - mirrored[:, [2, 0]], atol=1e-3, rtol=0)
     torch.testing.assert_close(scores[0, :96], mirrored_scores[0, :96].view(8, 12, 2).flip(1).view(96, 2))
+
+
+@pytest.mark.parametrize("rule", ["centre", "overlap"])
+def test_scoring_every_pair_as_a_gpu_does_changes_nothing(monkeypatch, rule):
+    output = untrained_output(rule, images=3)
+    truth = PaddedTargets.of(
+        targets_of([(10, 20, 110, 90), (30, 30, 90, 100), (5, 5, 8, 9)], [], [(0, 0, 70, 60)])
+    )
+    owners, quality = assign(output, truth)
+    monkeypatch.setattr(assignment_module, "_pairs_to_score", assignment_module._every_pair)
+    all_owners, all_quality = assign(output, truth)
+    torch.testing.assert_close(all_quality, quality)
+    assert torch.equal(all_owners[quality > 0], owners[quality > 0])
+
+
+def test_boxes_that_compete_for_the_same_cells_each_keep_one():
+    layout = [(41, 41, 46, 46), (42, 42, 45, 45), (42, 41, 44, 47)]  # all within one cell of each level
+    owners, quality = assign(untrained_output(), PaddedTargets.of(targets_of(layout)))
+    assert sorted(owners[quality > 0].tolist()) == [0, 1, 2]

@@ -6,6 +6,7 @@ that the box touches is a candidate, and every box keeps at least one.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from contreg_d2.modeling.ops.overlaps import complete_iou, iou
@@ -13,7 +14,8 @@ from contreg_d2.modeling.ops.targets import PaddedTargets
 
 from .dense import DenseOutput
 
-_POSITIVES = 10
+POSITIVES = 10
+_ROUNDS = 4  # in which boxes without a cell ask for one; two may ask for the same
 _MARGIN = 1.0  # pixels
 _LEAST_QUALITY = 0.2  # of a box's best cell: at first its IoU is near 0, and would leave nothing to learn
 
@@ -39,10 +41,11 @@ def assign(output: DenseOutput, truth: PaddedTargets) -> tuple[Tensor, Tensor]:
 
 def _by_centre(output: DenseOutput, image: int, boxes: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
     inside = _within(output.anchors, boxes, 0.0)
-    rows, cells = inside.nonzero(as_tuple=True)
+    rows, cells = _pairs_to_score(inside)
     overlap, alignment = (torch.zeros_like(inside, dtype=boxes.dtype) for _ in range(2))
-    overlap[rows, cells] = pairs = complete_iou(output.boxes[image, cells], boxes[rows]).clamp(min=0)
-    alignment[rows, cells] = output.logits[image, cells, classes[rows]].sigmoid().sqrt() * pairs**6
+    overlap[rows, cells] = pairs = complete_iou(output.boxes[image][cells], boxes[rows]).clamp(min=0)
+    alignment[rows, cells] = output.logits[image][cells, classes[rows]].sigmoid().sqrt() * pairs**6
+    overlap, alignment = overlap * inside, alignment * inside
     claimed = _claims(alignment.where(inside, -1), inside)
     claims = claimed.sum(0)
     owners = torch.where(claims > 1, overlap.max(0).indices, claimed.byte().max(0).indices)
@@ -54,27 +57,47 @@ def _by_centre(output: DenseOutput, image: int, boxes: Tensor, classes: Tensor) 
 
 def _by_overlap(output: DenseOutput, image: int, boxes: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
     touched = _within(output.anchors, boxes, output.strides[:, 0] / 2)
-    rows, cells = touched.nonzero(as_tuple=True)
-    pairs = iou(with_margin(output.boxes[image, cells]), with_margin(boxes[rows])).clamp(min=1e-6)
-    overlap = torch.zeros_like(touched, dtype=boxes.dtype).index_put_((rows, cells), pairs)
+    rows, cells = _pairs_to_score(touched)
+    overlap, alignment = (torch.zeros_like(touched, dtype=boxes.dtype) for _ in range(2))
+    pairs = iou(with_margin(output.boxes[image][cells]), with_margin(boxes[rows])).clamp(min=1e-6)
+    overlap[rows, cells] = pairs
     # In logarithms, since the sixth power of a thin box's first IoU is below any epsilon.
-    alignment = torch.full_like(overlap, -torch.inf)
-    logits = output.logits[image, cells, classes[rows]]
-    alignment[rows, cells] = torch.nn.functional.logsigmoid(logits) / 2 + 6 * pairs.log()
+    alignment[rows, cells] = F.logsigmoid(output.logits[image][cells, classes[rows]]) / 2 + 6 * pairs.log()
+    alignment = alignment.where(touched, -torch.inf)
     best, owners = overlap.where(_claims(alignment, touched), 0).max(0)
-    positive = torch.zeros_like(touched).scatter(0, owners[None], best[None] > 0)
-    # A box that lost every cell to its neighbours takes the best one that no other box depends on.
-    for row in (~positive.any(1)).nonzero()[:, 0].tolist():
-        spare = touched[row] & ~positive[positive.sum(1) == 1].any(0)
-        if spare.any():
-            cell = alignment[row].where(spare, -torch.inf).argmax()
-            positive[:, cell], owners[cell] = False, row
-            positive[row, cell] = True
-    rows, cells = positive.nonzero(as_tuple=True)
-    peak = alignment.where(positive, -torch.inf).amax(1)
-    ceiling = (overlap * positive).amax(1).clamp(min=_LEAST_QUALITY)
-    quality = (alignment[rows, cells] - peak[rows]).exp() * ceiling[rows]
-    return owners, torch.zeros_like(best).index_put_((cells,), quality)
+    owners, positive = _leave_no_box_out(alignment, owners, best > 0)
+
+    def best_of_owner(values: Tensor) -> Tensor:
+        highest = values.new_full((len(boxes),), -torch.inf)
+        return highest.scatter_reduce(0, owners, values.where(positive, -torch.inf), "amax")[owners]
+
+    alignment, overlap = (values.gather(0, owners[None])[0] for values in (alignment, overlap))
+    quality = (alignment - best_of_owner(alignment)).exp() * best_of_owner(overlap).clamp(min=_LEAST_QUALITY)
+    return owners, quality.where(positive, 0)
+
+
+def _leave_no_box_out(alignment: Tensor, owners: Tensor, positive: Tensor) -> tuple[Tensor, Tensor]:
+    """A box that lost every cell to its neighbours takes the best one that no other box depends on."""
+    rows = torch.arange(len(alignment), device=owners.device)
+    for _ in range(_ROUNDS):
+        counts = torch.zeros_like(rows).scatter_add(0, owners, positive.long())
+        if counts.is_cpu and counts.all():
+            break
+        best, cells = alignment.where(~positive | (counts[owners] > 1), -torch.inf).max(1)
+        askers = rows.where((counts == 0) & best.isfinite(), -1)
+        takers = torch.full_like(owners, -1).scatter_reduce(0, cells, askers, "amax")
+        owners, positive = takers.where(takers >= 0, owners), positive | (takers >= 0)
+    return owners, positive
+
+
+def _pairs_to_score(candidates: Tensor) -> tuple[Tensor, ...]:
+    """Indices of boxes and cells. On a GPU, scoring all costs less than waiting to hear which are needed."""
+    return candidates.nonzero(as_tuple=True) if candidates.is_cpu else _every_pair(candidates)
+
+
+def _every_pair(candidates: Tensor) -> tuple[Tensor, ...]:
+    rows, cells = (torch.arange(count, device=candidates.device) for count in candidates.shape)
+    return rows[:, None], cells[None]
 
 
 def _within(anchors: Tensor, boxes: Tensor, reach: Tensor | float) -> Tensor:
@@ -84,5 +107,5 @@ def _within(anchors: Tensor, boxes: Tensor, reach: Tensor | float) -> Tensor:
 
 
 def _claims(alignment: Tensor, candidates: Tensor) -> Tensor:
-    best = alignment.topk(min(_POSITIVES, alignment.shape[1]), dim=1).indices
+    best = alignment.topk(min(POSITIVES, alignment.shape[1]), dim=1).indices
     return torch.zeros_like(candidates).scatter(1, best, True) & candidates

@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class PaddedTargets(NamedTuple):
+    """The true boxes of B images."""
+
     boxes: Tensor  # B×N×4 corners, zeros past each image's count; N is at least 1
     classes: Tensor  # B×N
     counts: list[int]
@@ -21,3 +23,13 @@ class PaddedTargets(NamedTuple):
             boxes[image, :count] = target.gt_boxes.tensor
             classes[image, :count] = target.gt_classes
         return cls(boxes, classes, counts)
+
+
+def box_extents(sizes: Tensor) -> Tensor:
+    """From B×2 heights and widths to B×1×4: what corners that are shares of each image are multiplied by."""
+    return sizes.flip(1).repeat(1, 2)[:, None]
+
+
+def constant(values: object, like: Tensor) -> Tensor:
+    """`like.new_tensor(values)`, without the wait for a GPU that this causes."""
+    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)

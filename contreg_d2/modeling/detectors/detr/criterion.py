@@ -10,7 +10,7 @@ from torchvision.ops import box_convert, generalized_box_iou_loss
 
 from contreg_d2.modeling.detector import mean_over_ranks
 from contreg_d2.modeling.ops.overlaps import iou
-from contreg_d2.modeling.ops.targets import PaddedTargets
+from contreg_d2.modeling.ops.targets import PaddedTargets, constant
 
 from .matcher import TermWeights, hungarian_match
 
@@ -35,7 +35,7 @@ class SetCriterion:
         matched = (layers, images, queries)
         corners, true_corners = box_convert(boxes[matched], "cxcywh", "xyxy"), truth.boxes[images, objects]
         classes = truth.classes[images, objects]
-        box_count = mean_over_ranks(boxes.new_tensor(sum(truth.counts))).clamp(min=1 / comm.get_world_size())
+        box_count = mean_over_ranks(constant(sum(truth.counts), boxes)).clamp(min=1 / comm.get_world_size())
 
         def by_layer(values: Tensor) -> Tensor:
             return values.view(len(boxes), len(values) // len(boxes)).sum(1) / box_count

@@ -46,4 +46,4 @@ def hungarian_match(scores: Tensor, boxes: Tensor, truth: PaddedTargets, weights
     for layer, image in np.ndindex(costs.shape[:2]):
         queries, objects = linear_sum_assignment(costs[layer, image, :, : truth.counts[image]])
         matches.append([np.full_like(queries, layer), np.full_like(queries, image), queries, objects])
-    return torch.from_numpy(np.concatenate(matches, axis=1)).to(boxes.device)
+    return torch.from_numpy(np.concatenate(matches, axis=1)).to(boxes.device, non_blocking=True)

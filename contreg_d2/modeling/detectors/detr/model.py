@@ -15,7 +15,7 @@ from torchvision.ops import box_convert
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
 from contreg_d2.modeling.heads.dense_loss import dense_losses
-from contreg_d2.modeling.ops.targets import PaddedTargets
+from contreg_d2.modeling.ops.targets import PaddedTargets, box_extents
 
 from . import config
 from .criterion import SetCriterion
@@ -120,7 +120,7 @@ class Detr(Detector):
     def losses(self, images: Tensor, sizes: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
         decoded, truth = self.decode(images, sizes), PaddedTargets.of(targets)
         first = 0 if self.auxiliary_losses else -1
-        relative = truth._replace(boxes=truth.boxes / sizes[:, None, [1, 0, 1, 0]])
+        relative = truth._replace(boxes=truth.boxes / box_extents(sizes))
         losses = self.criterion(decoded.logits[first:], decoded.boxes[first:], relative)
         if decoded.proposals is not None:
             scale = self.dense_weight / (len(targets) * comm.get_world_size())
@@ -134,4 +134,4 @@ class Detr(Detector):
         if not self.criterion.iou_aware:
             # As in the original, a query stands for its best class only.
             scores = torch.where(scores == scores.amax(2, keepdim=True), scores, 0.0)
-        return box_convert(decoded.boxes[-1], "cxcywh", "xyxy") * sizes[:, None, [1, 0, 1, 0]], scores
+        return box_convert(decoded.boxes[-1], "cxcywh", "xyxy") * box_extents(sizes), scores

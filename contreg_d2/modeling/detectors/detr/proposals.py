@@ -12,6 +12,7 @@ from torchvision.ops import box_convert
 from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput
 from contreg_d2.modeling.heads.pyramid import Pyramid
 from contreg_d2.modeling.ops.overlaps import duplicate_decay, iou
+from contreg_d2.modeling.ops.targets import box_extents, constant
 
 from .decoder import Decoded
 from .layers import DecoderLayer, LayerShape, mlp, sine_embedding, zeroed
@@ -93,7 +94,7 @@ class ProposedQueryDecoder(nn.Module):
         proposals = self.proposer(levels)
         chosen, distinctness = self._choose(proposals, sizes)
         stride = self.proposer.strides[0]
-        canvas = proposals.boxes.new_tensor([levels[0].shape[3] * stride, levels[0].shape[2] * stride] * 2)
+        canvas = constant([levels[0].shape[3] * stride, levels[0].shape[2] * stride] * 2, proposals.boxes)
         boxes = box_convert(_take(proposals.boxes.detach(), chosen), "xyxy", "cxcywh") / canvas
         scores = _take(proposals.logits.detach(), chosen).sigmoid() * distinctness[..., None]
         features = _take(torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2), chosen)
@@ -111,7 +112,7 @@ class ProposedQueryDecoder(nn.Module):
             all_logits.append(prior + self.classifier(x))
             all_boxes.append(refined)
             boxes = refined.detach()
-        image_sides = sizes[:, None, [1, 0, 1, 0]]
+        image_sides = box_extents(sizes)
         return Decoded(torch.stack(all_logits), torch.stack(all_boxes) * canvas / image_sides, proposals)
 
     @torch.no_grad()

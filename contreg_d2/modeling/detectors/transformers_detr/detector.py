@@ -3,7 +3,6 @@
 from operator import itemgetter
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import META_ARCH_REGISTRY
@@ -22,6 +21,7 @@ from contreg_d2.modeling.detector import (
     named_outputs,
     padding_mask,
 )
+from contreg_d2.modeling.ops.targets import constant
 from contreg_d2.modeling.weights.foreign import load_same_architecture
 
 from . import config
@@ -87,7 +87,7 @@ class TransformersDetr(Detector):
             l1, giou = settings.bbox_loss_coefficient, settings.giou_loss_coefficient
             kinds = {"cls": ("loss_ce", 1), "l1": ("loss_bbox", l1), "giou": ("loss_giou", giou)}
         # The package divides by the boxes of this process alone.
-        count = sizes.new_tensor(sum(len(target) for target in targets), dtype=torch.float32)
+        count = constant(sum(len(target) for target in targets), sizes).float()
         share = count.clamp(min=1) / mean_over_ranks(count).clamp(min=1 / comm.get_world_size())
         # Summed over the decoder layers and denoising groups, whose number varies with the batch.
         losses = {
@@ -111,7 +111,7 @@ class TransformersDetr(Detector):
     def _extents(self, images: Tensor, sizes: Tensor) -> Tensor:
         """B×4: the pixels that a box coordinate of 1 stands for. RT-DETR takes no notice of padding."""
         if self._type == "rt_detr":
-            sizes = sizes.new_tensor(images.shape[2:]).expand_as(sizes)
+            sizes = constant(images.shape[2:], sizes).expand_as(sizes)
         return sizes.flip(1).repeat(1, 2)
 
     def _run(self, images: Tensor, sizes: Tensor, labels: list[dict[str, Tensor]] | None) -> Any:

@@ -15,6 +15,7 @@ from torchvision.ops import box_convert
 
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, mean_over_ranks
 from contreg_d2.modeling.ops.selection import Suppression
+from contreg_d2.modeling.ops.targets import constant
 from contreg_d2.modeling.weights.foreign import existing_file, load_same_architecture
 
 from . import config
@@ -135,7 +136,7 @@ def ultralytics_labels(targets: list[Instances], height: int, width: int) -> dic
     return {
         "batch_idx": torch.cat([torch.full_like(t.gt_classes, i) for i, t in enumerate(targets)]),
         "cls": torch.cat([target.gt_classes for target in targets]),
-        "bboxes": box_convert(corners, "xyxy", "cxcywh") / corners.new_tensor([width, height] * 2),
+        "bboxes": box_convert(corners, "xyxy", "cxcywh") / constant([width, height] * 2, corners),
     }
 
 
