@@ -119,6 +119,12 @@ def _choose_input(cfg: CfgNode, records: list[ImageRecord]) -> Advice:
         advice = advise(records, scale=advice.scale, size=tiling.WINDOW, tiled=advice.tiled)
     cfg.INPUT.SIZE, tiling.MODE, tiling.SCALE = advice.size, "on" if advice.tiled else "off", advice.scale
 
+    if advice.boxes_vanish:
+        logger.warning(
+            "Some defects are shrunk to under 2 px, where they cannot be found. Set INPUT.TILING.MODE on, "
+            "with a larger INPUT.TILING.SCALE; `contreg inspect` advises one."
+        )
+
     convolutional = getattr(detector_class(cfg), "convolutional", False)
     if tiling.WINDOW < 0:
         # A network that has only seen parts of a defect finds it in parts, and only tiles are joined up.

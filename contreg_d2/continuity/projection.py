@@ -6,6 +6,7 @@ PROJECTIONS = ("learned", "frozen", "none")
 
 
 def build_projection(kind: str, channels: int, dim: int) -> nn.Module:
+    """φ, from `channels` to `dim`, for one of PROJECTIONS."""
     if kind == "none":
         return nn.Identity()
     projection = nn.Conv2d(channels, dim, 1, bias=kind == "learned")

@@ -31,6 +31,7 @@ def distance(a: Tensor, b: Tensor, discrepancy: str) -> Tensor:
 
 
 def all_valid(z: Tensor) -> Tensor:
+    """The B×h×w padding mask of a B×D×h×w map that has no padding."""
     return torch.ones_like(z[:, 0], dtype=torch.bool)
 
 

@@ -92,3 +92,11 @@ def test_the_table_of_changed_recipes_has_todays_values():
 def test_only_a_detector_with_too_few_queries_is_warned(data, caplog, name, warned):
     resolve(load_config(f"{name}_baseline.yaml", ["MODEL.DETR.NUM_QUERIES", 100]), data(200, 30, count=150))
     assert ("NUM_QUERIES" in caplog.text) == bool(warned)
+
+
+def test_a_kept_scale_at_which_the_new_defects_vanish_is_warned_of(data, caplog):
+    cfg = load_config("dense/r18_baseline.yaml")
+    start = resolve(cfg, data(200, 80))
+    assert "under 2 px" not in caplog.text
+    resolve(cfg, data(4000, 20), start=start)
+    assert "under 2 px" in caplog.text

@@ -55,6 +55,7 @@ def differencing_loss(
 
 
 def differencing_terms(z: Tensor, weights: Tensor, valid: Tensor, discrepancy: str) -> dict[str, Term]:
+    """The first and second differences of the B×D×h×w `z`, read row by row."""
     order = RowOrder(valid)
     differences = _differences(order.read(z), order.valid, discrepancy)
     return {

@@ -30,6 +30,7 @@ class Advice:
     scale: float = 1.0  # INPUT.TILING.SCALE
     strides: tuple[int, ...] = (8, 16, 32)  # of the pyramid's levels that the boxes need
     boxes_fit: bool = True  # whether nineteen boxes in twenty fit into one input
+    boxes_vanish: bool = False  # whether a tenth of a class is shrunk to under 2 px
 
     def settings(self) -> dict[str, str]:
         """Each advised `KEY VALUE`, with its reason."""
@@ -87,6 +88,7 @@ def advise(
     size = size or (crop if tiled else whole)
 
     factors = scale if tiled else size / own_image
+    shrunk = np.where(factors < 0.9, shorter * factors, _SHORTER_SIDE)
     shorter, longer = shorter * factors, longer * factors
     smallest = (-_ninetieth(-shorter), -_ninetieth(-shorter, classes))
     fine = any(side < limit for side, limit in zip(smallest, _NEEDS_STRIDE_4, strict=True))
@@ -100,6 +102,7 @@ def advise(
         scale=scale if tiled else 1.0,
         strides=(*[4] * fine, 8, 16, *[32] * coarse),
         boxes_fit=bool(np.percentile(longer, 95) <= size),
+        boxes_vanish=-_ninetieth(-shrunk, classes) < 2,
     )
 
 

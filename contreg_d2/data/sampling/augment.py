@@ -31,6 +31,7 @@ class Sample:
 
 
 def clip_boxes(sample: Sample) -> Sample:
+    """The sample with its boxes cut to the picture, and those outside it dropped."""
     height, width = sample.valid.shape
     boxes = sample.boxes.clip(0, [width, height, width, height])
     # Detectors work in float32, where a thinner sliver has no width.
@@ -41,16 +42,19 @@ def clip_boxes(sample: Sample) -> Sample:
 
 
 def transpose(sample: Sample) -> Sample:
+    """The sample mirrored about its diagonal."""
     return _moved(sample, sample.pixels.swapaxes(0, 1), sample.boxes[:, [1, 0, 3, 2]], np.transpose)
 
 
 def flip_horizontally(sample: Sample) -> Sample:
+    """The sample with left and right swapped."""
     boxes = sample.boxes.copy()
     boxes[:, [0, 2]] = sample.valid.shape[1] - boxes[:, [2, 0]]
     return _moved(sample, cv2.flip(sample.pixels, 1), boxes, np.fliplr)
 
 
 def flip_vertically(sample: Sample) -> Sample:
+    """The sample with top and bottom swapped."""
     boxes = sample.boxes.copy()
     boxes[:, [1, 3]] = sample.valid.shape[0] - boxes[:, [3, 1]]
     return _moved(sample, cv2.flip(sample.pixels, 0), boxes, np.flipud)
@@ -64,6 +68,7 @@ def _moved(
 
 
 def quarter_turn(sample: Sample, clockwise: bool) -> Sample:
+    """The sample turned by 90 degrees."""
     return (flip_horizontally if clockwise else flip_vertically)(transpose(sample))
 
 

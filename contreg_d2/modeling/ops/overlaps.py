@@ -1,4 +1,4 @@
-"""Overlap measures between …×4 corner boxes. Unlike torchvision's, they broadcast."""
+"""Overlap measures between …×4 corner boxes. They broadcast, for matching; torchvision's losses do not."""
 
 import math
 
@@ -27,10 +27,12 @@ def _hull_sides(a: Tensor, b: Tensor) -> Tensor:
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
+    """Intersection over union."""
     return _iou_and_union(a, b)[0]
 
 
 def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
+    """IoU less the share of the two boxes' hull that neither covers."""
     overlap, union = _iou_and_union(a, b)
     hull = _area(_hull_sides(a, b)).clamp(min=_EPSILON)
     return overlap - (hull - union) / hull

@@ -16,7 +16,12 @@ _MAX_BEFORE_NMS = 3000
 
 @dataclass(frozen=True)
 class Suppression:
-    """How duplicates go: dropped above an overlap of `iou`, and with a `sigma`, scored down below it."""
+    """Non-maximum suppression within each class.
+
+    Args:
+        iou: a box that overlaps a better one by more than this is dropped.
+        sigma: if above 0, a lesser overlap lowers the box's score, by Gaussian Matrix NMS of this width.
+    """
 
     iou: float
     sigma: float = 0.0

@@ -39,6 +39,7 @@ class StandIn:
 
 
 def existing_file(source: str) -> Path:
+    """A value of MODEL.WEIGHTS as a path, if there is such a file."""
     if not Path(source).is_file():
         raise UserError(f"MODEL.WEIGHTS {source}: no such file")
     return Path(source)

@@ -21,6 +21,8 @@ class Decoded(NamedTuple):
 
 
 class LearnedQueryDecoder(nn.Module):
+    """From the encoded map of `stride` to `queries` boxes, each with `outputs` logits, after each layer."""
+
     def __init__(self, *, shape: LayerShape, layers: int, queries: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.stride = stride

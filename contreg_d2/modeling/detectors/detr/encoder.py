@@ -9,6 +9,8 @@ from .layers import EncoderLayer, LayerShape, sine_positions
 
 
 class Encoder(nn.Module):
+    """Self-attention over the cells of the map `source`, giving a B×width×h×w map."""
+
     def __init__(self, source: ShapeSpec, shape: LayerShape, layers: int) -> None:
         super().__init__()
         self.width, self.stride = shape.width, source.stride

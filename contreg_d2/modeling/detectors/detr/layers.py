@@ -13,6 +13,8 @@ from contreg_d2.modeling.ops.attention import DotProductAttention
 
 @dataclass(frozen=True)
 class LayerShape:
+    """The sizes that all layers of the transformer share."""
+
     width: int
     heads: int
     feedforward: int
@@ -34,6 +36,7 @@ def sine_positions(valid: Tensor, width: int) -> Tensor:
 
 
 def mlp(*widths: int) -> nn.Sequential:
+    """Linear layers through these widths, with ReLU between them."""
     layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
@@ -52,6 +55,8 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class Attention(nn.Module):
+    """Multi-head attention with its four projections."""
+
     def __init__(self, shape: LayerShape) -> None:
         super().__init__()
         self.shape = shape
@@ -87,6 +92,8 @@ def _feedforward(shape: LayerShape) -> Residual:
 
 
 class EncoderLayer(nn.Module):
+    """Self-attention, then a feed-forward block."""
+
     def __init__(self, shape: LayerShape) -> None:
         super().__init__()
         self.self_attention = Residual(Attention(shape), shape)

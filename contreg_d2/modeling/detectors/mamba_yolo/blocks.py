@@ -22,6 +22,7 @@ def _projection(in_channels: int, channels: int, bias: bool) -> nn.Sequential:
 
 
 def stem(channels: int) -> nn.Sequential:
+    """Two strided convolutions, from the image to stride 4."""
     half = channels // 2
     return nn.Sequential(
         nn.Conv2d(3, half, 3, stride=2, padding=1, bias=False),

@@ -18,6 +18,8 @@ from .network import SIZES, STRIDES, MambaBackbone, MambaNeck, Size
 
 @META_ARCH_REGISTRY.register()
 class MambaYolo(Detector):
+    """A state-space backbone and neck under the dense head."""
+
     suppression = Suppression(0.7)
     sums_over_batch = True
     exportable = False  # the scan is a Python loop with its own backward pass

@@ -15,6 +15,8 @@ STRIDES = (8, 16, 32)
 
 
 class Size(NamedTuple):
+    """The widths and depths of one of the published models."""
+
     widths: Sequence[int]  # at strides 4, 8, 16 and 32
     depths: Sequence[int]
     neck_scans: int

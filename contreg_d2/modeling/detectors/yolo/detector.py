@@ -31,6 +31,7 @@ _DEFINITIONS = {
 
 
 def build_network(name: str, size: str, num_classes: int) -> nn.Module:
+    """Ultralytics' `DetectionModel` with random weights, such as that of "yolo11" and "n"."""
     package = import_ultralytics()
     path = Path(package.__path__[0], "cfg", "models", _DEFINITIONS[name].format(size=size))
     definition = yaml.safe_load(path.read_bytes()) | {"scale": size, "nc": num_classes}
