@@ -31,13 +31,14 @@ def build_trainer(
         latest: a resume point. The batches start after it, and the caller restores it.
     """
     pieces = (count_pieces(dataset.splits[split], pipeline) for split in ("val", "test"))
-    schedule = Schedule.from_config(cfg, len(subjects_of(cfg, records)), *pieces)
+    good = dataset.good.get("train", [])
+    schedule = Schedule.from_config(cfg, len(subjects_of(cfg, records, good)), *pieces)
     done, clock = latest.training["done"] if latest else 0, Clock(schedule)
     torch.manual_seed(cfg.SEED)
     torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
     model = build_model(cfg, pretrained=False) if latest else build_initial_model(cfg, dataset.categories)
     device = next(model.parameters()).device
-    loader = build_loader(cfg, records, pipeline, range(done, schedule.length), device, clock)
+    loader = build_loader(cfg, records, pipeline, range(done, schedule.length), device, clock, good)
     trainer = Trainer(cfg, model, loader, schedule, dataset.categories, clock)
 
     shown = "in tiles of" if pipeline.tiled else "resized to"

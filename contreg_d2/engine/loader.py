@@ -1,6 +1,6 @@
 """Batches of the training stream, shared among ranks and workers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -27,12 +27,14 @@ def build_loader(
     iterations: range,
     device: torch.device,
     clock: Clock | None = None,
+    good: Sequence[ImageRecord] = (),
 ) -> DataLoader:
     """This rank's share of each batch, as a list of Detectron2 inputs whose tensors are on `device`.
 
     Args:
         iterations: the steps to serve, which end where the run does.
         clock: under a time budget, it says where the run ends, and the batches go on until then.
+        good: defect-free parts to draw on, beside `records`.
     """
     size = cfg.SOLVER.IMS_PER_BATCH
     rank, ranks = comm.get_rank(), comm.get_world_size()
@@ -47,7 +49,7 @@ def build_loader(
     workers, on_gpu = cfg.DATALOADER.NUM_WORKERS, device.type == "cuda"
     if workers < 0:
         workers = 4 if on_gpu else 0
-    batches = _Batches(build_stream(cfg, records, pipeline, iterations.stop * size))
+    batches = _Batches(build_stream(cfg, records, pipeline, iterations.stop * size, good))
     if not (workers or on_gpu):
         return DataLoader(batches, batch_size=None, sampler=requests, collate_fn=list)
     return _PackedLoader(

@@ -16,9 +16,15 @@ from .resizing import rescale
 
 logger = logging.getLogger(__name__)
 
+_MOST_OPTIONAL = 1000
+
 
 class ImageCache:
-    """Indexed like `records`. Images are shrunk to `longest_side` or, for tiling, by `scale`."""
+    """Decoded images, indexed like `records`, shrunk to `longest_side` or, for tiling, by `scale`.
+
+    `optional` images follow them in the index. Only the first thousand are kept, if there is room, and the
+    others are decoded at each use.
+    """
 
     def __init__(
         self,
@@ -27,20 +33,21 @@ class ImageCache:
         longest_side: int | None,
         folder: Path,
         scale: float = 1.0,
+        optional: Sequence[ImageRecord] = (),
     ) -> None:
-        self._records, self._read, self._longest_side, self._scale = records, read, longest_side, scale
+        self._records, self._read = [*records, *optional], read
+        self._longest_side, self._scale = longest_side, scale
         self._places: list[tuple[int, tuple[int, ...]]] = []
         folder.mkdir(parents=True, exist_ok=True)
         # The system removes it however the process ends.
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         spare = shutil.disk_usage(folder).free // 2
-        for index in tqdm(
-            range(len(records)), desc="decoding", unit="image", delay=2, leave=False, disable=None
-        ):
+        wanted = range(len(records) + min(len(optional), _MOST_OPTIONAL))
+        for index in tqdm(wanted, desc="decoding", unit="image", delay=2, leave=False, disable=None):
             pixels = np.ascontiguousarray(self._decode(index))
             if self._file.tell() + pixels.nbytes > spare:
                 problem = f"the decoded images would fill more than half of the free space in {folder}"
-                if longest_side is None:
+                if longest_side is None and index < len(records):
                     raise UserError(f"{problem}; set DATALOADER.CACHE_DIR to a folder on a larger disk")
                 logger.warning(f"Training will be slower: {problem}, so some are decoded at each use.")
                 break

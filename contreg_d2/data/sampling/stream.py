@@ -49,22 +49,32 @@ class Augmentation:
 
 @dataclass(frozen=True)
 class SampleSource:
-    """What a sample shows: an image, a tile on one of its boxes or, with neither, any defect-free tile."""
+    """What a sample shows: an image, a tile on one of its boxes, any good part, or else any empty tile."""
 
     image: int | None = None
     box: int | None = None
+    good: bool = False
 
 
-def epoch_sources(records: Sequence[ImageRecord], tiled: bool, empty_share: float) -> list[SampleSource]:
-    """An epoch shows each image once or, tiled, each box once along with the set share of empty tiles."""
+def epoch_sources(
+    records: Sequence[ImageRecord], tiled: bool, empty_share: float, good: bool = False
+) -> list[SampleSource]:
+    """An epoch shows each image once or, tiled, each box once along with the set share of empty tiles.
+
+    With `good`, good parts make up that share beside whole images, or half of it among tiles. So an epoch
+    does not grow with their number.
+    """
+    odds = empty_share / (1 - empty_share)
     if not tiled:
-        return [SampleSource(image) for image in range(len(records))]
+        images = [SampleSource(image) for image in range(len(records))]
+        return images + [SampleSource(good=True)] * round(len(images) * odds * good)
     defects = [
         SampleSource(i, box)
         for i, record in enumerate(records)
         for box in np.flatnonzero(~record.crowd).tolist()
     ]
-    return defects + [SampleSource()] * round(len(defects) * empty_share / (1 - empty_share))
+    empty = round(len(defects) * empty_share / (1 - empty_share))
+    return defects + [SampleSource(good=good and number % 2 == 0) for number in range(empty)]
 
 
 @dataclass(kw_only=True)
@@ -72,7 +82,7 @@ class TrainingStream:
     """The samples of a run, by number. Each is an image or a crop of `size` pixels, augmented."""
 
     records: Sequence[ImageRecord]
-    images: ImageCache
+    images: ImageCache  # of `records`, and then of `good`
     subjects: Sequence[SampleSource]  # of one epoch
     size: int
     tiled: bool
@@ -83,6 +93,7 @@ class TrainingStream:
     bgr: bool = False
     outlines: bool = False  # whether samples have a `region_mask`
     scale: float = 1.0  # of the images that tiles are cut from
+    good: Sequence[ImageRecord] = ()
 
     def __post_init__(self) -> None:
         self._epoch, self._order = -1, np.empty(0, int)
@@ -144,12 +155,7 @@ class TrainingStream:
         zoom = math.exp(rng.uniform(*np.log(chances.scale)))
         kept = rng.uniform(chances.crop_min_side, 1, 2) if rng.random() < chances.crop else np.ones(2)
         for _ in range(_EMPTY_TILE_TRIES):
-            image = (
-                int(rng.choice(len(self.records), p=self._area_shares))
-                if source.image is None
-                else source.image
-            )
-            record, pixels = self.records[image], self.images[image]
+            record, pixels = self._image(source, rng)
             extent = np.array([pixels.shape[1], pixels.shape[0]])
             boxes = record.boxes * np.tile(extent / [record.width, record.height], 2)
             # The side of the source square that would fill the network's input.
@@ -172,6 +178,15 @@ class TrainingStream:
             scale = extent / [record.width, record.height] * factor
             regions = draw_regions(record, scale, -factor * window[:2], (height, width))
         return augment.clip_boxes(Sample(colour, valid, boxes, classes, uncut_areas, regions))
+
+    def _image(self, source: SampleSource, rng: np.random.Generator) -> tuple[ImageRecord, np.ndarray]:
+        if source.good:
+            part = int(rng.integers(len(self.good)))
+            return self.good[part], self.images[len(self.records) + part]
+        image = source.image
+        if image is None:
+            image = int(rng.choice(len(self.records), p=self._area_shares))
+        return self.records[image], self.images[image]
 
 
 def _random_window(
