@@ -12,11 +12,13 @@ _FAMILIES = {"YOLO": "Yolo", "MAMBA_YOLO": "MambaYolo", "TRANSFORMERS": "Transfo
 
 
 def add_detector_keys(model: CfgNode) -> None:
+    """Add the groups YOLO, MAMBA_YOLO and TRANSFORMERS to a config's MODEL node."""
     defaults = default_config().MODEL
     model.update({group: defaults[group] for group in _FAMILIES})
 
 
 def validate_detector_keys(model: CfgNode) -> None:
+    """Raise a `UserError` for a value in those groups that cannot work."""
     cfg = default_config()
     cfg.MODEL = model
     for name in _FAMILIES.values():

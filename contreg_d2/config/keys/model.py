@@ -16,6 +16,7 @@ _NORMS = ("BN", "SyncBN", "FrozenBN", "GN", "nnSyncBN", "naiveSyncBN", "naiveSyn
 
 
 def add_keys(cfg: CfgNode) -> None:
+    """Add the keys with their defaults, in place."""
     model = cfg.MODEL
     model.DEVICE = "auto"
     model.META_ARCHITECTURE = WRAPPER
@@ -44,6 +45,7 @@ def add_keys(cfg: CfgNode) -> None:
 
 
 def check(cfg: CfgNode) -> None:
+    """Raise a `UserError` for the first of these keys whose value cannot work."""
     require(
         cfg, "MODEL", "PIXEL_MEAN PIXEL_STD", Rule("three numbers", lambda v: len(v) == 3 and are_numbers(v))
     )

@@ -18,6 +18,7 @@ _INTENSITIES = Rule(
 
 
 def add_keys(cfg: CfgNode) -> None:
+    """Add the keys with their defaults, in place."""
     cfg.INPUT.FORMAT = "RGB"
     cfg.INPUT.SIZE = 0  # from the data
     cfg.INPUT.INTENSITY_RANGE = []  # from the data
@@ -46,6 +47,7 @@ def add_keys(cfg: CfgNode) -> None:
 
 
 def check(cfg: CfgNode) -> None:
+    """Raise a `UserError` for the first of these keys whose value cannot work."""
     require(cfg, "INPUT", "FORMAT", one_of(["RGB", "BGR"]))
     require(cfg, "INPUT", "SIZE", _SIDE)
     window = Rule(

@@ -21,6 +21,7 @@ def inherit_config(cfg: CfgNode, earlier: CfgNode) -> None:
 
 
 def adapt_config(cfg: CfgNode, advice: Advice) -> None:
+    """Fill in the assignment and the pyramid's levels, where they were left to the data."""
     keys = cfg.MODEL.DENSE_HEAD
     if keys.ASSIGNMENT == "auto":
         keys.ASSIGNMENT = "overlap"

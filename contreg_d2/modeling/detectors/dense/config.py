@@ -6,6 +6,7 @@ from contreg_d2.config.checks import NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, req
 
 
 def add_config(cfg: CfgNode) -> None:
+    """Add the keys with their defaults, in place."""
     keys = cfg.MODEL.DENSE = CfgNode()
     keys.WIDTH = 64
     keys.FLIP_AVERAGING = False
@@ -14,6 +15,7 @@ def add_config(cfg: CfgNode) -> None:
 
 
 def check_config(cfg: CfgNode) -> None:
+    """Raise a `UserError` for the first of these keys whose value cannot work."""
     require(cfg, "MODEL.DENSE", "WIDTH", POSITIVE)
     require(cfg, "MODEL.DENSE", "NMS_IOU", POSITIVE_SHARE)
     require(cfg, "MODEL.DENSE", "NMS_SIGMA", NOT_NEGATIVE)

@@ -36,6 +36,7 @@ def add_config(cfg: CfgNode) -> None:
 
 
 def check_config(cfg: CfgNode) -> None:
+    """Raise a `UserError` for the first of these keys whose value cannot work."""
     group, heads = "MODEL.DETR", cfg.MODEL.DETR.NUM_HEADS
     require(cfg, group, "HIDDEN_DIM NUM_HEADS FEEDFORWARD_DIM DECODER_LAYERS", POSITIVE)
     require(cfg, group, "SAMPLING_POINTS NO_OBJECT_WEIGHT", POSITIVE)
@@ -49,11 +50,13 @@ def check_config(cfg: CfgNode) -> None:
 
 
 def inherit_config(cfg: CfgNode, earlier: CfgNode) -> None:
+    """Take the levels and the assignment of the checkpoint to start from."""
     with _reading_every_level(cfg):
         head_config.inherit_config(cfg, earlier)
 
 
 def adapt_config(cfg: CfgNode, advice: Advice) -> None:
+    """Fill in the levels and the number of queries, and warn if the queries are too few."""
     with _reading_every_level(cfg):
         head_config.adapt_config(cfg, advice)
     keys = cfg.MODEL.DETR

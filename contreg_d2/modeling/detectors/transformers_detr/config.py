@@ -26,6 +26,7 @@ def add_config(cfg: CfgNode) -> None:
 
 
 def check_config(cfg: CfgNode) -> None:
+    """Raise a `UserError` for the first of these keys whose value cannot work."""
     group, keys = "MODEL.TRANSFORMERS", cfg.MODEL.TRANSFORMERS
     require(cfg, group, "TYPE", one_of(["deformable_detr", "conditional_detr", "rt_detr"]))
     require(cfg, group, "NUM_QUERIES NUM_HEADS FEEDFORWARD_DIM ENCODER_LAYERS DECODER_LAYERS", POSITIVE)
@@ -40,6 +41,7 @@ def check_config(cfg: CfgNode) -> None:
 
 
 def adapt_config(cfg: CfgNode, advice: Advice) -> None:
+    """Give the backbone its normalisation, and warn if the queries are too few."""
     timm_backbone.adapt_config(cfg)
     if advice.most_boxes > (queries := cfg.MODEL.TRANSFORMERS.NUM_QUERIES):
         logger.warning(

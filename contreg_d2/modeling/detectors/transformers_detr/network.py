@@ -29,6 +29,7 @@ class MaskedBackbone(nn.Module):
 
 
 def require_transformers() -> None:
+    """Raise a `UserError` unless the optional package is installed."""
     if importlib.util.find_spec("transformers") is None:
         raise UserError(
             'this detector needs transformers. Install it with: pip install "contreg_d2[transformers]"'
