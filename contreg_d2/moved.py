@@ -74,6 +74,8 @@ NAMES = {
         "add_detector_keys": ".retired.add_detector_keys",
         "validate_detector_keys": ".retired.validate_detector_keys",
     },
+    ".data.dataset.groups": {"find_likenesses": ".data.dataset.groups.find_duplicates"},
+    ".data.formats": {"READERS": ".data.formats.registry.FORMAT_REGISTRY"},
     ".data.sampling.stream": {
         "Subject": ".data.sampling.stream.SampleSource",
         "epoch_subjects": ".data.sampling.stream.epoch_sources",

@@ -1,6 +1,6 @@
 """Check a folder of labelled images as training will, describe it, and advise on settings.
 
-It reads COCO, Pascal VOC, YOLO and LabelMe folders, and changes nothing in them.
+It reads the folders that labelling tools export, and masks, and changes nothing in them.
 
 example:
   contreg inspect my_folder
@@ -8,9 +8,12 @@ example:
 """
 
 import argparse
+import sys
 import tempfile
+from dataclasses import fields
 from pathlib import Path
 
+from contreg_d2.data.options import MASK_BACKGROUNDS, MASK_CLASSES, ReadOptions
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing, write_json
 
@@ -18,12 +21,14 @@ _SHEET_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
     parser.add_argument("path", type=Path, metavar="PATH", help="the folder that holds images and labels")
     parser.add_argument(
         "--format",
         default="auto",
-        help="which labels to read if there are several kinds (in training: DATASETS.FORMAT)",
+        help="which labels to read if there are several kinds, such as coco or masks (DATASETS.FORMAT)",
     )
+    parser.add_argument("--good", default="", metavar="DIR", help="a folder of good parts (DATASETS.GOOD)")
     parser.add_argument(
         "--group-pattern",
         default="",
@@ -40,9 +45,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the contact sheet, .jpg or .png (default: output/inspect/<folder name>.png)",
     )
     parser.add_argument("--to-coco", type=Path, metavar="FILE", help="write all splits as one COCO file")
+    reading = parser.add_argument_group(
+        "where the files leave doubt (in training: DATASETS.ENCODING and so on)"
+    )
+    reading.add_argument("--encoding", metavar="NAME", help="of the label files, such as gbk (utf-8)")
+    reading.add_argument("--crowd-as-targets", action="store_true", help="learn and score iscrowd boxes too")
+    reading.add_argument("--mask-classes", choices=MASK_CLASSES, help="what gives a region its class")
+    reading.add_argument("--mask-background", choices=MASK_BACKGROUNDS, help="the colour of good surface")
+    reading.add_argument(
+        "--mask-max-gap", type=int, metavar="PX", help="join regions this close (%(default)s)"
+    )
+    reading.add_argument("--mask-min-area", type=int, metavar="PX", help="drop smaller specks (%(default)s)")
+    parser.set_defaults(**vars(ReadOptions()))
 
 
 def run(args: argparse.Namespace) -> None:
+    """Print the description, and write the contact sheet and any COCO file."""
     from contreg_d2.data.dataset.advice import advise
     from contreg_d2.data.dataset.coco_export import to_coco
     from contreg_d2.data.dataset.folder import load_dataset
@@ -64,24 +82,35 @@ def run(args: argparse.Namespace) -> None:
     max_pixels = DEFAULT_MAX_PIXELS if args.max_pixels is None else args.max_pixels
 
     dataset = load_dataset(
-        args.path, format=args.format, group_pattern=args.group_pattern, max_pixels=max_pixels
+        args.path,
+        format=args.format,
+        group_pattern=args.group_pattern,
+        max_pixels=max_pixels,
+        options=ReadOptions(**{option.name: getattr(args, option.name) for option in fields(ReadOptions)}),
+        good=args.good,
     )
-    advice = advise(dataset.splits["train"])
+    advice = advise(dataset.splits["train"], scale=0)
     intensity_range = measure_intensity_range(dataset.splits["train"], max_pixels)
-    print(describe(dataset, advice, intensity_range), end="\n\n")
+    _show(describe(dataset, advice, intensity_range) + "\n")
 
     if args.to_coco:
         records = every_image(dataset)
-        coco = to_coco(records, dataset.categories)
+        coco = to_coco(records, dataset.categories, polygons=True)
         write_json(args.to_coco, coco)
         changed = sum(image["id"] != record.id for image, record in zip(coco["images"], records, strict=True))
         remark = f" ({changed:,} image ids changed, because the splits' ids clash)" if changed else ""
-        print(f"COCO file: {args.to_coco}{remark}")
+        _show(f"COCO file: {args.to_coco}{remark}")
     sheet = args.output or _default_sheet(folder)
     picture = preview(dataset, advice, intensity_range, max_pixels)
     with replacing(sheet) as stream:
         picture.save(stream, _SHEET_FORMATS[sheet.suffix.lower()], quality=92, subsampling=0)
-    print(f"Contact sheet: {sheet}")
+    _show(f"Contact sheet: {sheet}")
+
+
+def _show(text: str) -> None:
+    """Letters that the terminal's encoding lacks are printed as their codes."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _default_sheet(folder: Path) -> Path:

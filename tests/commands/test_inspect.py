@@ -1,6 +1,8 @@
+import io
 import json
 import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -85,6 +87,8 @@ def test_run_from_inside_the_folder_it_saves_elsewhere(tmp_path, monkeypatch):
         (["--to-coco", "."], "is a folder"),
         (["--max-pixels", "100"], "over the limit of 100"),
         (["--format", "voc"], "holds coco"),
+        (["--encoding", "rot13"], "DATASETS.ENCODING"),
+        (["--mask-max-gap=-1"], "0 or more"),
         (["--group-pattern", "("], "regular expression"),
     ],
 )
@@ -94,3 +98,13 @@ def test_refusals(tmp_path, capsys, flags, cause):
     assert main(["inspect", "set", *flags]) == 1
     assert cause in capsys.readouterr().err
     assert snapshot(tmp_path) == before
+
+
+def test_an_ascii_terminal_gets_the_summary_with_its_good_images(monkeypatch):
+    export(Path("set"), "voc", [Sample("a.png", [("긁힘", 1, 1, 5, 5)]), Sample("b.png")])
+    write_images(Path("fine"), SAMPLES)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["inspect", "set", "--good", "fine"]) == 0
+    report = re.sub(" +", " ", sys.stdout.buffer.getvalue().decode())
+    for words in ("\\uae01", "images 1 its label marks nothing", "Good parts"):
+        assert words in report

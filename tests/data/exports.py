@@ -3,10 +3,12 @@
 import json
 import zlib
 from dataclasses import dataclass, field
+from urllib.parse import quote
 from xml.sax.saxutils import escape
 
 import numpy as np
 import pytest
+from matplotlib.path import Path as Outline
 from PIL import Image
 
 from contreg_d2.data.dataset.folder import load_dataset
@@ -103,6 +105,40 @@ def labelme(sample):
         "imageWidth": sample.size[0],
         "imageHeight": sample.size[1],
     }
+
+
+def cvat(images):
+    """`images` maps the attributes of each <image> to what it holds."""
+    body = "".join(f"<image {attributes}>\n{shapes}</image>\n" for attributes, shapes in images.items())
+    return f'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<meta></meta>\n{body}</annotations>'
+
+
+def task(name, *values, size=(40, 20)):
+    """A task of Label Studio, with one annotation."""
+    results = [
+        {"id": f"r{index}", "original_width": size[0], "original_height": size[1], "value": value}
+        for index, value in enumerate(values)
+    ]
+    address = f"/data/upload/3/0a1b2c3d-{quote(name)}"
+    return {"id": 1, "annotations": [{"result": results, "was_cancelled": False}], "data": {"image": address}}
+
+
+def write_mask(path, *boxes, size=(40, 20), background=0, dtype=np.uint8):
+    """Each box is (value, x0, y0, x1, y1)."""
+    pixels = np.full((*size[::-1], *np.shape(background)), background, dtype)
+    for value, x0, y0, x1, y1 in boxes:
+        pixels[y0:y1, x0:x1] = value
+    return write_pixels(path, pixels)
+
+
+def records(dataset):
+    return {record.name: record for split in dataset.splits.values() for record in split}
+
+
+def filled(polygons, size=(40, 20)):
+    """H×W bools: the pixels whose centres lie in any polygon, by Matplotlib."""
+    centres = np.stack(np.meshgrid(np.arange(size[0]), np.arange(size[1])), -1).reshape(-1, 2) + 0.5
+    return np.any([Outline(points).contains_points(centres) for points in polygons], 0).reshape(size[::-1])
 
 
 FORMATS = {"coco": ".json", "voc": ".xml", "yolo": ".txt", "labelme": ".json"}

@@ -9,6 +9,7 @@ import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
+from contreg_d2.data.formats.coco_boxes import read_geometry
 from contreg_d2.data.records import Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import read_image
@@ -75,6 +76,12 @@ def _record(item: dict[str, Any], index: int, labels: list[int], max_pixels: int
     kept = (boxes[:, 2:] > boxes[:, :2]).all(1)
     classes = np.array([labels[o["category_id"]] for o in objects], np.int64)
     crowd = np.array([o.get("iscrowd", 0) for o in objects], bool)
-    return ImageRecord(
-        item.get("image_id", index), path, str(path), width, height, boxes[kept], classes[kept], crowd[kept]
-    )
+    outlines = [_outline(objects[number], boxes[number], max_pixels) for number in np.flatnonzero(kept)]
+    labelled = boxes[kept], classes[kept], crowd[kept], outlines if any(outlines) else None
+    return ImageRecord(item.get("image_id", index), path, str(path), width, height, *labelled)
+
+
+def _outline(annotation: dict[str, Any], box: np.ndarray, max_pixels: int) -> list[np.ndarray]:
+    x0, y0, x1, y1 = box.tolist()
+    as_coco = {"bbox": [x0, y0, x1 - x0, y1 - y0], "segmentation": annotation.get("segmentation")}
+    return list(read_geometry(as_coco, max_pixels).outline_of((x0, y0, x1, y1)))

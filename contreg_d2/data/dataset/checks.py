@@ -64,7 +64,7 @@ def scan_images(
                 continue
             scans[name] = result
             for remark in remarks[name]:
-                findings.note(f"images read with a remark ({remark})", name)
+                findings.note(remark, name)
             if result.header.several_pages:
                 findings.note("TIFF files of which only the first page is read", name)
     finally:

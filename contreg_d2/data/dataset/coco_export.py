@@ -6,16 +6,20 @@ from typing import Any
 from contreg_d2.data.records import Category, ImageRecord
 
 
-def to_coco(records: list[ImageRecord], categories: list[Category]) -> dict[str, Any]:
-    """Ground truth that plain pycocotools scores properly, under the user's ids and names."""
+def to_coco(records: list[ImageRecord], categories: list[Category], polygons: bool = False) -> dict[str, Any]:
+    """Ground truth that plain pycocotools scores properly, under the user's ids and names.
+
+    With `polygons`, outlines are written too. `area` stays that of the box.
+    """
     images = []
     annotations: list[dict[str, Any]] = []
     for record in with_unique_ids(records):
         images.append(
             {"id": record.id, "file_name": record.name, "width": record.width, "height": record.height}
         )
-        for (x0, y0, x1, y1), label, crowd in zip(
-            record.boxes.tolist(), record.classes, record.crowd, strict=True
+        outlines = record.outlines or [[]] * len(record.boxes)
+        for (x0, y0, x1, y1), label, crowd, outline in zip(
+            record.boxes.tolist(), record.classes, record.crowd, outlines, strict=True
         ):
             annotations.append(
                 {
@@ -27,6 +31,9 @@ def to_coco(records: list[ImageRecord], categories: list[Category]) -> dict[str,
                     "iscrowd": int(crowd),
                 }
             )
+            if polygons and outline:
+                limits = [record.width, record.height]
+                annotations[-1]["segmentation"] = [each.clip(0, limits).ravel().tolist() for each in outline]
     return {
         "info": {"description": "Written by contreg_d2", "version": "1"},
         "licenses": [],

@@ -33,12 +33,13 @@ _MOST_WORDS = 12  # of a file's name, when another is looked for inside it
 
 
 def entries_with_evidence(
-    tree: Tree, labels: Labels, findings: Findings, keep: Collection[str] = ()
+    tree: Tree, labels: Labels, findings: Findings, keep: Collection[str] = (), apart: Collection[str] = ()
 ) -> list[Entry]:
     """The reader's entries and one for each unlabelled image, without the images that are in doubt.
 
     Args:
         keep: the images of a run's saved splits, which stay even so, because the run must go on as it began.
+        apart: images that another input supplies, and that are used here only if they have a label.
     """
     for file in tree.own_outputs:
         findings.note("files skipped because this program wrote them", file)
@@ -46,7 +47,7 @@ def entries_with_evidence(
     labelled = {entry.image for entry in labels.entries}
     unused = _note_unused(tree, labels, label_files | labelled, findings)
     others = {file for files in labels.other_formats.values() for file in files}
-    unlabelled = sorted(set(tree.images) - labelled - label_files - others)
+    unlabelled = sorted(set(tree.images) - labelled - label_files - others - set(apart))
     doubts = _doubts_by_place(unlabelled, labels)
     if candidates := [image for image in unlabelled if image not in doubts]:
         doubts |= _doubts_by_unused_labels(candidates, unused, tree, labels)
@@ -112,7 +113,8 @@ def _doubts_by_place(images: list[str], labels: Labels) -> dict[str, str]:
 def _doubts_by_unused_labels(
     images: list[str], unused: list[str], tree: Tree, labels: Labels
 ) -> dict[str, str]:
-    doubts, judged = {}, set()
+    doubts: dict[str, str] = {}
+    judged: set[str] = set()
     for name, files in labels.other_formats.items():
         # On a copy, because a reader may add images to the tree.
         entries = FORMAT_REGISTRY[name].read(deepcopy(tree), files, Findings()).entries

@@ -54,7 +54,8 @@ def load_dataset(
     tree = Tree(root, options, max_pixels)
     format, labels = read_labels(tree, format, findings)
     saved = {name for names in (saved_splits or {}).values() for name in names}
-    entries = entries_with_splits(tree, labels, labels.lists_every_image, findings, saved)
+    apart = tree.images_within(good) if good else []
+    entries = entries_with_splits(tree, labels, labels.lists_every_image, findings, saved, apart)
     _settle_crowds(entries, tree.options.crowd_as_targets, findings)
     scans = scan_images(root, sorted({entry.image for entry in entries}), max_pixels, findings, tree.embedded)
     stated = _make_records(tree, entries, scans, labels.categories, findings)
@@ -67,9 +68,6 @@ def load_dataset(
     duplicates = find_duplicates({name: scan.digest for name, scan in scans.items()}, pattern, findings)
     if saved_splits is None:
         spare = {entry.image for entry in entries if not entry.source and in_good_folder(entry.image)}
-        if good:  # It deals its own images to all three splits.
-            own = Path(good).expanduser().resolve()
-            spare = {name for name in spare if not (root / name).parent.resolve().is_relative_to(own)}
         assigned, origin = complete_splits(stated, duplicates, spare, findings)
     else:
         assigned, origin = restore_splits(stated, saved_splits, root, findings), "saved with the run"

@@ -55,9 +55,6 @@ def find_duplicates(
     return duplicates
 
 
-find_likenesses = find_duplicates  # old name
-
-
 def group(records: list[ImageRecord], likenesses: Duplicates) -> list[list[ImageRecord]]:
     """The sets of records that a chain of duplicates connects. `likenesses` is from `find_duplicates`."""
     sets = DisjointSet(range(len(records)))

@@ -12,9 +12,16 @@ from contreg_d2.data.formats.names import folders, in_good_folder, split_named, 
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import SPLITS
 
+_HELD_OUT = {"val", "test"}
+
 
 def entries_with_splits(
-    tree: Tree, labels: Labels, lists_every_image: bool, findings: Findings, keep: Collection[str] = ()
+    tree: Tree,
+    labels: Labels,
+    lists_every_image: bool,
+    findings: Findings,
+    keep: Collection[str] = (),
+    apart: Collection[str] = (),
 ) -> list[Entry]:
     """The entries, with the good images that have no label file, each marked with the split that it is in.
 
@@ -22,13 +29,18 @@ def entries_with_splits(
 
     Args:
         lists_every_image: as in `Labels`.
-        keep: as for `entries_with_evidence`.
+        keep, apart: as for `entries_with_evidence`. An image of val or test is never set apart.
     """
     sources = labels.split_sources or _list_files(tree, {entry.source for entry in labels.entries})
     members = _members(tree, sources, {entry.image for entry in labels.entries}, findings)
-    entries = entries_with_evidence(
-        tree, replace(labels, lists_every_image=lists_every_image), findings, keep
-    )
+    apart = {
+        image
+        for image in apart
+        if image not in keep
+        and _HELD_OUT.isdisjoint(members.get(image, [split_of_folder(image, strict=True)]))
+    }
+    labels = replace(labels, lists_every_image=lists_every_image)
+    entries = entries_with_evidence(tree, labels, findings, keep, apart)
     if members:
         _add_forgotten_folders(members, entries, findings)
         return [

@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import chain, zip_longest
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from contreg_d2.data.dataset.advice import Advice
 from contreg_d2.data.records import Dataset, ImageRecord
@@ -15,13 +15,17 @@ from contreg_d2.runtime.images import read_image
 _PICTURES = 24
 _COLUMNS = 4
 _SIDE = 400
+_LARGEST_OUTLINED = 25_000_000  # pixels; a colour copy of a larger image costs too much memory
 _MOST_TAGS = 12  # more would bury the picture; colours still tell the classes apart
 
 
 def preview(
     dataset: Dataset, advice: Advice, intensity_range: tuple[float, float] | None, max_pixels: int
 ) -> Image.Image:
-    """Where tiling is advised, each image is followed by a tile around its smallest box."""
+    """A sheet of up to 24 pictures with their boxes and outlines, covering the classes and the notes.
+
+    Where tiling is advised, each image is followed by a tile around its smallest box.
+    """
     panels = [
         panel
         for split, record in _sample(dataset, _PICTURES // 2 if advice.tiled else _PICTURES)
@@ -36,15 +40,29 @@ def _panels(
     image: np.ndarray, record: ImageRecord, split: str, dataset: Dataset, advice: Advice
 ) -> list[tuple[Image.Image, str]]:
     caption = f"{posixpath.basename(record.name)}\n{split}, {record.width:,} × {record.height:,}"
+    image = _with_outlines(image, record)
     whole = _draw(image, record.boxes, record.classes, dataset), caption
     if not advice.tiled:
         return [whole]
-    left, top = _tile_corner(record, advice.size)
-    tile = image[top : top + advice.size, left : left + advice.size]
+    side = round(advice.size / advice.scale)
+    left, top = _tile_corner(record, side)
+    tile = image[top : top + side, left : left + side]
     boxes = (record.boxes - [left, top] * 2).clip(0, [tile.shape[1], tile.shape[0]] * 2)
     inside = (boxes[:, 2:] > boxes[:, :2]).all(1)
     close_up = _draw(tile, boxes[inside], record.classes[inside], dataset)
-    return [whole, (close_up, f"its {advice.size} px tile at x {left:,}, y {top:,}")]
+    return [whole, (close_up, f"its {side:,} px tile at x {left:,}, y {top:,}")]
+
+
+def _with_outlines(image: np.ndarray, record: ImageRecord) -> np.ndarray:
+    if not record.outlines or record.width * record.height > _LARGEST_OUTLINED:
+        return image
+    picture = Image.fromarray(image.squeeze(2) if image.shape[2] == 1 else image).convert("RGB")
+    pen = ImageDraw.Draw(picture)
+    for label, polygons in zip(record.classes.tolist(), record.outlines, strict=True):
+        for points in polygons:
+            closed = np.concatenate([points, points[:1]]).clip(0, picture.size) - 0.5
+            pen.line(closed.ravel().tolist(), class_colour(label), max(1, max(picture.size) // (2 * _SIDE)))
+    return np.asarray(picture)
 
 
 def _sample(dataset: Dataset, count: int) -> list[tuple[str, ImageRecord]]:

@@ -1,5 +1,6 @@
 """A data set in figures and words."""
 
+import posixpath
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,16 +14,21 @@ _PERCENTILES = (0, 10, 50, 90, 100)
 
 
 def describe(dataset: Dataset, advice: Advice, intensity_range: tuple[float, float] | None) -> str:
+    """What `inspect` prints: counts, sizes, the defect-free images, the notes and the advice."""
     records = every_image(dataset)
     heading = f"{dataset.root}\nFormat: {dataset.format}. Splits: {dataset.split_origin}."
     if intensity_range:
         heading += "\nImages deeper than 8 bits: {:g} to {:g} becomes 0 to 255.".format(*intensity_range)
     notes = [f"  - {_printable(note)}" for note in dataset.notes] or ["  Nothing was repaired or left out."]
+    if dataset.good:
+        counts = ", ".join(f"{split} {len(parts):,}" for split, parts in dataset.good.items())
+        heading += f"\nGood parts, apart from the splits below: {counts}."
     sections = [
         heading,
         _by_split(dataset),
         _by_class(dataset),
         _sizes(records),
+        *([_defect_free(dataset.defect_free)] if dataset.defect_free else []),
         "\n".join(["Notes", *notes]),
         _advice(advice),
     ]
@@ -92,7 +98,7 @@ def _sizes(records: list[ImageRecord]) -> str:
         "image height, px": np.array([record.height for record in records]),
         "box width, px": sides[:, 0],
         "box height, px": sides[:, 1],
-        "box √area, px": np.sqrt(sides.prod(1)),
+        "box sqrt(area), px": np.sqrt(sides.prod(1)),
         "boxes in an image": np.array([len(record.boxes) for record in records]),
     }
     rows = [
@@ -103,23 +109,16 @@ def _sizes(records: list[ImageRecord]) -> str:
     return _table(["size", "least", "10 %", "median", "90 %", "most"], rows)
 
 
+def _defect_free(evidence: dict[str, str]) -> str:
+    counts = Counter((posixpath.dirname(name) or ".", reason) for name, reason in evidence.items())
+    rows = [[_printable(folder), f"{count:,}", reason] for (folder, reason), count in sorted(counts.items())]
+    headers = ["defect-free images in", "images", "evidence"]
+    return str(tabulate(rows, headers, disable_numparse=True, colalign=["left", "right", "left"]))
+
+
 def _advice(advice: Advice) -> str:
-    if advice.tiled:
-        size, tiling = "the side of a tile", "resizing whole images would shrink the small boxes too far"
-    else:
-        size, tiling = (
-            "the longer side of a resized image",
-            "whole images at this size keep the boxes visible",
-        )
-    unit = "a tile" if advice.tiled else "an image"
-    settings = {
-        f"INPUT.SIZE {advice.size}": size,
-        f"INPUT.TILING.MODE {'on' if advice.tiled else 'off'}": tiling,
-        f"MODEL.DETR.NUM_QUERIES {advice.queries}": f"the most boxes in {unit} is {advice.most_boxes}",
-    }
-    return "\n".join(
-        ["Advice, from the train split", *(f"  {key:<29} {why}" for key, why in settings.items())]
-    )
+    lines = [f"  {setting:<29} {why}" for setting, why in advice.settings().items()]
+    return "\n".join(["Advice, from the train split", *lines])
 
 
 def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -6,7 +6,7 @@ import pkgutil
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats.choice import format_names, read_labels
 from contreg_d2.data.formats.labels import Box, Entry, Labels, categories_by_name
-from contreg_d2.data.formats.registry import FORMAT_REGISTRY, register_format
+from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.tree import Tree
 
 __all__ = [
@@ -21,8 +21,6 @@ __all__ = [
     "read_labels",
     "register_format",
 ]
-
-READERS = FORMAT_REGISTRY  # old name
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")

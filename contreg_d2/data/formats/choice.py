@@ -37,6 +37,11 @@ def read_labels(tree: Tree, format: str, findings: Findings) -> tuple[str, Label
     for name in (best or names) if format == "auto" else [format]:
         # With nothing recognised, a reader may still own files that are empty or damaged.
         labels = FORMAT_REGISTRY[name].read(tree, found.get(name, []), findings)
+        if name in found and not tree.images:
+            raise UserError(
+                f"{tree.root} holds labels, {_listed({name: found[name]})}, but no images at all. "
+                "Export them too, or give a folder that holds both."
+            )
         if labels.entries or name in found:
             labels.other_formats = {other: files for other, files in found.items() if other != name}
             return name, labels

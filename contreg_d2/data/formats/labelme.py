@@ -1,60 +1,90 @@
 """LabelMe: a JSON file for each image. Every shape that has an extent becomes the box around it."""
 
+import base64
 import math
+import posixpath
 import re
 from typing import Any
 
 from contreg_d2.data.findings import Findings, Malformed
-from contreg_d2.data.formats import parsing
-from contreg_d2.data.formats.labels import Box, Corners, Entry, Labels, around_centre, extent
+from contreg_d2.data.formats import parsing, shapes
+from contreg_d2.data.formats.labels import Box, Entry, Labels, extent
+from contreg_d2.data.formats.names import says_good
 from contreg_d2.data.formats.per_image import read_each
 from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.tree import Tree
+from contreg_d2.runtime.images import IMAGE_SUFFIXES
 
 _NOT_CLASSES = ("__ignore__", "_background_")
+_NO_AREA = "none of their labels outlines an area"
 
 
 def recognise(tree: Tree) -> list[str]:
+    """The JSON files that have LabelMe's keys."""
     keys = re.compile(rb'"(shapes|imagePath)"\s*:')
     return [file for file in tree.ending(".json") if keys.search(parsing.glimpse(tree.root / file))]
 
 
 @register_format("labelme", recognise, title="LabelMe JSON")
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
+    """A box for each shape, or for each group of shapes."""
     return read_each(_read_file, ".json", tree, recognised, findings)
 
 
 def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
     content = parsing.mapping(tree.read_json(file), "a LabelMe file")
-    boxes = []
+    flags = content["flags"] if isinstance(content.get("flags"), dict) else {}
+    doubt = _NO_AREA if any(on and not says_good(flag) for flag, on in flags.items()) else ""
+    parts = []
     for index, shape in enumerate(parsing.listed(content.get("shapes"), '"shapes"')):
         with findings.reading(file, part=f"shapes[{index}]"):
             shape = parsing.mapping(shape, "a shape")
-            name = parsing.class_name(shape.get("label"), "label")
+            name, group = parsing.class_name(shape.get("label"), "label"), shape.get("group_id")
             if name in _NOT_CLASSES:
                 findings.note(f"shapes dropped because they are labelled {name}", file)
             elif shape.get("shape_type") in ("point", "points"):
                 findings.note("points dropped because they have no extent", file)
+                doubt = _NO_AREA
             else:
-                boxes.append(Box(_corners(shape), name))
-    stated = content.get("imagePath")
-    image = tree.image_for(file, stated if isinstance(stated, str) else "")
-    return Entry(
-        image, file, boxes, parsing.stated_size(content.get("imageWidth"), content.get("imageHeight"))
-    )
+                parts.append((_box(shape, name), None if group in (None, "") else str(group)))
+    if content.get("model_labelled") is True:
+        findings.note("label files marked as model-labelled; check that a person has corrected them", file)
+    size = parsing.stated_size(content.get("imageWidth"), content.get("imageHeight"))
+    return Entry(_image(content, file, tree, findings), file, shapes.join_groups(parts), size, doubt=doubt)
 
 
-def _corners(shape: dict[str, Any]) -> Corners:
-    points = [parsing.numbers(point, "a point") for point in parsing.listed(shape.get("points"), "points")]
-    if any(len(point) != 2 for point in points):
-        raise parsing.wrong("points", "a list of [x, y]", points)
-    if shape.get("shape_type") == "circle":
-        if len(points) != 2:
-            raise Malformed("a circle needs two points: its centre and one on its rim")
-        diameter = 2 * math.dist(*points)
-        return around_centre(points[0][0], points[0][1], diameter, diameter)
-    x0, y0, x1, y1 = extent([value for point in points for value in point])
-    if shape.get("shape_type") in ("line", "linestrip") and (x0, y0) != (x1, y1):
-        # A level scratch is as real as a slanted one, so a line is at least a pixel thick.
-        return around_centre((x0 + x1) / 2, (y0 + y1) / 2, max(x1 - x0, 1), max(y1 - y0, 1))
-    return x0, y0, x1, y1
+def _image(content: dict[str, Any], file: str, tree: Tree, findings: Findings) -> str:
+    stated = content["imagePath"] if isinstance(content.get("imagePath"), str) else ""
+    embedded = content.get("imageData")
+    try:
+        image = tree.image_for(file, stated)
+        # One that another label brought along is that label's, whatever it is called.
+        if not embedded or image not in tree.embedded:
+            return image
+    except Malformed:
+        if not embedded:
+            raise
+    try:
+        pixels = base64.b64decode(embedded.rpartition(",")[2])
+    except (AttributeError, ValueError) as error:
+        raise Malformed("its image is missing, and imageData is not valid base64") from error
+    suffix = posixpath.splitext(stated)[1]
+    image = posixpath.splitext(file)[0] + (suffix if suffix.lower() in IMAGE_SUFFIXES else ".png")
+    tree.add_image(image, pixels)
+    findings.note(f"images taken from imageData, and kept in {tree.embedded[image].parents[1]}", file)
+    return image
+
+
+def _box(shape: dict[str, Any], name: str) -> Box:
+    points = parsing.points(shape.get("points"))
+    match shape.get("shape_type"):
+        case "circle":
+            if len(points) != 4:
+                raise Malformed("a circle needs two points: its centre and one on its rim")
+            radius = math.dist(points[:2], points[2:])
+            return shapes.ellipse(points[0], points[1], radius, radius, name)
+        case "line" | "linestrip":
+            return shapes.line(points, name)
+        case "rectangle" | "mask":
+            return Box(extent(points), name)
+    return shapes.polygon(points, name)

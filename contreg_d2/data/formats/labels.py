@@ -109,3 +109,12 @@ def around_rotated(corners: Corners, radians: float) -> Corners:
 def around_centre(x: float, y: float, width: float, height: float) -> Corners:
     """The corners of a box with this centre and size."""
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
+def look_like_corners(numbers: np.ndarray, telling: np.ndarray) -> bool:
+    """Whether N×4 numbers, which should each be a place and a size, are pairs of corners instead.
+
+    Args:
+        telling: N bools, true where something speaks for corners, as when the box would leave the image.
+    """
+    return bool(len(numbers) and (numbers[:, 2:] > numbers[:, :2]).all() and telling.mean() >= 0.2)

@@ -25,15 +25,17 @@ _NOT_GOOD = {"unlabelled", "unlabeled", "unsorted", "todo", "ng", "nok", "not", 
 
 
 def folded(name: str) -> str:
-    """Equal for two names that Windows or macOS would take for the same file."""
+    """A spelling that is equal for two names which Windows or macOS would take for the same file."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def stem(path: str) -> str:
+    """A file's name without its folders and extension."""
     return posixpath.splitext(posixpath.basename(path))[0]
 
 
 def folders(path: str) -> list[str]:
+    """The `folded` names of the folders around a file, outermost first."""
     return folded(path).split("/")[:-1]
 
 

@@ -113,6 +113,14 @@ def numbers(values: Any, what: str) -> list[float]:
     return [number(value, f"each value of {what}") for value in listed(values, what)]
 
 
+def points(value: Any) -> list[float]:
+    """A list of [x, y] as x0, y0, x1, y1, ..."""
+    pairs = [numbers(point, "a point") for point in listed(value, "points")]
+    if any(len(pair) != 2 for pair in pairs):
+        raise wrong("points", "a list of [x, y]", pairs)
+    return [coordinate for pair in pairs for coordinate in pair]
+
+
 def listed(value: Any, what: str) -> list[Any]:
     """`value`, which must be a list."""
     if not isinstance(value, list):

@@ -14,6 +14,7 @@ def read_each(
     recognised: list[str],
     findings: Findings,
 ) -> Labels:
+    """The entries that `read_file` gives for recognised files, and others with `suffix` and an image."""
     # A file damaged beyond recognition must be reported, or its image would pass as free of defects.
     files = {*recognised, *filter(tree.has_image_for, tree.ending(suffix))}
     entries = []

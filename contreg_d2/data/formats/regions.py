@@ -47,8 +47,12 @@ def trace(marked: np.ndarray, left: float = 0, top: float = 0) -> list[np.ndarra
     """K×2 polygons along the outer edges of the true pixels of an H×W array that lies at `left`, `top`."""
     import cv2
 
+    marked = np.ascontiguousarray(marked, np.uint8)
+    x, y, width, height = cv2.boundingRect(marked)
+    if not width:
+        return []
     # OpenCV goes through pixel centres. At twice the size, each of those is next to one pixel corner.
-    doubled = marked.astype(np.uint8).repeat(2, 0).repeat(2, 1)
+    doubled = marked[y : y + height, x : x + width].repeat(2, 0).repeat(2, 1)
     contours, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    polygons = [(contour[:, 0] + 1) // 2 + np.array([left, top], np.float64) for contour in contours]
+    polygons = [(contour[:, 0] + 1) // 2 + np.array([left + x, top + y], np.float64) for contour in contours]
     return [points[(points != np.roll(points, 1, 0)).any(1)] for points in polygons]

@@ -68,6 +68,13 @@ class Tree:
         """The files whose names end in one of these lower-case suffixes, in any case."""
         return [file for file in self.files if file.lower().endswith(suffixes)]
 
+    def images_within(self, folder: str | Path) -> list[str]:
+        """The images that lie below `folder`, which is any path on this machine."""
+        folder = Path(folder).expanduser().resolve()
+        parents = set(map(posixpath.dirname, self.images))
+        within = {parent for parent in parents if (self.root / parent).resolve().is_relative_to(folder)}
+        return [image for image in self.images if posixpath.dirname(image) in within]
+
     def read_lines(self, file: str) -> list[tuple[int, str]]:
         """A text file's lines that are not blank, stripped, each after its number. May raise `Malformed`."""
         return parsing.read_lines(self.root / file, self.options.encoding)

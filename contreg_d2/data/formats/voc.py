@@ -5,20 +5,22 @@ import re
 from xml.etree.ElementTree import Element
 
 from contreg_d2.data.findings import Findings, Malformed
-from contreg_d2.data.formats import parsing
-from contreg_d2.data.formats.labels import Box, Corners, Entry, Labels, around_centre, around_rotated, extent
+from contreg_d2.data.formats import parsing, shapes
+from contreg_d2.data.formats.labels import Box, Entry, Labels, around_centre
 from contreg_d2.data.formats.per_image import read_each
 from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.tree import Tree
 
 
 def recognise(tree: Tree) -> list[str]:
+    """The XML files that have an <annotation> element."""
     opening = re.compile(rb"<(\w+:)?annotation[\s>/]")
     return [file for file in tree.ending(".xml") if opening.search(parsing.glimpse(tree.root / file))]
 
 
 @register_format("voc", recognise, title="Pascal VOC XML")
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
+    """A box for each <object>."""
     return read_each(_read_file, ".xml", tree, recognised, findings)
 
 
@@ -30,23 +32,25 @@ def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
     for element in root.iter("object"):
         if _text(element, "deleted") != "1":
             with findings.reading(file, _line(element)):
-                boxes.append(Box(_corners(element), parsing.class_name(element.findtext("name"), "<name>")))
+                boxes.append(_box(element, parsing.class_name(element.findtext("name"), "<name>")))
+    if _text(root, "source/annotation") == "model-labelled":
+        findings.note("label files marked as model-labelled; check that a person has corrected them", file)
     size = parsing.stated_size(_text(root, "size/width"), _text(root, "size/height"))
     return Entry(tree.image_for(file, _text(root, "filename")), file, boxes, size)
 
 
-def _corners(element: Element) -> Corners:
+def _box(element: Element, name: str) -> Box:
     boxes = element.findall("bndbox")
     if len(boxes) > 1:
         raise Malformed("an <object> has more than one <bndbox>")
     if boxes:
         x0, y0, x1, y1 = _numbers(boxes[0], "xmin", "ymin", "xmax", "ymax")
-        return around_rotated((x0, y0, x1, y1), _cvat_rotation(element))
+        return shapes.rectangle((x0, y0, x1, y1), name, _cvat_rotation(element))
     if (turned := element.find("robndbox")) is not None:  # roLabelImg
         x, y, width, height, angle = _numbers(turned, "cx", "cy", "w", "h", "angle")
-        return around_rotated(around_centre(x, y, width, height), angle)
+        return shapes.rectangle(around_centre(x, y, width, height), name, angle)
     if points := element.findall("polygon/pt"):  # LabelMe's XML, which CVAT writes too
-        return extent([value for point in points for value in _numbers(point, "x", "y")])
+        return shapes.polygon([value for point in points for value in _numbers(point, "x", "y")], name)
     raise Malformed("an <object> has no <bndbox>")
 
 

@@ -14,12 +14,15 @@ from contreg_d2.data.records import Category
 
 @dataclass
 class Project:
+    """What a YOLO folder says of its classes, its splits and the meaning of long lines."""
+
     names_in: dict[str, dict[int, str]] = field(default_factory=dict)  # file -> class names by number
     split_sources: dict[str, list[str]] = field(default_factory=dict)
     has_keypoints: bool = False
+    has_polygons: bool = False
 
     def names_for(self, label: str) -> dict[int, str] | None:
-        """LabelImg writes a classes.txt into each folder, each in its own order: the nearest one counts."""
+        """Class names by number for a label file: the nearest, since LabelImg writes a list a folder."""
 
         def nearness(file: str) -> tuple[int, int]:
             return len(posixpath.commonprefix([folders(file), folders(label)])), -len(folders(file))
@@ -27,6 +30,7 @@ class Project:
         return self.names_in[max(self.names_in, key=nearness)] if self.names_in else None
 
     def categories(self) -> list[Category]:
+        """One class for each name, under its first number."""
         ids: dict[str, int] = {}
         taken: set[int] = set()
         for names in self.names_in.values():
@@ -38,11 +42,13 @@ class Project:
 
 
 def is_names_file(file: str) -> bool:
+    """Whether a file is called like a list of class names."""
     name = posixpath.basename(file).lower()
     return name.endswith((".names", ".labels")) or name in ("classes.txt", "labels.txt", "names.txt")
 
 
 def read_project(tree: Tree, findings: Findings) -> Project:
+    """Read data.yaml or, without one, the class lists and Darknet's .data file."""
     project = Project()
     for file in _yaml_files(tree, findings):
         with findings.reading(file):
@@ -92,6 +98,7 @@ def _read_yaml(file: str, tree: Tree, project: Project, findings: Findings) -> N
     else:
         raise Malformed("`names` must be a list, or map class numbers to names")
     project.has_keypoints |= "kpt_shape" in content
+    project.has_polygons |= content.get("task") in ("segment", "obb")
     _add_splits(content, file, tree, project, findings)
 
 

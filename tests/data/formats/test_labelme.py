@@ -1,7 +1,9 @@
+import base64
+
 import pytest
 
 from contreg_d2.data.dataset.folder import load_dataset
-from tests.data.exports import contents, note, refusal, write, write_image
+from tests.data.exports import contents, note, records, refusal, write, write_image
 
 
 def folder(root, *shapes):
@@ -30,10 +32,15 @@ def test_shapes_become_boxes(tmp_path, kind, points, box):
 
 def test_points_and_ignored_regions_are_dropped_and_counted(tmp_path):
     point = {"label": "pit", "shape_type": "point", "points": [[1, 2]]}
+    write_image(tmp_path / "b.png")
+    write(tmp_path / "b.json", {"shapes": [], "flags": {"OK": True, "NG": False}})
+    write_image(tmp_path / "c.png")
+    write(tmp_path / "c.json", {"shapes": [], "flags": {"OK": False, "NG": True}})
     dataset = load_dataset(
         folder(tmp_path, point, point, {"label": "__ignore__", "points": [[1, 2], [5, 5]]})
     )
-    assert contents(dataset) == {"a.png": []}
+    assert contents(dataset) == {"b.png": []}
+    assert ": 2 (a.png, c.png)" in note(dataset, "left out")
     assert ": 2 (a.json)" in note(dataset, "no extent")
     assert ": 1 (a.json)" in note(dataset, "__ignore__")
 
@@ -47,3 +54,27 @@ def test_each_bad_shape_is_named(tmp_path):
     message = refusal(folder(tmp_path, *shapes))
     for words in ("shapes[0]: label is missing", "shapes[1]: points must be", "shapes[2]: each value"):
         assert f"a.json: {words}" in message
+
+
+def test_the_shapes_of_a_group_and_class_are_one_defect(tmp_path):
+    parts = [("cut", 0, 4), ("cut", 0, 30), ("pit", 0, 20), ("cut", None, 12), ("cut", None, 16)]
+    shapes = [{"label": n, "group_id": g, "points": [[x, 2], [x + 3, 2], [x, 6]]} for n, g, x in parts]
+    dataset = load_dataset(folder(tmp_path, *shapes))
+    assert [box[1::2] for box in contents(dataset)["a.png"]] == [(4, 33), (20, 23), (12, 15), (16, 19)]
+    assert [len(outline) for outline in dataset.splits["train"][0].outlines] == [2, 1, 1, 1]
+
+
+def test_embedded_images_are_read_without_touching_the_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    pixels = {}
+    for split in ("day1", "day2"):
+        pixels[f"{split}/a.png"] = write_image(tmp_path / split / "a.png").read_bytes()
+        data = base64.b64encode(pixels[f"{split}/a.png"]).decode()
+        write(tmp_path / "set" / split / "a.json", {"shapes": [], "imagePath": "a.png", "imageData": data})
+    before = sorted((tmp_path / "set").rglob("*"))
+    assert {
+        name: r.path.read_bytes() for name, r in records(load_dataset(tmp_path / "set")).items()
+    } == pixels
+    assert sorted((tmp_path / "set").rglob("*")) == before
+    write(tmp_path / "set/b.json", {"shapes": [], "imageData": "A"})
+    assert "b.json: its image is missing, and imageData" in refusal(tmp_path / "set")

@@ -102,7 +102,7 @@ def test_each_bad_line_is_named(tmp_path):
         "2 .5 .5 .1 .1": "class 2 has no name",
         "-1 .5 .5 .1 .1": "whole number",
         "0 20 10 8 8": "from 0 to 1, not 20",
-        "0 0,5 0,5 0,1 0,1": "not '0,5'",
+        "0 0,5 0,5 0,1 0,1": "decimal points",
         "0 .5 .5 .1": "class x y width height",
         "0 .5 .5 .1 nan": "not 'nan'",
         "0 .1 .1 .2 .2 .3 .3 .4": "x, y pairs",

@@ -12,6 +12,7 @@ from contreg_d2.runtime.decoding import BadImage, decode
 COLOURED = 1 << 24  # added to 0xRRGGBB, to tell a colour from a grey level
 WHITE = 255
 LARGEST_INDEX = 31  # a mask with no higher value holds class numbers, and is never soft
+_LEAST_FAINT_AREA = 16  # pixels; a smaller faint patch is a stray touch of the brush
 _NOISE = 8  # of 255: what compression leaves on the background
 
 
@@ -50,7 +51,7 @@ def read_mask(path: Path, background: tuple[int, ...], max_pixels: int) -> Mask:
     plain = (strength[:, 1:] <= _NOISE) | (strength[:, 1:] == strength[:, :-1])
     if (plain.size and plain.mean() < 0.5 and soft) or (soft and strength.min() > _NOISE):
         raise Malformed("is named like a mask, but looks like a photograph; move it out of the data set")
-    inside = strength > (peak / 2 if soft or lossy else 0)
+    inside = _above_half(strength) if soft else strength > (peak / 2 if lossy else 0)
     values = np.zeros(strength.shape, np.int32)
     values[inside] = _packed(pixels[inside])
     if soft:
@@ -63,6 +64,20 @@ def snapped(value: int) -> int:
     if value < COLOURED:
         return WHITE
     return _pure(np.array([value >> 16 & 255, value >> 8 & 255, value & 255]))
+
+
+def _above_half(strength: np.ndarray) -> np.ndarray:
+    """Each patch is cut at half its own peak, so that a faint defect is not lost beside a bright one."""
+    from scipy import ndimage
+
+    patches, _ = ndimage.label(strength > _NOISE, np.ones((3, 3)))
+    inside, bright = np.zeros(strength.shape, bool), strength.max() / 2
+    for number, window in enumerate(ndimage.find_objects(patches), 1):
+        own = np.where(patches[window] == number, strength[window], 0)
+        core = own > (peak := own.max()) / 2
+        if peak > bright or (peak > LARGEST_INDEX and core.sum() >= _LEAST_FAINT_AREA):
+            inside[window] |= core
+    return inside
 
 
 def _pure(colour: np.ndarray) -> int:
