@@ -22,7 +22,7 @@ from contreg_d2.inference.pipeline import Pipeline
 
 from .race import Stopwatch
 
-ENDLESS = 10**6  # steps or epochs: the referee ends a contestant
+ENDLESS = 10**6  # steps or epochs: `race` ends a contestant
 _REPEATED_BATCHES = 4
 
 

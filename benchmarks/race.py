@@ -21,13 +21,13 @@ _SETTLING_SECONDS = 0.25  # OpenMP threads spin for 0.2 s after their last work
 class Stopwatch:
     """A contestant calls `start` and `stop` around each lap, for as long as it lives."""
 
-    def __init__(self, referee: Connection) -> None:
-        self._referee = referee
+    def __init__(self, parent: Connection) -> None:
+        self._parent = parent
         self.waited = 0.0  # for data, in this lap; the contestant adds to it
 
     def start(self) -> None:
-        self._referee.send("ready")
-        if self._referee.recv() != "go":
+        self._parent.send("ready")
+        if self._parent.recv() != "go":
             sys.exit()
         self.waited, self._started = 0.0, time.perf_counter()
 
@@ -36,7 +36,7 @@ class Stopwatch:
             time.perf_counter() - self._started,
             resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
         )
-        self._referee.send((seconds, self.waited, peak * (1 if sys.platform == "darwin" else 1024)))
+        self._parent.send((seconds, self.waited, peak * (1 if sys.platform == "darwin" else 1024)))
 
 
 Contestant = Callable[[Stopwatch], None]
@@ -82,6 +82,6 @@ def race(contestants: Mapping[str, Contestant], laps: int) -> dict[str, Laps]:
     return {name: Laps(*np.array(found[WARM_UP_LAPS:]).T) for name, found in results.items()}
 
 
-def _compete(contestant: Contestant, referee: Connection) -> None:
+def _compete(contestant: Contestant, parent: Connection) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the peers print their own progress
-    contestant(Stopwatch(referee))
+    contestant(Stopwatch(parent))

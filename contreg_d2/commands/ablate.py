@@ -14,6 +14,7 @@ from contreg_d2.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
     parser.add_argument("--config-file", required=True, metavar="FILE", help="a study file")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--dry-run", action="store_true", help="check the configs and list the runs")
@@ -34,21 +35,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the study and report on it. Returns the exit status."""
     if args.jobs < 1:
         raise UserError("--jobs must be 1 or more")
     if args.slurm_option and not args.slurm:
         raise UserError("--slurm-option needs --slurm")
-    parameters = dict(map(_slurm_parameter, args.slurm_option))
 
     from contreg_d2.report.findings import cautions, findings
     from contreg_d2.report.pages import write_report
     from contreg_d2.study.executors import LocalExecutor, SlurmExecutor
     from contreg_d2.study.plan import Plan
     from contreg_d2.study.running import gather, list_runs, train_all
+    from contreg_d2.study.slurm_options import parse_slurm_options
     from contreg_d2.study.spec import load_study
 
+    parameters = parse_slurm_options(args.slurm_option)
     plan = Plan(load_study(args.config_file, args.overrides))
-    folder, failures = plan.study.output_dir, 0
+    folder = plan.study.output_dir
     if args.dry_run:
         print("\n".join(list_runs(plan)))
         return 0
@@ -57,9 +60,10 @@ def run(args: argparse.Namespace) -> int:
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             executor = SlurmExecutor(folder / "slurm", parameters) if args.slurm else LocalExecutor(args.jobs)
-            failures = train_all(plan, executor)
+            train_all(plan, executor)
         finally:
             signal.signal(signal.SIGTERM, previous)
+        plan = Plan(plan.study)  # the data may have changed meanwhile, and old and new runs are no pairs
     comparison = gather(plan)
     if (
         args.report_only
@@ -71,11 +75,5 @@ def run(args: argparse.Namespace) -> int:
         )
     report = write_report(comparison, folder)
     print("", *findings(comparison), *cautions(comparison), f"Report: {report}", sep="\n")
-    return 1 if failures else 0
-
-
-def _slurm_parameter(option: str) -> tuple[str, int | str]:
-    name, equals, value = option.partition("=")
-    if not equals:
-        raise UserError(f"--slurm-option takes NAME=VALUE, not {option}")
-    return name, int(value) if value.isdecimal() else value
+    complete = all(job.finished for job in plan.trials) and not any(arm.missing for arm in comparison.arms)
+    return 0 if complete or args.report_only else 1

@@ -15,6 +15,7 @@ from contreg_d2.plugins import plugin_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
     parser.add_argument(
         "--config-file", required=True, metavar="F", help="a file, or a shipped config's name"
     )
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Train or evaluate, in this process or in one for each GPU."""
     from detectron2.utils import comm
 
     from contreg_d2.config import load_config

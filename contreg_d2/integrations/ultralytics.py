@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.errors import UserError
-from contreg_d2.files import replacing
+from contreg_d2.files import replacing, require_version
 
 _STATE_FILE = "continuity.pt"  # beside last.pt; only resuming reads it
 _STATE_VERSION = 1
@@ -110,6 +110,5 @@ def _load_state(regularizer: ContinuityRegularizer, path: Path) -> None:
     if not path.is_file():
         raise UserError(f"{path}: missing, and resuming needs it beside the checkpoint")
     state = torch.load(path, map_location="cpu", weights_only=True)
-    if state["version"] != _STATE_VERSION:
-        raise UserError(f"{path}: format {state['version']} needs a newer contreg_d2")
+    require_version(state.get("version"), _STATE_VERSION, path)
     regularizer.load_state_dict(state["regularizer"])

@@ -2,12 +2,15 @@
 
 import logging
 import os
-import subprocess
 import sys
-import time
+import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from queue import SimpleQueue
+from subprocess import DEVNULL, Popen
 from typing import Any
 
 import torch
@@ -15,44 +18,51 @@ import torch
 from contreg_d2.errors import UserError
 from contreg_d2.plugins import plugin_flags
 
-from .jobs import Job
+from .jobs import STOPPED, Job
+from .slurm_options import SLURM_DEFAULTS, submitit_arguments
+
+__all__ = ["SLURM_DEFAULTS", "Executor", "LocalExecutor", "SlurmExecutor"]
 
 logger = logging.getLogger(__name__)
 
 Outcomes = Generator[tuple[Job, str], None, None]
 Executor = Callable[[Sequence[Job]], Outcomes]
-SLURM_DEFAULTS = {
-    "name": "contreg",
-    "gpus_per_node": 1,
-    "cpus_per_task": 5,
-    "mem_gb": 32,
-    "timeout_min": 1440,
-}
 
 
 @dataclass(frozen=True)
 class LocalExecutor:
+    """Runs jobs on this machine, `processes` at a time. Closing its outcomes makes them save and stop."""
+
     processes: int = 1
 
     def __call__(self, jobs: Sequence[Job]) -> Outcomes:
-        waiting = list(jobs)
-        running: dict[int, tuple[Job, subprocess.Popen]] = {}
-        try:
-            while waiting or running:
-                for slot in range(min(self.processes, len(jobs))):
-                    if slot not in running and waiting:
-                        job = waiting.pop(0)
-                        logger.info(f"Training; the log is {job.log}")
-                        running[slot] = job, _start(job, plugin_flags(), self.environment(slot))
-                time.sleep(0.2)
-                for slot, (job, process) in list(running.items()):
-                    if process.poll() is not None:
-                        del running[slot]
-                        yield job, _failure(job, process.returncode)
-        finally:
-            for _, process in running.values():
-                process.terminate()
-                process.wait()
+        slots: SimpleQueue[dict[str, str]] = SimpleQueue()
+        for slot in range(min(self.processes, len(jobs))):
+            slots.put(self.environment(slot))
+        started: list[Popen] = []
+        starting, closed = threading.Lock(), False
+
+        def run(job: Job) -> tuple[Job, str]:
+            variables = slots.get()
+            try:
+                with starting:
+                    if closed:
+                        return job, ""
+                    logger.info(f"Training; the log is {job.log}")
+                    started.append(process := _start(job, plugin_flags(), variables))
+                return job, _failure(job, process.wait())
+            finally:
+                slots.put(variables)
+
+        with ThreadPoolExecutor(self.processes) as pool:
+            try:
+                for outcome in as_completed([pool.submit(run, job) for job in jobs]):
+                    yield outcome.result()
+            finally:
+                with starting:
+                    closed = True
+                for process in started:
+                    process.terminate()
 
     def environment(self, slot: int) -> dict[str, str]:
         """An equal share of the threads and, where there are several GPUs, the slot's own."""
@@ -65,8 +75,16 @@ class LocalExecutor:
 
 @dataclass(frozen=True)
 class SlurmExecutor:
-    folder: Path  # for submitit's own files
-    parameters: Mapping[str, Any] = field(default_factory=dict)  # of submitit's `update_parameters`
+    """Submits jobs as one Slurm array. At the time limit a job saves, is requeued, and resumes.
+
+    Attributes:
+        folder: for submitit's own files.
+        parameters: submitit's, over `SLURM_DEFAULTS`.
+        cluster: the name of submitit's executor; "local" imitates a cluster on this machine.
+    """
+
+    folder: Path
+    parameters: Mapping[str, Any] = field(default_factory=dict)
     cluster: str = "slurm"
 
     def __call__(self, jobs: Sequence[Job]) -> Outcomes:
@@ -74,39 +92,62 @@ class SlurmExecutor:
             import submitit
         except ImportError:
             raise UserError('--slurm needs submitit: run pip install "contreg_d2[slurm]"') from None
+        construction, parameters = submitit_arguments(self.parameters)
         try:
-            executor = submitit.AutoExecutor(self.folder, cluster=self.cluster)
-            executor.update_parameters(**{**SLURM_DEFAULTS, **self.parameters})
-            submitted = executor.map_array(_run_to_end, jobs, [plugin_flags()] * len(jobs))
-        except (RuntimeError, NameError, ValueError, AssertionError) as error:
+            executor = submitit.AutoExecutor(self.folder, cluster=self.cluster, **construction)
+            executor.update_parameters(**parameters)
+            submitted = executor.map_array(_RequeuedRun(plugin_flags()), jobs)
+        except (RuntimeError, NameError, ValueError, TypeError, AssertionError) as error:
             raise UserError(f"could not submit to Slurm: {error}") from error
         logger.info(f"Submitted {len(jobs)} runs, from job {submitted[0].job_id}")
         running = dict(zip(submitted, jobs, strict=True))
         try:
             for handle in submitit.helpers.as_completed(submitted, poll_frequency=1):
                 job, lost = running.pop(handle), handle.exception()
-                yield (
-                    job,
-                    f"Slurm job {handle.job_id} broke off; see {self.folder}" if lost else handle.result(),
-                )
+                broken = f"Slurm job {handle.job_id} broke off; see {self.folder}"
+                yield job, "" if job.finished else broken if lost else handle.result()
         finally:
             for handle in running:
                 handle.cancel(check=False)
 
 
-def _run_to_end(job: Job, flags: Sequence[str]) -> str:
-    return _failure(job, _start(job, flags, {}).wait())
+class _RequeuedRun:
+    """What submitit calls on the node. Its handler of Slurm's warning calls `checkpoint`, then requeues."""
+
+    def __init__(self, flags: Sequence[str]) -> None:
+        self._flags = flags
+        self._process: Popen | None = None
+
+    def __call__(self, job: Job) -> str:
+        self._process = _start(job, self._flags, {})
+        # Popen.wait holds a lock, on which the signal's handler would then wait forever.
+        status = os.waitstatus_to_exitcode(os.waitpid(self._process.pid, 0)[1])
+        if status == STOPPED and not job.finished:
+            sys.exit(STOPPED)  # preempted: a result would pass for the last word of a job that comes back
+        return _failure(job, status)
+
+    def checkpoint(self, job: Job) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        if self._process is not None:
+            self._process.terminate()
+            with suppress(ChildProcessError):
+                os.waitpid(self._process.pid, 0)
+        return DelayedSubmission(_RequeuedRun(self._flags), job)
 
 
-def _start(job: Job, flags: Sequence[str], variables: Mapping[str, str]) -> subprocess.Popen:
+def _start(job: Job, flags: Sequence[str], variables: Mapping[str, str]) -> Popen:
+    command = [
+        sys.executable,
+        "-P",
+        "-u",
+        "-m",
+        "contreg_d2.study.worker",
+        str(job.folder.absolute()),
+        *flags,
+    ]
     with job.log.open("ab") as log:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "contreg_d2.study.worker", job.folder.absolute(), *flags],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env={**os.environ, **variables},
-        )
+        return Popen(command, stdin=DEVNULL, stdout=log, stderr=log, env={**os.environ, **variables})
 
 
 def _failure(job: Job, status: int) -> str:
@@ -114,4 +155,6 @@ def _failure(job: Job, status: int) -> str:
         return ""
     if status < 0:
         return f"killed by signal {-status}" + (", as happens when memory runs out" if status == -9 else "")
+    if status == STOPPED:
+        return "stopped by a signal; the next call resumes it"
     return job.failure or f"ended with status {status}; see {job.log}"

@@ -2,82 +2,126 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from detectron2.config import CfgNode
+
 from contreg_d2.config.defaults import default_config
+from contreg_d2.config.migration import CORRECTIONS
 from contreg_d2.config.stored import portable_config
-from contreg_d2.config.values import flatten
+from contreg_d2.config.values import flatten, with_values
+from contreg_d2.data.dataset.fingerprint import Fingerprint, fingerprint
+from contreg_d2.engine.data import load_data
+from contreg_d2.errors import UserError
 from contreg_d2.files import require_version, write_json
+from contreg_d2.plugins import require_plugins
 from contreg_d2.runs.folder import RunFolder, read_json
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+STOPPED = 130  # the exit status of a worker that saved its run on a signal
 
 Request = dict[str, Any]  # every config key but OUTPUT_DIR, dotted, as JSON gives it back
 
 
 def as_request(cfg: Mapping[str, Any]) -> Request:
+    """A config in the form in which a study stores and compares it."""
     return json.loads(json.dumps({key: value for key, value in flatten(cfg) if key != "OUTPUT_DIR"}))
 
 
+def as_config(request: Request) -> CfgNode:
+    """The config that a request stands for, without an OUTPUT_DIR."""
+    require_plugins(request.get("PLUGINS", ()))
+    return with_values(default_config(), request)
+
+
 def read_request(folder: Path) -> Request:
+    """The request that is stored beside a run's `folder`."""
     path = folder.with_suffix(".json")
     content = read_json(path)
+    if not (isinstance(content, dict) and isinstance(content.get("config"), dict)):
+        raise UserError(f"{path}: damaged: it holds no config")
     require_version(content.get("format_version"), FORMAT_VERSION, path)
-    return content["config"]
+    request = content["config"]
+    if _is_of_version_1(request):
+        return {key: released for key, (released, _) in CORRECTIONS.items()} | request
+    return request
+
+
+def began_with_version_1(study_folder: Path) -> bool:
+    """Whether any run of a study was requested by version 0.1."""
+    records = (path for stage in ("search", "runs") for path in (study_folder / stage).rglob("seed*.json"))
+    return any(_is_of_version_1(read_request(path.with_suffix(""))) for path in records)
+
+
+def _is_of_version_1(request: Request) -> bool:
+    return "PLUGINS" not in request
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """The trainer owns `folder`. The request, the log and the last failure lie beside it."""
+    """One run of a study. The trainer owns `folder`; the request, log and last failure lie beside it."""
 
     folder: Path
     request: Request
 
     @property
     def log(self) -> Path:
+        """All that its workers printed."""
         return self.folder.with_suffix(".log")
 
     @property
     def finished(self) -> bool:
+        """Whether it has been trained and scored."""
         return RunFolder(self.folder).finished
 
     @property
     def failure(self) -> str:
+        """Why its last attempt failed, or ""."""
         note = self.folder.with_suffix(".error")
         return note.read_text(encoding="utf-8") if note.is_file() and not self.finished else ""
 
     @property
     def state(self) -> str:
+        """One of "finished", "failed", "started" and "to do"."""
         if self.finished:
             return "finished"
         return "failed" if self.failure else "started" if self.folder.exists() else "to do"
 
     def prepare(self) -> None:
-        content = {"format_version": FORMAT_VERSION, "config": self.request}
-        write_json(self.folder.with_suffix(".json"), content, indent=1)
+        """Store the request for a worker, unless it is there already, and forget the last failure."""
+        if not (record := self.folder.with_suffix(".json")).exists():
+            write_json(record, {"format_version": FORMAT_VERSION, "config": self.request}, indent=1)
         self.folder.with_suffix(".error").unlink(missing_ok=True)
 
     def record_failure(self, message: str) -> None:
+        """Keep `message` for the report."""
         self.folder.with_suffix(".error").write_text(message, encoding="utf-8")
 
 
 class Folders:
-    """Gives a request the folder that already holds it, or else one that holds nothing."""
+    """Gives a request the folder that already holds it, on today's data, or else one that holds nothing."""
 
     def __init__(self) -> None:
         self._defaults = as_request(portable_config(default_config()))
         self._given: set[Path] = set()
+        self._fingerprints: dict[str, Fingerprint | None] = {}
+        self._warned = False
 
     def job(self, parent: Path, request: Request, seed: int) -> Job:
+        """The job of `request` with `seed`, in a folder under `parent`."""
         request = request | {"SEED": seed}
         stem = f"seed{seed}"
         for record in sorted([*parent.glob(f"{stem}.json"), *parent.glob(f"{stem}-*.json")]):
             folder = record.with_suffix("")
             # A key that is newer than the run counts as having had its default.
-            if folder not in self._given and self._defaults | read_request(folder) == request:
+            same = folder not in self._given and self._defaults | read_request(folder) == request
+            if same and not self._is_stale(folder, request):
                 break
         else:
             names = itertools.chain([stem], (f"{stem}-{count}" for count in itertools.count(2)))
@@ -87,3 +131,24 @@ class Folders:
 
     def _is_free(self, folder: Path) -> bool:
         return not (folder in self._given or folder.exists() or folder.with_suffix(".json").exists())
+
+    def _is_stale(self, folder: Path, request: Request) -> bool:
+        run = RunFolder(folder)
+        today = self._fingerprint(request) if run.saved_fingerprint() else None
+        changed = run.data_changes(today) if today else []
+        if changed and not self._warned:
+            self._warned = True
+            logger.warning(
+                f"The data's {' and '.join(changed)} have changed since {folder} began. "
+                "Such runs stay on disk, but the study leaves them out and trains anew."
+            )
+        return bool(changed)
+
+    def _fingerprint(self, request: Request) -> Fingerprint | None:
+        """None where the data is absent, as when a study was copied from a cluster for its report."""
+        keys = [key for key in request if key.startswith("DATASETS.") and key != "DATASETS.TRAIN_FRACTION"]
+        source = json.dumps([request[key] for key in keys])
+        if source not in self._fingerprints:
+            present = request["DATASETS.PATH"] and Path(request["DATASETS.PATH"]).exists()
+            self._fingerprints[source] = fingerprint(load_data(as_config(request), None)) if present else None
+        return self._fingerprints[source]

@@ -10,20 +10,23 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from contreg_d2.config import load_config
-from contreg_d2.config.loading import find_config
+from contreg_d2.config.loading import find_config, load_released_config
 from contreg_d2.config.stored import portable_config
 from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import Condition, settings_text
 from contreg_d2.runs.folder import RunFolder
 
-from .jobs import Folders, Job, Request, as_request
+from .jobs import Folders, Job, Request, as_request, began_with_version_1
 from .spec import ArmSpec, Grid, Study, is_placeholder
 
 _MAX_NAME_BYTES = 120
+_DATA_FOLDERS = ("DATASETS.PATH", "DATASETS.GOOD", "DATASETS.UNLABELLED")
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One point of an arm's search, or the arm's only settings."""
+
     settings: dict[str, Any]  # those under search
     request: Request
     trials: list[Job]  # one for each search seed
@@ -38,6 +41,8 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class PlannedArm:
+    """One arm, or one variant of it, at one combination of the study's axes."""
+
     name: str
     condition: Condition
     folder: Path  # the parent of its reported runs
@@ -45,13 +50,18 @@ class PlannedArm:
 
     @property
     def searched(self) -> bool:
+        """Whether its settings are chosen by a search."""
         return bool(self.candidates[0].trials)
 
 
 class Plan:
+    """Every run that a study asks for, each with its folder. Making a plan writes nothing."""
+
     def __init__(self, study: Study) -> None:
         self.study = study
-        self._folders = Folders()
+        self._folders, self._load = Folders(), load_config
+        if began_with_version_1(study.output_dir):
+            self._load = load_released_config  # or its old and new runs would be no pairs
         self._jobs: dict[PlannedArm, dict[int, Job]] = {}
         self.arms = [
             self._arm(name, spec, condition, variant)
@@ -64,6 +74,7 @@ class Plan:
 
     @property
     def trials(self) -> list[Job]:
+        """The runs of all searches."""
         return [job for arm in self.arms for candidate in arm.candidates for job in candidate.trials]
 
     def choice(self, arm: PlannedArm) -> Candidate | None:
@@ -96,8 +107,8 @@ class Plan:
         for point, cfg in zip(points, configs, strict=True):
             # Without the keys of unused plug-ins, or installing one would make every run a new one.
             settings, request = _as_loaded(point, cfg), as_request(portable_config(cfg))
-            if request["DATASETS.PATH"]:
-                request["DATASETS.PATH"] = str(Path(request["DATASETS.PATH"]).expanduser().resolve())
+            for key in filter(request.get, _DATA_FOLDERS):
+                request[key] = str(Path(request[key]).expanduser().resolve())
             parent = study.output_dir / "search" / place / _folder_name(settings)
             trials = [self._folders.job(parent, request, seed) for seed in study.search_seeds if spec.search]
             candidates.append(Candidate(settings, request, trials))
@@ -111,7 +122,7 @@ class Plan:
                 config = config.replace(f"{{{key}}}", str(value))
             else:
                 overrides += [key, value]
-        return load_config(find_config(config, self.study.path.parent), overrides)
+        return self._load(find_config(config, self.study.path.parent), overrides)
 
 
 def _points(grid: Grid) -> Iterator[dict[str, Any]]:

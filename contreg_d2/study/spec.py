@@ -12,6 +12,7 @@ from contreg_d2.config.safe_yaml import parse_yaml, read_yaml
 from contreg_d2.config.values import flatten
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.bootstrap import METRIC_IOUS
+from contreg_d2.files import require_version
 
 STUDY_VERSION = 1
 MAX_RUNS = 10_000
@@ -25,6 +26,8 @@ Grid = dict[str, list[Any]]
 
 @dataclass(frozen=True)
 class ArmSpec:
+    """One entry under ARMS: its CONFIG, SET, AXES and SEARCH, with dotted config keys."""
+
     config: str
     settings: dict[str, Any]
     axes: Grid
@@ -33,6 +36,8 @@ class ArmSpec:
 
 @dataclass(frozen=True)
 class Study:
+    """A checked study file, with the command line's changes. `settings` is its SET."""
+
     path: Path
     title: str
     output_dir: Path
@@ -49,6 +54,7 @@ def load_study(name: str | Path, overrides: Sequence[str] = ()) -> Study:
     """Read a study file, or a shipped one such as "studies/quick.yaml", and apply `KEY VALUE` pairs."""
     path = find_config(name)
     content = read_yaml(path)
+    require_version(content.get("STUDY_VERSION", STUDY_VERSION), STUDY_VERSION, path)
     if len(overrides) % 2:
         raise UserError(f"overrides come in KEY VALUE pairs, and {overrides[-1]} has no partner")
     try:
@@ -60,13 +66,11 @@ def load_study(name: str | Path, overrides: Sequence[str] = ()) -> Study:
 
 
 def is_placeholder(key: str) -> bool:
-    """A lower-case axis fills `{its name}` in the arms' CONFIG; config keys are upper case."""
+    """Whether an axis fills `{its name}` in the arms' CONFIG. Those are lower case, unlike config keys."""
     return key.islower() and "." not in key
 
 
 def _build(path: Path, content: dict[str, Any], overrides: dict[str, str]) -> Study:
-    if content.get("STUDY_VERSION", STUDY_VERSION) != STUDY_VERSION:
-        raise UserError(f"study version {content['STUDY_VERSION']} needs a newer contreg_d2")
     if not content.get("ARMS"):
         raise UserError("not a study file: it has no ARMS. For an example, see studies/quick.yaml")
     _known_keys(content, _STUDY_KEYS, "the study")

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from contreg_d2.config.defaults import default_config
-from contreg_d2.config.values import apply_overrides
+from contreg_d2.config.values import with_values
 from contreg_d2.engine import train
 from contreg_d2.errors import UserError
-from contreg_d2.plugins import load_plugins, require_plugins
+from contreg_d2.plugins import load_plugins
 from contreg_d2.report import write_run_report
 
-from .jobs import Job, read_request
+from .jobs import STOPPED, Job, as_config, read_request
 
 
 def main(folder: Path, plugins: Sequence[str] = ()) -> None:
@@ -26,14 +25,13 @@ def main(folder: Path, plugins: Sequence[str] = ()) -> None:
     logger.addHandler(logging.StreamHandler(sys.stdout))
     try:
         load_plugins(plugins)
-        require_plugins(job.request.get("PLUGINS", ()))
-        cfg = default_config()
-        apply_overrides(cfg, [part for pair in job.request.items() for part in pair])
-        cfg.OUTPUT_DIR = str(folder)
+        cfg = with_values(as_config(job.request), {"OUTPUT_DIR": folder})
         # A worker can outlive the call that started it; the next call's worker then waits for it.
         with FileLock(folder.with_suffix(".lock")):
             train(cfg, resume=True)
             write_run_report(folder)
+    except KeyboardInterrupt:
+        sys.exit(STOPPED)
     except (UserError, OSError) as error:
         job.record_failure(str(error))
         sys.exit(f"error: {error}")

@@ -1,13 +1,16 @@
 import csv
-
-import yaml
+import json
+import shutil
 
 from contreg_d2.commands import main
-from contreg_d2.study.executors import SlurmExecutor
+from contreg_d2.config.values import with_values
+from contreg_d2.engine import train
+from contreg_d2.study.jobs import as_config
 from contreg_d2.study.plan import Plan
-from contreg_d2.study.running import train_all
+from contreg_d2.study.running import gather, train_all
 from contreg_d2.study.spec import load_study
-from tests.tiny import final_weights, same_tensors, start_command
+from tests.study.studies import write_study
+from tests.tiny import CONFIG, TINY, final_weights, read_json, same_tensors, start_command
 
 ARMS = {
     "baseline": {"CONFIG": "quick/baseline.yaml"},
@@ -21,13 +24,6 @@ from contreg_d2.plugins import register_config, register_hook
 register_config(lambda cfg: cfg.update(MARK="mark"))
 register_hook(lambda cfg: Path(cfg.OUTPUT_DIR, cfg.MARK).touch())
 """
-
-
-def write_study(folder, data, arms):
-    settings = {"DATASETS.PATH": str(data), "SOLVER.MAX_ITER": 2, "DATASETS.TRAIN_FRACTION": 0.5}
-    study = {"SEEDS": [3], "OUTPUT_DIR": str(folder), "SET": settings, "ARMS": arms}
-    (folder / "study.yaml").write_text(yaml.safe_dump(study))
-    return str(folder / "study.yaml")
 
 
 def test_arms_pair_a_failure_stops_nothing_and_a_second_call_continues(surfaces, tmp_path, capsys):
@@ -58,7 +54,30 @@ def test_a_plug_in_reaches_the_workers_and_an_unused_one_changes_no_run(surfaces
     assert main([*command, "--report-only"]) == 0
 
 
-def test_submitit_carries_a_run_out(surfaces, tmp_path):
-    plan = Plan(load_study(write_study(tmp_path, surfaces, {"baseline": ARMS["baseline"]})))
-    assert train_all(plan, SlurmExecutor(tmp_path / "slurm", {"gpus_per_node": 0}, cluster="local")) == 0
-    assert (tmp_path / "runs/baseline/seed3/results.json").is_file()
+def in_this_process(jobs):
+    for job in jobs:
+        train(with_values(as_config(job.request), {"OUTPUT_DIR": job.folder}), resume=True)
+        yield job, ""
+
+
+def test_runs_on_other_labels_are_left_out_and_trained_anew(surfaces, tmp_path, caplog):
+    data = shutil.copytree(surfaces, tmp_path / "data")
+    study = load_study(write_study(tmp_path, data, {"only": {"CONFIG": CONFIG, "SET": TINY}}))
+
+    def reported():
+        return [run.folder.name for run in gather(Plan(study)).arms[0].runs.values()]
+
+    train_all(Plan(study), in_this_process)
+    assert reported() == ["seed3"]
+    labels = data / "annotations/instances_train.json"
+    original, edited = labels.read_bytes(), read_json(labels)
+    edited["annotations"][0]["bbox"][2] -= 1
+    labels.write_text(json.dumps(edited))
+    assert reported() == []
+    assert "labels have changed" in caplog.text
+    train_all(Plan(study), in_this_process)
+    assert reported() == ["seed3-2"]
+    labels.write_bytes(original)
+    assert reported() == ["seed3"]
+    shutil.rmtree(data)
+    assert len(reported()) == 1
