@@ -41,6 +41,7 @@ MODULES = {
     ".data.synthetic": ".data.dataset.synthetic",
     ".data.tiling": ".runtime.windows",
     ".engine.run_folder": ".runs.folder",
+    ".inference.batch": ".runtime.batch",
     ".inference.detections": ".runtime.detections",
     ".inference.merging": ".runtime.merging",
     ".modeling.dense": ".modeling.detectors.dense",
@@ -89,6 +90,7 @@ NAMES = {
     ".engine.hooks": {"Validation": ".engine.validation.Validation"},
     ".modeling.detector": {"real_cells": ".modeling.detector.padding_mask"},
     ".runtime.images": {"measure_intensity_range": ".data.dataset.intensity.measure_intensity_range"},
+    ".runtime.windows": {"rescale": ".data.sampling.resizing.rescale"},
 }
 
 

@@ -46,11 +46,14 @@ class Pipeline(pipeline.Pipeline):
         return super().detect(network if isinstance(network, Network) else _as_network(network), images)
 
 
+def gives_candidates(kind: type) -> bool:
+    """Whether detectors of this class leave it to others to select among their candidates."""
+    return issubclass(kind, Detector) and kind.forward is Detector.forward
+
+
 def _as_network(model: Model) -> Network:
-    bare = model.detector if isinstance(model, ContinuityDetector) else model
-    if isinstance(bare, Detector) and type(bare).forward is Detector.forward:
-        return _Candidates(bare)
-    return _Instances(bare)
+    bare: Any = model.detector if isinstance(model, ContinuityDetector) else model
+    return _Candidates(bare) if gives_candidates(type(bare)) else _Instances(bare)
 
 
 class _Candidates(CandidateNetwork):

@@ -1,64 +1,73 @@
 """A trained model, ready for new images."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from contreg_d2.errors import UserError
-from contreg_d2.modeling import ContinuityDetector, build_model
-from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint
+from contreg_d2.runtime.decoding import BadImage
 from contreg_d2.runtime.detections import Detections
-from contreg_d2.runtime.images import to_uint8
+from contreg_d2.runtime.inspector import Inspector, Source, graph_file
 
-from .onnx_model import OnnxModel
-from .pipeline import Pipeline
+from .onnx_model import OnnxModel, description_of
+
+# Running an ONNX file must not load PyTorch, so what needs it is imported where it is used.
+if TYPE_CHECKING:
+    from contreg_d2.modeling import ContinuityDetector
+    from contreg_d2.runs.checkpoint import Checkpoint
+
+_OWN_CAP = 1000  # for each window, of a detector that selects its own detections
 
 
-class Predictor:
-    """Runs a checkpoint or an exported .onnx file, resizing or tiling as in training.
+class Predictor(Inspector):
+    """An `Inspector` that runs checkpoints too, resizing or tiling as in training.
 
-    Attributes:
-        categories: the classes, with the user's ids and names.
-        threshold: the confidence of the best F1 on validation.
-        recall_threshold: the confidence that gave TEST.TARGET_RECALL on validation.
+    Args:
+        weights: a checkpoint, an exported .onnx file or a bundle's folder.
+        device: auto, cpu, cuda or cuda:N.
+        check_frames: False takes any image that can be decoded, even a blank one.
     """
 
-    def __init__(self, weights: str | Path, *, device: str = "auto") -> None:
+    model: Any
+
+    def __init__(self, weights: str | Path, *, device: str = "auto", check_frames: bool = True) -> None:
         path = Path(weights)
-        self.model: ContinuityDetector | OnnxModel
-        if path.suffix.lower() == ".onnx":
-            self.model = OnnxModel(path, device)
-            checkpoint = self.model.checkpoint
-        else:
-            checkpoint = load_checkpoint(path)
-            checkpoint.cfg.MODEL.DEVICE = device
-            self.model = restore_model(checkpoint, path)
-        self.categories = checkpoint.categories
-        self.threshold, self.recall_threshold = checkpoint.threshold, checkpoint.recall_threshold
-        self.rule, self.frames, self.cfg = checkpoint.default_rule, checkpoint.frames, checkpoint.cfg
-        self.pipeline = Pipeline.from_config(checkpoint.cfg, checkpoint.categories)
+        if is_onnx(path):
+            network = OnnxModel(graph_file(path), device)
+            self._adopt(path, network, network.description, check_frames)
+            return
+        from contreg_d2.runs.checkpoint import load_checkpoint
 
-    def read(self, path: str | Path) -> np.ndarray:
-        """An image file as H×W×C uint8, by the model's intensity rule."""
-        return self.pipeline.read(Path(path))
+        checkpoint = load_checkpoint(path)
+        model: Any = restore_model(_for_prediction(checkpoint, device), path)
+        self._adopt(path, model, description_of(checkpoint), check_frames)
 
-    def __call__(self, image: str | Path | np.ndarray, threshold: float | None = None) -> Detections:
-        """The defects in a file, or in a grey or RGB array of the camera's own bit depth."""
-        threshold = self.threshold if threshold is None else threshold
-        if threshold is None:
-            raise UserError("this checkpoint was saved before its first validation: give a threshold")
-        is_array = isinstance(image, np.ndarray)
-        pixels = to_uint8(image, self.pipeline.intensity_range) if is_array else self.read(image)  # type: ignore[arg-type]
-        [(_, found)] = self.pipeline.detect(self.model, [(None, pixels)])
-        return found.above(threshold)
+    def __call__(self, image: Source, threshold: float | None = None) -> Detections:
+        """The defects that `judge` finds. An unreadable image raises `UserError`: it has not "no defects"."""
+        verdict = self.judge(image, threshold)
+        if verdict.reason and isinstance(image, str | os.PathLike):
+            raise BadImage(Path(image), verdict.reason)
+        if verdict.reason:
+            raise UserError(f"the image cannot be judged: {verdict.reason}")
+        return verdict.defects
 
 
-def restore_model(checkpoint: Checkpoint, origin: Path) -> ContinuityDetector:
-    """The checkpoint's model in evaluation mode, with its regulariser if that was saved."""
-    cfg = checkpoint.cfg.clone()
-    if not checkpoint.regularizer:
-        cfg.MODEL.CONTINUITY.METHOD = "none"
-    model = build_model(cfg, pretrained=False)
+def is_onnx(weights: Path) -> bool:
+    """Whether `weights` names an ONNX file or a bundle, which need neither PyTorch nor a plug-in."""
+    return weights.suffix.lower() == ".onnx" or (weights.is_dir() and graph_file(weights).exists())
+
+
+def restore_model(checkpoint: "Checkpoint", origin: Path) -> "ContinuityDetector":
+    """The checkpoint's model in evaluation mode, with its regulariser if that was saved.
+
+    `origin` is the file to name in an error.
+    """
+    from contreg_d2.config.values import with_values
+    from contreg_d2.modeling import build_model
+
+    changes = {} if checkpoint.regularizer else {"MODEL.CONTINUITY.METHOD": "none"}
+    model = build_model(with_values(checkpoint.cfg, changes), pretrained=False)
     try:
         model.detector.load_state_dict(checkpoint.detector)
         if model.regularizer is not None:
@@ -67,3 +76,16 @@ def restore_model(checkpoint: Checkpoint, origin: Path) -> ContinuityDetector:
         cause = str(error).splitlines()[-1].strip()[:200]
         raise UserError(f"{origin}: the weights do not fit the configured model: {cause}") from error
     return model.eval()
+
+
+def _for_prediction(checkpoint: "Checkpoint", device: str) -> "Checkpoint":
+    from contreg_d2.config.keys.model import detector_class
+    from contreg_d2.config.values import with_values
+
+    from .pipeline import gives_candidates
+
+    cfg = checkpoint.cfg
+    changes: dict[str, Any] = {"MODEL.DEVICE": device}
+    if not gives_candidates(detector_class(cfg)):  # the pipeline then drops the weak ones beyond its own cap
+        changes["TEST.DETECTIONS_PER_IMAGE"] = max(_OWN_CAP, cfg.TEST.DETECTIONS_PER_IMAGE)
+    return replace(checkpoint, cfg=with_values(cfg, changes))

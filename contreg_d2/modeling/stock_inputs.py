@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 
+from contreg_d2.data.sampling.resizing import rescale
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.windows import rescale
 
 
 @dataclass(frozen=True)

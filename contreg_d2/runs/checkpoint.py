@@ -17,6 +17,7 @@ from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing, require_version
 from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.runtime.description import read_judging
 from contreg_d2.runtime.frames import FrameSummary
 
 FORMAT_VERSION = 1
@@ -110,20 +111,16 @@ def load_checkpoint(path: Path) -> Checkpoint:
             raise UserError(f"{path}: damaged: its entry {key!r} is missing or of the wrong type")
     try:
         categories = [Category(**category) for category in content["categories"]]
-        rule = AcceptanceRule.from_json(content["rule"]) if content.get("rule") else None
-        frames = FrameSummary.from_json(content["frames"]) if content.get("frames") else None
+        judging = read_judging(content)
     except (TypeError, UserError) as error:
         raise UserError(f"{path}: damaged: {error}") from error
     return Checkpoint(
         cfg=config_from_text(content["config"], path),
         categories=categories,
         detector=content["model"],
-        threshold=content["threshold"],
-        recall_threshold=content["recall_threshold"],
         regularizer=content["regularizer"],
         training=content["training"],
-        rule=rule,
-        frames=frames,
+        **judging,
     )
 
 

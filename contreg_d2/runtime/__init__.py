@@ -1,1 +1,6 @@
-"""Pixels in, verdict out. Needs NumPy and an image library, and no torch."""
+"""Pixels in, verdict out. Needs NumPy, image libraries and onnxruntime, and no PyTorch."""
+
+from .acceptance import AcceptanceRule, Outcome, Verdict
+from .inspector import Inspector
+
+__all__ = ["AcceptanceRule", "Inspector", "Outcome", "Verdict"]

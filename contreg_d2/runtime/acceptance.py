@@ -90,6 +90,11 @@ class AcceptanceRule:
         review = 1.0 if self.review_threshold is None else self.review_threshold
         return min(self.threshold, review, *self.class_thresholds.values())
 
+    def thresholds(self, found: Detections) -> np.ndarray:
+        """For each detection, the threshold of its class."""
+        by_label = [self.class_thresholds.get(category.name, self.threshold) for category in found.categories]
+        return np.array(by_label)[found.labels]
+
     def large_enough(self, found: Detections) -> Detections:
         """The detections that reach `min_size`, whatever their scores."""
         return found[(found.boxes[:, 2:] - found.boxes[:, :2]).max(1) >= self.min_size]
@@ -99,8 +104,7 @@ class AcceptanceRule:
         if fault:
             return Verdict(Outcome.UNREADABLE, found[:0], found[:0], reason=fault)
         found = self.large_enough(found)
-        thresholds = np.array([self.class_thresholds.get(c.name, self.threshold) for c in found.categories])
-        failing = found.scores >= thresholds[found.labels]
+        failing = found.scores >= self.thresholds(found)
         review = np.inf if self.review_threshold is None else self.review_threshold
         # Defects first, so that a doubt in the same place never takes the place of one.
         ranked = np.concatenate(

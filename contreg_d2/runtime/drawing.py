@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from .selection import box_overlaps
+
 Colour = tuple[int, int, int]
 
 FONT_FILES = ("DejaVuSans.ttf", "LICENSE_DEJAVU")
@@ -71,6 +73,26 @@ def draw_boxes(
     return picture
 
 
+def stamp(picture: Image.Image, text: str, colour: Colour, avoid: np.ndarray) -> None:
+    """Frame the picture in `colour`, and write `text` in the corner clearest of the N×4 boxes `avoid`."""
+    size = max(picture.size) // (28 if len(text) < 20 else 46)
+    text, font = _typeset(text, size, picture.width - size)
+    width, height = math.ceil(font.getlength(text)) + size, size * 3 // 2
+    corners = np.array(
+        [
+            (x, y, x + width, y + height)
+            for y in (0, picture.height - height)
+            for x in (0, picture.width - width)
+        ]
+    )
+    tagged = avoid.reshape(-1, 4) + np.array([-1, -1, 4, 0]) * size
+    place = corners[(box_overlaps(corners, tagged) > 0).sum(1).argmin()].tolist()
+    draw = ImageDraw.Draw(picture)
+    draw.rectangle((0, 0, picture.width - 1, picture.height - 1), outline=colour, width=2)
+    draw.rectangle(place, fill=colour)
+    draw.text((place[0] + size / 2, place[1] + height / 2), text, _ink(colour), font, anchor="lm")
+
+
 def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str], columns: int) -> Image.Image:
     """The pictures in rows of `columns`, each above its caption."""
     columns = max(1, min(columns, len(pictures)))
@@ -120,8 +142,11 @@ def _draw_tag(
     is_small = outline[3] - outline[1] < 3 * height
     top = above if above >= 0 else below if is_small and below + height <= room[1] else outline[1] + 1
     draw.rectangle((left, top, left + width, top + height), fill=tuple(colour))
-    ink = (0, 0, 0) if np.dot(colour, (0.299, 0.587, 0.114)) > 110 else _PAPER
-    draw.text((left + 2, top + 1), text, ink, font)
+    draw.text((left + 2, top + 1), text, _ink(colour), font)
+
+
+def _ink(background: Colour) -> Colour:
+    return (0, 0, 0) if np.dot(background, (0.299, 0.587, 0.114)) > 110 else _PAPER
 
 
 def _typeset(text: str, size: int, width: int) -> tuple[str, ImageFont.FreeTypeFont]:

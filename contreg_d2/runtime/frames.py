@@ -12,7 +12,7 @@ import numpy as np
 
 from contreg_d2.errors import UserError
 
-from .decoding import decode, read_header
+from .decoding import decode, read_header, row_bands
 from .images import DEFAULT_MAX_PIXELS, to_uint8
 from .quality import LEAST_SIDE, Quality, measure_quality
 
@@ -20,7 +20,7 @@ _MEASURED_IMAGES = (20, 1000)  # at least and at most, and between them as many 
 _MEASURED_PIXELS = 300_000_000
 _MARGIN = 0.7  # a measure may fall to this share of the lowest in training
 _SIZE_FACTOR = 2.5
-_LEVEL_NOISE = 4
+_LEVEL_NOISE, _NEARLY_BLACK = 4, 16
 _BLANK_MARGIN, _BAND_MARGIN = 0.4, 0.15
 _FLAT_BACKGROUND = 0.8
 
@@ -121,9 +121,10 @@ def check_frame(pixels: np.ndarray, summary: FrameSummary | None, tile: int = 0)
     if summary is None:
         if shorter < LEAST_SIDE:
             return f"too small: {width} × {height} px"
-        if int(pixels.max()) - int(pixels.min()) <= _LEVEL_NOISE:
-            return f"blank: every pixel is about {pixels.flat[0]} of 255"
-        return next(_plain_faults(measure_quality(pixels)), "")
+        found = measure_quality(pixels)
+        if found.highlights - found.shadows <= _LEVEL_NOISE and _is_blank(pixels, found.shadows):
+            return f"blank: its pixels are all about {found.shadows:g} of 255"
+        return next(_plain_faults(found), "")
     least, most = summary.longer_sides
     too_small = shorter * _SIZE_FACTOR < min(summary.shortest_side, tile or np.inf)
     if too_small or not (tile or least / _SIZE_FACTOR <= longer <= most * _SIZE_FACTOR):
@@ -135,6 +136,14 @@ def check_frame(pixels: np.ndarray, summary: FrameSummary | None, tile: int = 0)
     if shorter < LEAST_SIDE:
         return "" if summary.shortest_side < LEAST_SIDE else f"too small: {width} × {height} px"
     return next(_faults(measure_quality(pixels), summary), "")
+
+
+def _is_blank(pixels: np.ndarray, level: float) -> bool:
+    """Whether nothing but a few hot pixels stands out from `level`. Black and white may be noisy."""
+    reach = _LEVEL_NOISE if _NEARLY_BLACK < level < 255 - _NEARLY_BLACK else _NEARLY_BLACK
+    bands = (pixels[rows] for rows in row_bands(*pixels.shape[:2]))
+    low, high = max(0, int(level) - reach), min(255, int(level) + reach)
+    return sum(np.count_nonzero((band < low) | (band > high)) for band in bands) <= pixels.size // 100_000
 
 
 def _plain_faults(found: Quality) -> Iterator[str]:

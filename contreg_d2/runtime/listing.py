@@ -11,7 +11,7 @@ MAX_FOLDER_DEPTH = 32
 MANIFEST = ".contreg_output"  # in an output folder: the files that `predict` wrote there, one a line
 _JUNK = {"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "@eadir"}
 _MARKS_OF_A_RUN = {"config.yaml", "metrics.json"}
-_FIRST_COLUMNS = ["image", "verdict", "defects", "top_score", "classes", "error"]
+VERDICT_COLUMNS = ["image", "verdict", "defects", "top_score", "classes", "error"]
 
 
 def list_files(root: Path, skipped: list[str] | None = None) -> list[str]:
@@ -63,7 +63,7 @@ def written_by_predict(folder: Path) -> list[str]:
         return []
     # Version 0.1 kept no manifest, but its verdicts name the pictures.
     with (folder / "verdicts.csv").open(encoding="utf-8-sig", errors="replace", newline="") as stream:
-        if stream.readline().strip().split(",") != _FIRST_COLUMNS:
+        if stream.readline().strip().split(",") != VERDICT_COLUMNS:
             return []
         images = [row[0].removeprefix("'") for row in csv.reader(stream) if row]
     return ["verdicts.csv", "predictions.json", *(f"pictures/{image}.jpg" for image in images)]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from contreg_d2.errors import UserError
+
 from .selection import Cap, Found, select
 
 STRIDE = 32  # the sides of a network's input are multiples of this
@@ -44,6 +46,10 @@ class CandidateNetwork(Network):
 
     def find(self, views: Sequence[View], cap: Cap) -> list[Found]:
         boxes, scores = self.candidates(*stack_views(views, self._size))
+        if not np.isfinite(scores).all():  # which no threshold would reach, so every part would pass
+            raise UserError(
+                "the model's scores are not numbers: its weights are damaged, or its training diverged"
+            )
         return [
             _in_window(select(*candidates, cap, self._iou, self._sigma), view)
             for view, *candidates in zip(views, boxes, scores, strict=True)

@@ -53,15 +53,6 @@ def equal_tiles(height: int, width: int, largest: int, overlap: int, step: float
     return [Window(x0, y0, x1, y1) for y0, y1 in spans(height) for x0, x1 in spans(width)]
 
 
-def rescale(pixels: np.ndarray, scale: float) -> np.ndarray:
-    """A copy of an H×W×C image, `scale` times as large: `resize`, at the speed that training needs."""
-    import cv2  # which a bundle lacks
-
-    height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
-    method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
-    return cv2.resize(pixels, (width, height), interpolation=method).reshape(height, width, -1)
-
-
 def network_pixels(pixels: np.ndarray, bgr: bool) -> np.ndarray:
     """From H×W×1 grey or H×W×3 RGB to a new 3×H×W array."""
     planes = np.broadcast_to(pixels.transpose(2, 0, 1), (3, *pixels.shape[:2]))

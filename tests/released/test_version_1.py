@@ -72,7 +72,10 @@ def test_a_config_loads(stored, name):
 @pytest.mark.parametrize("weights", ["finished/model_best.pth", "model.onnx"])
 def test_a_model_finds_what_it_found(stored, weights):
     expected, predictor = read_json(stored / "detections.json"), Predictor(weights)
-    found = predictor("data/images/test/test_0001.png", 0.0)
+    image = "data/images/test/test_0001.png"
+    [(_, found)] = predictor.pipeline.detect(predictor.model, [(None, predictor.read(image))])
+    # A call also gives the defects beyond TEST.DETECTIONS_PER_IMAGE, which the release dropped.
+    assert set(found.scores) <= set(predictor(image, 0.0).scores)
     assert found.names == expected["names"] != []
     np.testing.assert_allclose(found.scores, expected["scores"], atol=1e-4)
     np.testing.assert_allclose(found.boxes, expected["boxes"], atol=0.01)

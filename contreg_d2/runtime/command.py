@@ -1,0 +1,115 @@
+"""The command line that `contreg predict` and a bundle's predict.py share."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from contreg_d2.errors import UserError
+
+from .acceptance import AcceptanceRule
+from .batch import list_inputs, predict_files
+from .inspector import Inspector
+from .prelabels import SUFFIXES
+
+_SOME_UNREADABLE = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add every flag but those that choose the model and its device."""
+    add = parser.add_argument
+    add("--input", type=Path, required=True, metavar="PATH", help="an image or a folder")
+    add("--output", type=Path, required=True, metavar="DIR", help="a folder for the results")
+    add(
+        "--threshold",
+        type=lambda text: text if text in ("f1", "recall") else _score(text, "f1, recall or "),
+        help="the score that fails an image: f1 or recall, as chosen on validation, or a number "
+        "(default: the model's stored rule, or else f1)",
+    )
+    add(
+        "--review",
+        type=_score,
+        metavar="SCORE",
+        help="from this score up to the threshold, the verdict is review",
+    )
+    add("--min-size", type=float, metavar="PIXELS", help="ignore detections whose longer side is shorter")
+    add("--one-per-place", action="store_true", help="count a place found under several classes once")
+    add("--no-frame-check", action="store_true", help="judge blank, blurred or otherwise unusual images too")
+    add("--pictures", choices=("all", "failed", "none"), default="all", help="which to draw (default: all)")
+    add("--labels", choices=SUFFIXES, help="also write the defects as label files, for a person to correct")
+
+
+def run(
+    args: argparse.Namespace,
+    load: Callable[[], Inspector],
+    progress: Callable[[Iterable[Any]], Iterable[Any]] = iter,
+) -> int:
+    """Judge `args.input` with the model that `load` gives, and return the exit status."""
+    inputs = list_inputs(args.input, args.output)
+    inspector = load()
+    inspector.check_frames = not args.no_frame_check
+    rule = _chosen_rule(inspector, args)
+    counts = predict_files(
+        inspector, inputs, args.output, rule, args.pictures, labels=args.labels, progress=progress
+    )
+    review = "" if rule.review_threshold is None else f", {counts['review']} to review"
+    level = "each class's own confidence" if rule.class_thresholds else f"confidence {rule.threshold:.3g}"
+    print(
+        f"{counts['pass']} passed, {counts['fail']} failed{review} and {counts['unreadable']} unreadable, "
+        f"at {level}. Written to {args.output}."
+    )
+    return _SOME_UNREADABLE if counts["unreadable"] else 0
+
+
+def bundle_main(bundle: Path, argv: Sequence[str] | None = None) -> int:
+    """The predict.py of the bundle in the folder `bundle`."""
+    parser = argparse.ArgumentParser(
+        description="Judge an image or a folder tree. Writes verdicts.csv, predictions.json and pictures. "
+        "The exit status is 3 if any image was unreadable."
+    )
+    add_arguments(parser)
+    parser.add_argument(
+        "--provider",
+        action="append",
+        default=[],
+        help="an execution provider of onnxruntime; may be repeated",
+    )
+    parser.add_argument(
+        "--threads", type=int, default=0, metavar="N", help="for the CPU (default: all cores)"
+    )
+    args = parser.parse_args(argv)
+    logging.basicConfig(format="%(message)s", level=logging.INFO)
+    try:
+        return run(args, lambda: Inspector(bundle, providers=args.provider, threads=args.threads))
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _chosen_rule(inspector: Inspector, args: argparse.Namespace) -> AcceptanceRule:
+    stored = {"f1": inspector.threshold, "recall": inspector.recall_threshold}
+    threshold = stored.get(args.threshold, args.threshold)
+    if args.threshold in stored and threshold is None:
+        raise UserError(
+            f"validation gave {inspector.path} no {args.threshold} threshold: give --threshold a number"
+        )
+    given = {
+        "review_threshold": args.review,
+        "min_size": args.min_size,
+        "one_per_place": args.one_per_place or None,
+    }
+    return replace(
+        inspector.rule_at(threshold), **{key: value for key, value in given.items() if value is not None}
+    )
+
+
+def _score(text: str, others: str = "") -> float:
+    try:
+        return AcceptanceRule(float(text)).threshold
+    except (ValueError, UserError):
+        raise argparse.ArgumentTypeError(f"expected {others}a number from 0 to 1, not {text!r}") from None

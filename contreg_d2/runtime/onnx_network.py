@@ -1,0 +1,93 @@
+"""An exported .onnx file, run by onnxruntime."""
+
+import importlib
+import json
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from contreg_d2.errors import UserError
+from contreg_d2.files import require_version
+
+from .description import FORMAT_VERSION, Description
+from .network import CandidateNetwork
+
+Provider = str | tuple[str, dict[str, Any]]  # an execution provider's name, alone or with its options
+
+_CPU = "CPUExecutionProvider"
+
+
+def import_extra(name: str) -> ModuleType:
+    """The module `onnx` or `onnxruntime`, or an error that says how to get it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UserError(f"ONNX files need the {name} package: pip install onnx onnxruntime") from error
+
+
+def start_session(model: Path | bytes, providers: Sequence[Provider] = (), threads: int = 0) -> Any:
+    """An onnxruntime session.
+
+    Args:
+        model: the file, or its content.
+        providers: in order of preference. The CPU's comes last in any case.
+        threads: for the CPU. With 0, OMP_NUM_THREADS if that is set, and otherwise one for each core.
+    """
+    runtime = import_extra("onnxruntime")
+    names = [provider if isinstance(provider, str) else provider[0] for provider in providers]
+    if missing := sorted(set(names) - set(available := runtime.get_available_providers())):
+        raise UserError(f"this onnxruntime has no {missing[0]}, only {', '.join(available)}")
+    options, wanted = runtime.SessionOptions(), os.environ.get("OMP_NUM_THREADS", "")
+    options.intra_op_num_threads = threads or (int(wanted) if wanted.isdecimal() else 0)
+    # Its idle threads would otherwise spin on the cores that resizing and suppression need next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return runtime.InferenceSession(model, options, providers=[*providers, *[_CPU] * (_CPU not in names)])
+
+
+def checksum(graph: bytes | memoryview) -> str:
+    """The metadata value that vouches for the start of a file: all of it before the metadata."""
+    return json.dumps({"bytes": len(graph), "crc32": zlib.crc32(graph)})
+
+
+class OnnxNetwork(CandidateNetwork):
+    """The graph in the file `path`. `providers` and `threads` are as for `start_session`.
+
+    Attributes:
+        description: what the file's metadata says of the model.
+    """
+
+    def __init__(self, path: Path, providers: Sequence[Provider] = (), threads: int = 0) -> None:
+        if not path.is_file():
+            raise UserError(f"{path}: no such file")
+        try:
+            self._session = start_session(path, providers, threads)
+        except UserError:
+            raise
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise UserError(f"{path}: cannot be read as ONNX: {error}") from error
+        texts = self._session.get_modelmeta().custom_metadata_map
+        if "contreg_format_version" not in texts:
+            raise UserError(f"{path}: not exported by contreg_d2")
+        version = texts["contreg_format_version"]
+        require_version(int(version) if version.isdecimal() else version, FORMAT_VERSION, path)
+        try:
+            self.description = Description.from_metadata(texts)
+            suppression = json.loads(texts["postprocessing"])["suppression"] or {}
+            super().__init__(self.description.pipeline.size, **suppression)
+            stated = texts.get("checksum")
+            start = memoryview(path.read_bytes())[: json.loads(stated)["bytes"]] if stated else b""
+        except (LookupError, TypeError, ValueError, UserError) as error:
+            raise UserError(f"{path}: damaged: its metadata cannot be read ({error!r})") from error
+        if stated and checksum(start) != stated:
+            raise UserError(
+                f"{path}: damaged: its graph does not match its checksum; copy it again or, "
+                "if you changed the graph on purpose, remove `checksum` from its metadata"
+            )
+
+    def candidates(self, images: np.ndarray, sizes: np.ndarray) -> Sequence[np.ndarray]:
+        return self._session.run(["boxes", "scores"], {"images": images, "sizes": sizes})

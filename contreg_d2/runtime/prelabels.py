@@ -1,0 +1,130 @@
+"""Detections as label files for a person to correct, and which images most need that."""
+
+import json
+import os
+from pathlib import Path, PurePosixPath
+from xml.etree import ElementTree
+
+import numpy as np
+
+from contreg_d2.errors import UserError
+from contreg_d2.files import replacing
+
+from .acceptance import AcceptanceRule
+from .detections import Category, Detections
+from .outputs import LABELS, OutputFolder
+
+SUFFIXES = {"yolo": ".txt", "voc": ".xml", "labelme": ".json"}
+_MARK = "model-labelled"
+
+
+class LabelWriter:
+    """Writes one file an image, in the format `kind`, below the output's folder `model_labelled`.
+
+    Attributes:
+        written: how many it wrote.
+        kept: how many images it left alone, as a label of their name was there or lay beside them.
+    """
+
+    def __init__(self, folder: OutputFolder, kind: str, categories: list[Category]) -> None:
+        self._folder, self._kind, self.written, self.kept = folder, kind, 0, 0
+        self._classes = "".join(" ".join(category.name.split()) + "\n" for category in categories).encode()
+
+    def write(self, name: str, image: Path, shape: tuple[int, ...], defects: Detections) -> None:
+        """The label of the H×W×C file `image`, whose name in the results is `name`."""
+        label = PurePosixPath(LABELS, name).with_suffix(SUFFIXES[self._kind])
+        path = self._folder.path / label
+        if has_label(image) or os.path.lexists(path):
+            self.kept += 1
+            return
+        if self._kind == "yolo":
+            self._list_classes(label.with_name("classes.txt"))  # LabelImg looks for it beside each label
+            content = _yolo(shape, defects)
+        else:
+            content = (
+                _voc(image, shape, defects) if self._kind == "voc" else _labelme(image, path, shape, defects)
+            )
+        with replacing(self._folder.claim(str(label))) as stream:
+            stream.write(content)
+        self.written += 1
+
+    def _list_classes(self, name: PurePosixPath) -> None:
+        path = self._folder.path / name
+        if not path.exists():
+            self._folder.claim(str(name)).write_bytes(self._classes)
+        elif path.read_bytes().splitlines()[: self._classes.count(b"\n")] != self._classes.splitlines():
+            raise UserError(f"{path} lists other classes than this model's; choose another --output")
+
+
+def has_label(image: Path) -> bool:
+    """Whether a YOLO, VOC or LabelMe file of the image's name lies beside it."""
+    return any(image.with_suffix(suffix).exists() for suffix in SUFFIXES.values())
+
+
+def doubt(found: Detections, rule: AcceptanceRule) -> float:
+    """How unsure the model is of an image: about the number of its detections that lie at their threshold.
+
+    Each adds the square of its nearness, which is 1 at the threshold and falls to 0 at scores of 0 and 1.
+    """
+    thresholds = rule.thresholds(found).clip(1e-6, 1 - 1e-6)
+    return float(np.sum(np.minimum(found.scores / thresholds, (1 - found.scores) / (1 - thresholds)) ** 2))
+
+
+def _yolo(shape: tuple[int, ...], defects: Detections) -> bytes:
+    corners = defects.boxes.reshape(-1, 2, 2) / (shape[1], shape[0])
+    boxes = np.hstack([corners.mean(1), corners[:, 1] - corners[:, 0]])
+    rows = zip(defects.labels, boxes, strict=True)
+    return "".join(f"{label} {x:.8f} {y:.8f} {w:.8f} {h:.8f}\n" for label, (x, y, w, h) in rows).encode()
+
+
+def _voc(image: Path, shape: tuple[int, ...], defects: Detections) -> bytes:
+    def add(parent: ElementTree.Element, tag: str, **texts: object) -> ElementTree.Element:
+        element = ElementTree.SubElement(parent, tag)
+        for name, text in texts.items():
+            ElementTree.SubElement(element, name).text = str(text)
+        return element
+
+    root = ElementTree.Element("annotation")
+    ElementTree.SubElement(root, "filename").text = image.name
+    add(root, "source", annotation=_MARK)
+    add(root, "size", width=shape[1], height=shape[0], depth=shape[2])
+    for name, box in zip(defects.names, defects.boxes, strict=True):
+        # Whole pixels, as the tools expect, and outwards, so that a thin box keeps an area.
+        (x0, y0), (x1, y1) = np.floor(box[:2]).astype(int), np.ceil(box[2:]).astype(int)
+        add(
+            add(root, "object", name=name, truncated=0, difficult=0),
+            "bndbox",
+            xmin=x0,
+            ymin=y0,
+            xmax=x1,
+            ymax=y1,
+        )
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "utf-8") + b"\n"
+
+
+def _labelme(image: Path, label: Path, shape: tuple[int, ...], defects: Detections) -> bytes:
+    image, folder = image.absolute(), label.parent.resolve()
+    shapes = [
+        {
+            "label": name,
+            "points": box.reshape(2, 2).round(2).tolist(),
+            "group_id": None,
+            "description": f"{_MARK}, score {score:.2f}",
+            "shape_type": "rectangle",
+            "flags": {},
+        }
+        for name, box, score in zip(defects.names, defects.boxes, defects.scores, strict=True)
+    ]
+    content = {
+        "version": "5.0.1",
+        "flags": {_MARK: True},
+        "shapes": shapes,
+        "imagePath": Path(
+            os.path.relpath(image, folder) if image.drive == folder.drive else image
+        ).as_posix(),
+        "imageData": None,
+        "imageHeight": shape[0],
+        "imageWidth": shape[1],
+    }
+    return json.dumps(content, indent=2).encode() + b"\n"
