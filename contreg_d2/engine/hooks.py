@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from detectron2.engine import HookBase
 from detectron2.utils.events import EventWriter, JSONWriter, TensorboardXWriter
@@ -13,6 +13,9 @@ from tqdm import tqdm
 from contreg_d2.files import naming_errors
 from contreg_d2.runs.checkpoint import save_checkpoint
 from contreg_d2.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from .validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -106,13 +109,13 @@ class MetricLog(StatefulHook):
 class ResumePoints(HookBase):
     """Saves the checkpoints that `--resume` starts from, and removes the older ones."""
 
-    def __init__(self, folder: RunFolder, validation: StatefulHook) -> None:
+    def __init__(self, folder: RunFolder, validation: "Validation") -> None:
         self._folder, self._validation = folder, validation
 
     def after_step(self) -> None:
         trainer = self.trainer
         if trainer.checkpoint_due:
-            checkpoint = trainer.snapshot(self._validation.state["thresholds"], resumable=True)
+            checkpoint = self._validation.checkpoint(resumable=True)
             save_checkpoint(checkpoint, self._folder.checkpoint_path(trainer.done))
             self._folder.prune(keep=trainer.cfg.SOLVER.KEEP_CHECKPOINTS)
 

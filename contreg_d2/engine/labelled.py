@@ -12,7 +12,7 @@ from detectron2.config import CfgNode
 
 from contreg_d2.config.defaults import default_config
 from contreg_d2.config.validation import validate
-from contreg_d2.config.values import apply_overrides
+from contreg_d2.config.values import flatten, with_values
 from contreg_d2.data.dataset.coco_export import with_unique_ids
 from contreg_d2.data.records import SPLITS, Category, Dataset
 from contreg_d2.errors import UserError
@@ -27,12 +27,13 @@ ALL = "all"
 
 def config_for(stored: CfgNode, data: Path | None, overrides: Sequence[Any]) -> CfgNode:
     """A model's config with `KEY VALUE` overrides. How its own data was read says nothing of other `data`."""
-    cfg = stored.clone()
-    cfg.defrost()
+    if len(overrides) % 2:
+        raise UserError(f"overrides come in KEY VALUE pairs, and {overrides[-1]} has no partner")
+    values = {}
     if data is not None and not same_folder(data, stored.DATASETS.PATH):
-        fresh = {**default_config().DATASETS, "MAX_PIXELS": stored.DATASETS.MAX_PIXELS, "PATH": data}
-        apply_overrides(cfg, [part for key, value in fresh.items() for part in (f"DATASETS.{key}", value)])
-    apply_overrides(cfg, overrides)
+        values = dict(flatten(default_config().DATASETS, "DATASETS."))
+        values |= {"DATASETS.MAX_PIXELS": stored.DATASETS.MAX_PIXELS, "DATASETS.PATH": data}
+    cfg = with_values(stored, values | dict(zip(overrides[::2], overrides[1::2], strict=True)))
     validate(cfg)
     return cfg
 

@@ -123,12 +123,12 @@ def _train_and_score(
     del latest
     _run_to_the_end(trainer, folder)
     if comm.is_main_process():
-        save_checkpoint(trainer.snapshot(validation.state["thresholds"], resumable=False), folder.final)
+        save_checkpoint(validation.checkpoint(resumable=False), folder.final)
     comm.synchronize()
 
-    detector = trainer.final_detector
-    detector.load_state_dict(load_checkpoint(folder.best).detector)
-    results = score_dataset(detector, pipeline, dataset, folder.path, cfg.TEST, validation.best_found)
+    detector, best = trainer.final_detector, load_checkpoint(folder.best)
+    detector.load_state_dict(best.detector)
+    results = score_dataset(detector, pipeline, dataset, folder.path, cfg.TEST, validation.best_found, best)
     if comm.is_main_process():
         summary = RunSummary(
             categories=dataset.categories,
