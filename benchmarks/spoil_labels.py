@@ -4,6 +4,8 @@ A third of the chosen labels get another class, a third a displaced or mis-sized
 
 example:
   python -m benchmarks.spoil_labels --data datasets/NEU-DET --output output/spoilt --record output/spoilt.json
+
+Train on the copy and evaluate it with `--split train`; `benchmarks.count_spoilt` then marks the ranking.
 """
 
 import argparse

@@ -89,6 +89,7 @@ NAMES = {
     },
     ".engine.hooks": {"Validation": ".engine.validation.Validation"},
     ".modeling.detector": {"real_cells": ".modeling.detector.padding_mask"},
+    ".report.statistics": {"percentile_interval": ".evaluation.bootstrap.percentile_interval"},
     ".runtime.images": {"measure_intensity_range": ".data.dataset.intensity.measure_intensity_range"},
     ".runtime.windows": {"rescale": ".data.sampling.resizing.rescale"},
 }

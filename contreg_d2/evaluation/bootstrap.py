@@ -13,6 +13,7 @@ from contreg_d2.errors import UserError
 from .matching import IOU_THRESHOLDS, RECALL_LEVELS, Matcher
 
 RESAMPLES = 1000
+_BLOCK = 25  # resamples at a time, so that the tables stay small however many the boxes
 METRIC_IOUS: dict[str, Sequence[float]] = {"AP50": [0.5], "AP": IOU_THRESHOLDS.tolist()}
 
 
@@ -51,12 +52,19 @@ def _class_ap(images: np.ndarray, hits: np.ndarray, draws: np.ndarray, boxes: np
     relevant = hits_before < hits.sum()
     between = coo_array(
         (np.ones(relevant.sum()), (hits_before[relevant], images[relevant])), shape=(hits.sum(), len(draws))
-    )
-    found = draws[images[hits]].cumsum(0)
-    precision = found / (between.tocsr() @ draws).cumsum(0).clip(min=1)
-    envelope = np.maximum.accumulate(precision[::-1])[::-1]
-    levels_reached = np.searchsorted(RECALL_LEVELS, found / boxes.clip(min=1), side="right")
-    return (envelope * np.diff(levels_reached, axis=0, prepend=0)).sum(0) / len(RECALL_LEVELS)
+    ).tocsr()
+    values = []
+    for start in range(0, draws.shape[1], _BLOCK):
+        own, true_boxes = (
+            np.ascontiguousarray(draws[:, start : start + _BLOCK]),
+            boxes[start : start + _BLOCK],
+        )
+        found = own[images[hits]].cumsum(0)
+        precision = found / (between @ own).cumsum(0).clip(min=1)
+        envelope = np.maximum.accumulate(precision[::-1])[::-1]
+        levels_reached = np.searchsorted(RECALL_LEVELS, found / true_boxes.clip(min=1), side="right")
+        values.append((envelope * np.diff(levels_reached, axis=0, prepend=0)).sum(0) / len(RECALL_LEVELS))
+    return np.concatenate(values)
 
 
 def percentile_interval(resampled: np.ndarray) -> tuple[float, float]:

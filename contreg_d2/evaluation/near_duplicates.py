@@ -9,7 +9,7 @@ from scipy.ndimage import gaussian_filter
 
 NEARLY_ALL = 0.9  # with a smaller share of distinct images, an interval is noticeably too narrow
 _SIDE = 32
-_ALIKE = 0.8  # a correlation
+_ALIKE = 0.6  # a correlation, which no two distinct images of NEU-DET's validation split reach
 _BLOCK = 1000  # images are compared within blocks, so that the time grows in proportion to their number
 
 

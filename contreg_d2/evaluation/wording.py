@@ -73,7 +73,7 @@ def part_findings(parts: Parts, split: str) -> list[str]:
 def part_cautions(parts: Parts, split: str) -> list[str]:
     """A warning for each interval that near-identical images make too narrow."""
     return [
-        f"The {tally.images} {kind} images of {split} show only about {tally.distinct} different views, "
+        f"The {tally.images} {kind} images of {split} seem to show only about {tally.distinct} parts, "
         f"since many are near-identical. So the {name} rate's interval is too narrow."
         for name, kind, tally in (("escape", "defective", parts.defective), ("reject", "good", parts.good))
         if tally.distinct < NEARLY_ALL * tally.images
@@ -118,12 +118,12 @@ def _rate_text(
     if rate is None or interval is None:
         return ""
     text = f"{rate:.1f} % (95 % interval {interval[0]:.1f} to {interval[1]:.1f}). "
-    text += f"Of {tally.images} {kind} images, {tally.verdicts[outcome]} {outcome}"
+    text += f"{tally.verdicts[outcome]} of {tally.images} {kind} images {outcome}"
     if behind := sorted((name for name in classes if classes[name]), key=lambda name: -classes[name]):
         text += (
             f" ({', '.join(f'{name} {classes[name]}' for name in behind[:5])}{', ...' * (len(behind) > 5)})"
         )
-    others = {"review": "go to review", "unreadable": "are unreadable"}
+    others = {"review": "to review", "unreadable": "unreadable"}
     return (
         text
         + "".join(f"; {tally.verdicts[k]} {words}" for k, words in others.items() if tally.verdicts[k])

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import ttest_1samp
-
-from contreg_d2.evaluation.bootstrap import percentile_interval  # noqa: F401  # old name
+from scipy import stats
 
 ALPHA = 0.05
 HELPS, HURTS, CANNOT_TELL, NO_VERDICT = "helps", "hurts", "cannot tell", "no verdict"
@@ -37,15 +35,19 @@ def judge(family: Sequence[Sequence[float]]) -> list[Estimate]:
 
     A comparison with too few seeds to test still counts, so that failed runs do not lower the others' bar.
     """
-    tests = [_t_test(differences) for differences in family]
+    means = np.array([np.mean(own) if len(own) else np.nan for own in family])
+    errors = np.array([standard_error(own) for own in family], float)
+    freedom = [len(own) - 1 for own in family]
+    lows, highs = stats.t.interval(1 - ALPHA, freedom, means, errors)
+    adjusted = holm(np.nan_to_num(2 * stats.t.sf(abs(means) / errors, freedom), nan=1).tolist())
     estimates = []
-    for differences, (interval, _), p in zip(family, tests, holm([p for _, p in tests]), strict=True):
-        mean, _ = mean_and_spread(differences)
-        if mean is None or interval is None:
-            estimates.append(Estimate(mean, verdict=CANNOT_TELL if len(differences) > 1 else NO_VERDICT))
+    for own, mean, low, high, p in zip(family, means.tolist(), lows, highs, adjusted, strict=True):
+        if np.isnan(low):
+            verdict = CANNOT_TELL if len(own) > 1 else NO_VERDICT
+            estimates.append(Estimate(mean if len(own) else None, verdict=verdict))
         else:
             verdict = CANNOT_TELL if p >= ALPHA else HELPS if mean > 0 else HURTS
-            estimates.append(Estimate(mean, interval, p, verdict))
+            estimates.append(Estimate(mean, (float(low), float(high)), p, verdict))
     return estimates
 
 
@@ -56,11 +58,8 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return np.maximum.accumulate(scaled).clip(max=1)[np.argsort(order)].tolist()
 
 
-def _t_test(differences: Sequence[float]) -> tuple[Interval | None, float]:
+def standard_error(differences: Sequence[float]) -> float | None:
+    """The standard error of the differences' mean, or None if they cannot tell it."""
     _, spread = mean_and_spread(differences)
     # Equal differences mean that the seed changed nothing or the score is coarse, not that we are certain.
-    if spread is None or spread < 1e-9:
-        return None, 1.0
-    test = ttest_1samp(differences, 0)
-    low, high = test.confidence_interval(1 - ALPHA)
-    return (float(low), float(high)), float(test.pvalue)
+    return None if spread is None or spread < 1e-9 else spread / len(differences) ** 0.5

@@ -10,6 +10,7 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 
 from .text import printable
 
@@ -35,6 +36,12 @@ Styles = Mapping[str, Mapping[str, Any]]  # how to draw each arm, by name
 _Arguments = ParamSpec("_Arguments")
 
 
+def make_printable(figure: Figure) -> None:
+    """Replace the characters in a figure's texts that fonts or XML cannot take."""
+    for text in figure.findobj(Text):
+        text.set_text(printable(text.get_text()))
+
+
 def as_svg(draw: Callable[_Arguments, Figure | None]) -> Callable[_Arguments, str | None]:
     """Make a function that draws a figure, or None, return an SVG document, or None."""
 
@@ -45,9 +52,10 @@ def as_svg(draw: Callable[_Arguments, Figure | None]) -> Callable[_Arguments, st
             figure = draw(*args, **kwargs)
             if figure is None:
                 return None
+            make_printable(figure)
             text = io.StringIO()
             figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
-            return printable(text.getvalue())
+            return printable(text.getvalue())  # tick labels are set only while drawing
 
     return render
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Rectangle
 
 from contreg_d2.files import replacing
+from contreg_d2.report.svg import make_printable
 
 from .probe import KINDS, View
 
@@ -33,8 +34,10 @@ def save_figure(title: str, views: Sequence[View], path: Path) -> None:
     """Write `draw_figure` as a PNG file."""
     with mpl.rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure = draw_figure(title, views)
+        make_printable(figure)
         with replacing(path) as stream:
-            draw_figure(title, views).savefig(stream, format="png", dpi=100)
+            figure.savefig(stream, format="png", dpi=100)
 
 
 def draw_figure(title: str, views: Sequence[View]) -> Figure:

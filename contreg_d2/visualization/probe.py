@@ -11,6 +11,7 @@ from torch import Tensor
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.continuity.regularizer import SourceResult
 from contreg_d2.data.records import Category, ImageRecord
+from contreg_d2.data.sampling.resizing import rescale
 from contreg_d2.engine.labelled import config_for
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.matching import UNMATCHED, Matcher
@@ -21,7 +22,7 @@ from contreg_d2.inference.predictor import restore_model
 from contreg_d2.modeling.wrapper import offered_maps, recording
 from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
-from contreg_d2.runtime.windows import Window, network_pixels, rescale
+from contreg_d2.runtime.windows import Window, network_pixels
 
 KINDS = ("features", "roughness", "weights", "discrepancy")
 _DEFAULT_MAPS = 4

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,12 +7,16 @@ import torch
 from PIL import Image
 
 from contreg_d2.commands import main
+from contreg_d2.config.values import with_values
 from contreg_d2.continuity import region_weights
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.inference import Detections
+from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
+from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.visualization.figure import draw_figure
 from contreg_d2.visualization.probe import Probe, mark_outcomes, shared_maps
+from contreg_d2.visualization.subjects import worst_errors
 from tests.tiny import tiny_run
 
 
@@ -62,3 +67,25 @@ def test_misses_and_false_alarms_are_told_apart_by_class_name():
         "correct": ["pit 0.90"],
         "false alarm": ["pit 0.80", "pit 0.70"],
     }
+
+
+def test_a_tiled_models_maps_lie_on_the_worst_error_at_the_models_scale(finished_run, surfaces, tmp_path):
+    checkpoint, dataset = load_checkpoint(finished_run / "model_best.pth"), load_dataset(surfaces)
+    cfg = with_values(checkpoint.cfg, {"INPUT.TILING.MODE": "on", "INPUT.TILING.SCALE": 0.5})
+    save_checkpoint(replace(checkpoint, cfg=cfg, rule=AcceptanceRule(1)), tmp_path / "tiled.pth")
+    pixels = np.random.default_rng(0).integers(100, 156, (300, 400), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "wide.png")
+    box = np.array([[280.0, 180, 320, 220]])
+    record = ImageRecord(
+        1, tmp_path / "wide.png", "wide.png", 400, 300, box, np.array([0]), np.zeros(1, bool)
+    )
+    clean = next(record for record in dataset.splits["test"] if not len(record.boxes))
+    probe = Probe(tmp_path / "tiled.pth")
+    [(worst, centre)] = worst_errors([probe], [clean, record], dataset.categories).items()
+    assert worst is record and centre.tolist() == [300, 200]
+
+    view = probe.look(record, dataset.categories, ["p3"], centre + 10)
+    assert view.window == (246, 146, 374, 274) and view.crop.shape[:2] == (64, 64)
+    expected = region_weights([torch.tensor((box - [246, 146, 246, 146]) / 2)], (64, 64), (8, 8), 0.3)[0]
+    np.testing.assert_allclose(view.maps["p3"]["weights"], expected, atol=1e-6)
+    assert "input" in [axes.get_title() for axes in draw_figure("", [view, view]).axes]

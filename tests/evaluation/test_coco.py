@@ -3,11 +3,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from detectron2.data import DatasetCatalog
+from detectron2.data.datasets import register_coco_instances
+from detectron2.evaluation import COCOEvaluator
+from detectron2.structures import Boxes, Instances
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.evaluation.coco import SplitEvaluator
+from contreg_d2.evaluation.operating_point import match_detections
+from contreg_d2.evaluation.splits import MatchedSplit
+from contreg_d2.runtime.detections import Detections
+from tests.report.fabricated import plain_figures
+from tests.tiny import read_json
 
 CATEGORIES = [Category(7, "긁힘"), Category(0, "pit"), Category(3, "unused")]
 
@@ -92,6 +103,8 @@ def test_operating_points_on_a_worked_example(tmp_path):
     ]
     _, matches = score(records, detections, tmp_path)
     assert matches.best_f1_confidence() == 0.6
+    files = COCO(tmp_path / "ground_truth.json"), read_json(tmp_path / "coco_instances_results.json")
+    assert [match_detections(*files, cap).confidence_for_recall(1) for cap in (100, 3)] == [0.2, 0.6]
     assert matches.precision_recall(0.6) == pytest.approx(
         {"precision": 75, "recall": 250 / 3, "confidence": 0.6}
     )
@@ -99,3 +112,46 @@ def test_operating_points_on_a_worked_example(tmp_path):
     assert matches.inspection_figures(0.6) == pytest.approx(
         {"confidence": 0.6, "recall": 75, "missed_per_image": 1 / 3, "false_alarms_per_image": 2 / 3}
     )
+
+
+def test_a_detector_that_gives_300_detections_is_scored_as_plain_pycocotools_scores_it():
+    records = [image(1, [[0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10]], [0, 0, 1])]
+    boxes, labels = np.tile([500.0, 500, 510, 510], (300, 1)), np.zeros(300, int)
+    boxes[[50, 150, 250]], labels[250] = records[0].boxes, 1
+    found = Detections(boxes, np.linspace(0.9, 0.1, 300), labels, CATEGORIES)
+    ours = MatchedSplit(records, [found], CATEGORIES).average_precision
+    plain = plain_figures(to_coco(records, CATEGORIES), found.to_coco(1))
+    assert {name: getattr(ours, name) for name in plain} == pytest.approx(plain)
+    assert ours.per_class["pit"].AP == 100
+
+
+def test_an_image_of_1000_boxes_raises_the_cap():
+    records = [
+        image(1, [[x, y, x + 9, y + 9] for x in range(0, 400, 10) for y in range(0, 250, 10)], [0] * 1000)
+    ]
+    matched = MatchedSplit(records, [Detections(*perfect(records)[0], CATEGORIES)], CATEGORIES)
+    assert (matched.cap, matched.average_precision.AP) == (2000, 100)
+
+
+def test_detectron2s_coco_evaluator_gives_a_runs_results(finished_run, tmp_path):
+    folder, results = finished_run / "test", read_json(finished_run / "results.json")["test"]
+    truth, found = (read_json(folder / name) for name in ("ground_truth.json", "coco_instances_results.json"))
+    register_coco_instances(tmp_path.name, {}, str(folder / "ground_truth.json"), "")
+    images, ids = DatasetCatalog.get(tmp_path.name), sorted(c["id"] for c in truth["categories"])
+    evaluator = COCOEvaluator(tmp_path.name, distributed=False)
+    evaluator.reset()
+    for inputs in images:
+        own = [item for item in found if item["image_id"] == inputs["image_id"]]
+        xywh = torch.tensor([item["bbox"] for item in own]).reshape(-1, 4)
+        instances = Instances(
+            (inputs["height"], inputs["width"]),
+            pred_boxes=Boxes(torch.cat([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], 1)),
+            scores=torch.tensor([item["score"] for item in own]),
+            pred_classes=torch.tensor([ids.index(item["category_id"]) for item in own]),
+        )
+        evaluator.process([inputs], [{"instances": instances}])
+    theirs = evaluator.evaluate()["bbox"]
+    assert results["AP"] > 1
+    for name in ("AP", "AP50", "AP75", "APs"):
+        assert theirs[name] == pytest.approx(results[name], abs=1e-3)
+    assert theirs["AP-pit"] == pytest.approx(results["per_class"]["pit"]["AP"], abs=1e-3)

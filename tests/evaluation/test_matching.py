@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
+from pycocotools import mask
 
+from contreg_d2.evaluation.average_precision import average_precision
 from contreg_d2.evaluation.bootstrap import draw_images, image_groups, resampled_ap
-from contreg_d2.evaluation.matching import Boxes, Matcher
+from contreg_d2.evaluation.coco_files import read_coco
+from contreg_d2.evaluation.matching import Matcher
+from contreg_d2.evaluation.overlaps import Boxes, centred_in, paired_iou
 from contreg_d2.runs.finished import Run
-from tests.report.fabricated import coco_precision, make_detections, make_truth, write_run
+from tests.report.fabricated import coco_precision, make_detections, make_truth, plain_figures, write_run
 
 
 def scored(folder, truth, detections):
@@ -66,3 +70,32 @@ def test_confusion_prefers_the_right_class_and_ignores_crowds():
     found = boxes([0, 0, 20, 40, 60], [1, 0, 1, 1, 1])
     counts = Matcher(truth, crowd, found, np.array([0.9, 0.6, 0.8, 0.1, 0.9])).confusion(2, confidence=0.5)
     assert counts.tolist() == [[1, 1, 0], [0, 0, 1], [0, 1, 0]]
+
+
+@pytest.mark.parametrize(("seed", "images", "most"), [(0, 10, 6), (1, 2, 60), (2, 30, 2)])
+def test_every_figure_is_pycocotools_own_with_ties_crowds_and_sizes_on_the_limits(seed, images, most):
+    truth = make_truth(images, ("a", "b"), seed, crowds=0.15, most=most)
+    for item in truth["annotations"]:
+        item["bbox"] = [16 * round(1.3 * value / 16) + 16 for value in item["bbox"]]
+        item["area"] = item["bbox"][2] * item["bbox"][3]
+    detections = make_detections(truth, seed=seed)
+    for item in detections:
+        item.update(score=round(item["score"], 1), bbox=[8 * round(value / 8) for value in item["bbox"]])
+    plain = plain_figures(truth, detections)
+    ours = average_precision(read_coco(truth, detections).matcher, ["a", "b"])
+    assert {name: getattr(ours, name) for name in plain} == pytest.approx(plain)
+
+
+def test_no_overlapping_pair_is_left_out_for_any_shape_of_box():
+    rng = np.random.default_rng(0)
+    sides = 2 ** rng.uniform(0, 8, (300, 2))
+    xywh = np.hstack([rng.uniform(0, 100, (300, 2)), sides])
+    truth = Boxes(rng.integers(3, size=300), np.zeros(300, int), xywh)
+    found = Boxes(truth.images, truth.classes, xywh + np.tile(sides, 2) * rng.uniform(-0.3, 0.3, (300, 4)))
+    crowd = rng.random(300) < 0.3
+    dense = mask.iou(found.xywh, truth.xywh, crowd.astype(np.uint8)) * (found.images[:, None] == truth.images)
+    rows, columns = centred_in(found, truth)
+    sparse = np.zeros_like(dense)
+    sparse[rows, columns] = paired_iou(found[rows], truth[columns], crowd[columns])
+    assert (dense >= 0.5).sum() > 300
+    np.testing.assert_allclose(sparse * (sparse >= 0.5), dense * (dense >= 0.5))

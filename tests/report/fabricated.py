@@ -65,6 +65,20 @@ def coco_precision(truth, detections):
     return np.where(precision < 0, np.nan, precision)
 
 
+def plain_figures(truth, detections):
+    """AP, AP50, AP75, APs, APm and APl from pycocotools with none of its settings changed."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        coco = COCO()
+        coco.dataset = copy.deepcopy(truth)
+        coco.createIndex()
+        evaluator = COCOeval(coco, coco.loadRes(copy.deepcopy(detections)), "bbox")
+        evaluator.evaluate(), evaluator.accumulate(), evaluator.summarize()
+    names = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+    return {
+        name: None if value < 0 else 100 * value for name, value in zip(names, evaluator.stats, strict=False)
+    }
+
+
 def write_run(
     folder, truth, detections, seed=0, scores=None, splits=("val", "test"), regularised=False, group=""
 ):

@@ -82,3 +82,15 @@ def test_bad_folders_are_named(tmp_path):
     (run / "run.json").write_text("{")
     with pytest.raises(UserError, match=r"run\.json: not valid JSON"):
         write_run_report(run)
+
+
+def test_control_characters_in_names_leave_every_file_valid(tmp_path):
+    truth = make_truth(classes=("a\x01b\x00", "c\x0b\x1b\ufffe", "d\udc80"))
+    runs = {
+        name: [write_run(tmp_path / str(len(name)), truth, make_detections(truth))] for name in ("x", "y\x02")
+    }
+    for path in (write_comparison(runs, tmp_path / "out", "x"), write_run_report(runs["x"][0])):
+        page = path.read_text(encoding="utf-8")
+        assert "a\ufffdb\ufffd" in page and not re.search("[\x00-\x08\x0b-\x1f\ufffe]", page)
+        assert {"a\ufffdb\ufffd", "d\ufffd"} <= plot_texts(page)[-1]
+    assert "y\ufffd" in "".join(ElementTree.parse(tmp_path / "out/gains.svg").getroot().itertext())

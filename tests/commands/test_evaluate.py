@@ -1,0 +1,205 @@
+import csv
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from contreg_d2.commands import main
+from contreg_d2.data.dataset.folder import load_dataset
+from contreg_d2.engine import evaluate
+from contreg_d2.errors import UserError
+from contreg_d2.inference.export import export
+from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
+from contreg_d2.runtime.acceptance import AcceptanceRule
+from tests.tiny import read_json, tiny_run
+
+
+@pytest.fixture
+def weights(finished_run):
+    return finished_run / "model_best.pth"
+
+
+def contreg(*arguments):
+    return main([*map(str, arguments)])
+
+
+def rows(path):
+    with path.open(encoding="utf-8-sig") as stream:
+        return list(csv.DictReader(stream))
+
+
+def with_rule(weights, path, rule):
+    save_checkpoint(replace(load_checkpoint(weights), rule=rule), path)
+    return path
+
+
+def renamed(surfaces, folder, names):
+    shutil.copytree(surfaces, folder)
+    for path in folder.glob("annotations/*.json"):
+        content = read_json(path)
+        content["categories"] = [c | {"name": names.get(c["name"], c["name"])} for c in content["categories"]]
+        path.write_text(json.dumps(content))
+    return folder
+
+
+def test_a_model_scores_as_in_its_run_and_its_page_shows_pictures(finished_run, weights, surfaces, tmp_path):
+    moved = shutil.copytree(surfaces, tmp_path / "moved")
+    assert contreg("evaluate", "--weights", weights, "--data", moved, "--output", tmp_path / "out") == 0
+    assert read_json(tmp_path / "out/results.json") == read_json(finished_run / "results.json")
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "Escape rate on test" in page and "data:image/jpeg" in page
+
+
+def test_a_new_folder_is_scored_whole_with_the_verdicts_that_predict_gives(weights, surfaces, tmp_path):
+    data = tmp_path / "data"
+    shutil.copytree(surfaces / "images/test", data / "images/test")
+    shutil.copy(surfaces / "annotations/instances_test.json", data / "labels.json")
+    records = load_dataset(surfaces).splits["test"]
+    blank = next(record for record in records if len(record.boxes))
+    Image.new("L", (64, 64)).save(data / blank.name)
+    assert contreg("evaluate", "--weights", weights, "--data", data, "--output", tmp_path / "scored") == 0
+    assert contreg("predict", "--weights", weights, "--input", data, "--output", tmp_path / "found") == 3
+
+    verdicts = {row["image"]: row["verdict"] for row in rows(tmp_path / "found/verdicts.csv")}
+    assert verdicts == {row["image"]: row["verdict"] for row in rows(tmp_path / "scored/test/verdicts.csv")}
+    assert verdicts[blank.name] == "unreadable" and len(verdicts) == 7
+    [parts] = (split["parts"] for split in read_json(tmp_path / "scored/results.json").values())
+    bad, good = ([verdicts[r.name] for r in records if bool(len(r.boxes)) == kind] for kind in (True, False))
+    assert parts["escape_rate"] == pytest.approx(100 * bad.count("pass") / len(bad))
+    assert parts["reject_rate"] == pytest.approx(100 * good.count("fail") / len(good))
+
+
+def test_good_parts_that_the_model_never_saw_all_count(finished_run, weights, tmp_path):
+    (tmp_path / "good").mkdir()
+    for seed in range(10):
+        noise = np.random.default_rng(seed).normal(128, 8, (64, 64))
+        Image.fromarray(noise.astype(np.uint8)).save(tmp_path / f"good/{seed}.png")
+    before = read_json(finished_run / "results.json")
+    after = evaluate(weights, tmp_path / "out", ["DATASETS.GOOD", tmp_path / "good"])
+    assert (
+        sum(after[s]["parts"]["good"]["images"] - before[s]["parts"]["good"]["images"] for s in after) == 10
+    )
+    assert after["test"]["AP"] == before["test"]["AP"]
+
+
+def test_two_models_get_a_paired_difference_and_onnx_scores_as_its_checkpoint(weights, tmp_path):
+    pytest.importorskip("onnxruntime")
+    export(with_rule(weights, tmp_path / "lax.pth", AcceptanceRule(1)), tmp_path / "lax.onnx")
+    output = tmp_path / "out"
+    assert contreg("evaluate", "--weights", weights, "--output", output) == 0
+    assert (
+        contreg("evaluate", "--weights", weights, tmp_path / "lax.onnx", "--split", "all", "--output", output)
+        == 0
+    )
+    difference, first = (
+        read_json(output / "difference.json")["test"],
+        read_json(output / "A/results.json")["test"],
+    )
+    assert difference["AP50"]["a"] == pytest.approx(first["AP50"])
+    assert difference["AP50"]["interval"] == pytest.approx([0, 0], abs=0.1)
+    escapes = difference["escape_rate"]
+    assert (escapes["a"], escapes["b"]) == pytest.approx((first["parts"]["escape_rate"], 100))
+    assert 0 < escapes["interval"][0] < escapes["difference"] < escapes["interval"][1]
+    assert "so its scores run high" in (output / "report.html").read_text(encoding="utf-8")
+    assert not (output / "results.json").exists()
+
+
+def test_other_data_is_scored_at_the_stored_rule_too_and_on_the_shared_classes(
+    finished_run, weights, surfaces, tmp_path
+):
+    data, before = (
+        renamed(surfaces, tmp_path / "data", {"pit": "dent"}),
+        read_json(finished_run / "results.json"),
+    )
+    model = with_rule(weights, tmp_path / "lax.pth", AcceptanceRule(1))
+    after = evaluate(model, tmp_path / "out", ["DATASETS.PATH", data])["test"]
+    shared = [before["test"]["per_class"][name]["AP"] for name in ("scratch", "stain")]
+    assert after["AP"] == pytest.approx(np.mean(shared))
+    assert after["stored_rule"]["recall"] == 0 < after["recall"]
+    assert after["parts"]["defective"]["images"] == before["test"]["parts"]["defective"]["images"]
+    assert after["parts"]["per_class"]["dent"]["escapes"] > 0
+
+    other = renamed(surfaces, tmp_path / "other", {"pit": "a", "scratch": "b", "stain": "c"})
+    with pytest.raises(UserError, match="trained on scratch, pit, stain; the data has b, a, c"):
+        evaluate(weights, tmp_path / "out", ["DATASETS.PATH", other])
+
+
+def test_a_wrong_class_heads_the_suspect_labels(weights, surfaces, tmp_path):
+    data = renamed(surfaces, tmp_path / "data", {"stain": "scratch", "scratch": "stain"})
+    assert (
+        contreg(
+            "evaluate", "--weights", weights, "--data", data, "--split", "train", "--output", tmp_path / "o"
+        )
+        == 0
+    )
+    first = rows(tmp_path / "o/suspect_labels.csv")[0]
+    assert (first["split"], first["problem"]) == ("train", "wrong class")
+    assert {first["labelled"], first["detected"]} == {"scratch", "stain"}
+
+
+@pytest.mark.parametrize("inside", ["", "images", "scores"])
+def test_no_output_goes_among_the_data(weights, surfaces, tmp_path, capsys, inside):
+    data = shutil.copytree(surfaces, tmp_path / "data")
+    before = sorted(data.rglob("*"))
+    assert contreg("evaluate", "--weights", weights, "--data", data, "--output", data / inside) == 1
+    assert "among the data" in capsys.readouterr().err
+    with pytest.raises(UserError, match="among the data"):
+        evaluate(weights, data / inside, ["DATASETS.PATH", data])
+    assert sorted(data.rglob("*")) == before
+
+
+def test_a_users_own_file_and_a_rule_that_would_be_ignored_are_refused(weights, tmp_path):
+    (tmp_path / "results.json").write_text("mine")
+    with pytest.raises(UserError, match="would overwrite your"):
+        evaluate(weights, tmp_path)
+    with pytest.raises(UserError, match="contreg calibrate"):
+        evaluate(weights, tmp_path / "out", ["TEST.RULE.MIN_SIZE", 5])
+
+
+def test_calibrate_stores_a_rule_that_holds_and_says_when_it_is_optimistic(weights, tmp_path, capsys):
+    command = ["calibrate", "--weights", weights, "--output", tmp_path / "line.pth", "TEST.RULE.ESCAPE_RATE"]
+    assert contreg(*command, 0.05) == 1
+    assert "takes 59 defective images" in capsys.readouterr().err and not (tmp_path / "line.pth").exists()
+    assert contreg(*command, 0.5, "--split", "val") == 0
+    assert "also chose the checkpoint" in load_checkpoint(tmp_path / "line.pth").rule.basis
+    assert contreg(*command, 0.5, "TEST.RULE.PER_CLASS", True, "TEST.RULE.MIN_SIZE", 2) == 0
+    rule = load_checkpoint(tmp_path / "line.pth").rule
+    assert "optimistic" not in rule.basis and rule.class_thresholds and rule.min_size == 2
+    parts = evaluate(tmp_path / "line.pth", tmp_path / "out")["test"]["parts"]
+    assert (parts["escape_rate"], parts["rule"]) == (0, rule.to_json())
+    assert contreg("calibrate", "--weights", weights, "--output", weights) == 1
+
+
+def test_training_stores_the_rule_of_its_config(surfaces, weights, tmp_path):
+    keys = {"MODEL.WEIGHTS": weights, "SOLVER.MAX_ITER": 1, "TEST.RULE.CLASS_THRESHOLDS": "[[pit, 0.4]]"}
+    results = tiny_run(
+        surfaces, tmp_path / "run", keys | {"TEST.RULE.ESCAPE_RATE": 0.5, "TEST.RULE.REVIEW": True}
+    )
+    for name in ("model_best.pth", "model_final.pth"):
+        rule = load_checkpoint(tmp_path / "run" / name).rule
+        assert rule.class_thresholds == {"pit": 0.4} and rule.review_threshold and "optimistic" in rule.basis
+        assert results["val"]["parts"]["rule"] == rule.to_json()
+    for change, message in [
+        ({"TEST.RULE.ESCAPE_RATE": 0.05}, "takes 59"),
+        ({"TEST.RULE.ESCAPE_RATE": 5}, "a share, such as 0.05"),
+        ({"TEST.RULE.CLASS_THRESHOLDS": "[[pitt, 0.4]]"}, "names pitt"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            tiny_run(surfaces, tmp_path / "refused", keys | change)
+
+
+def test_a_model_without_a_hit_on_val_gets_no_threshold_and_no_rates(surfaces, tmp_path):
+    data = shutil.copytree(surfaces, tmp_path / "data")
+    labels = read_json(data / "annotations/instances_val.json")
+    labels["annotations"] = [labels["annotations"][0] | {"bbox": [63, 63, 1, 1], "segmentation": []}]
+    (data / "annotations/instances_val.json").write_text(json.dumps(labels))
+    parts = tiny_run(data, tmp_path / "run", {"SOLVER.MAX_ITER": 1})["test"]["parts"]
+    assert load_checkpoint(tmp_path / "run/model_best.pth").default_rule is None
+    assert parts["escape_rate"] is parts["reject_rate"] is None
+    assert (
+        contreg("evaluate", "--weights", tmp_path / "run/model_best.pth", "--output", tmp_path / "run") == 0
+    )
+    assert "gives no verdicts" in (tmp_path / "run/eval/report.html").read_text(encoding="utf-8")

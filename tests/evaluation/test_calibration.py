@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from contreg_d2.errors import UserError
+from contreg_d2.evaluation.calibration import (
+    RuleSettings,
+    bounding_score,
+    calibrate_rule,
+    choose_rule,
+    images_needed,
+)
+from contreg_d2.evaluation.splits import MatchedSplit
+from contreg_d2.runtime.acceptance import AcceptanceRule
+from tests.evaluation.made_up import CATEGORIES, NAMES, defective, good, judged, predicted, square
+
+
+def calibrated(predictions, rule, groups=None, **settings):
+    groups = np.arange(len(predictions)) if groups is None else groups
+    return calibrate_rule(rule, RuleSettings(**settings), predictions, groups, "test")
+
+
+@pytest.mark.parametrize(("count", "wanted"), [(59, 0.05), (29, 0.1), (100, 0.1), (1000, 0.02)])
+def test_on_simulated_scores_the_bound_fails_at_most_one_time_in_twenty(count, wanted):
+    scores, trials = stats.beta(3, 2), 3000
+    samples = np.random.default_rng(0).beta(3, 2, (trials, count))
+    rank = np.argmax(np.sort(samples[0]) == bounding_score(samples[0], wanted))
+    thresholds = np.sort(samples)[:, rank : rank + 2]
+    assert [bounding_score(sample, wanted) for sample in samples[:20]] == thresholds[:20, 0].tolist()
+    failures, with_the_next_score = (scores.cdf(thresholds) > wanted).mean(0)
+    # The exact chance is known, and the simulation must agree with it to three standard errors.
+    exact = stats.beta(rank + 1, count - rank).sf(wanted)
+    assert exact <= 0.05 < with_the_next_score
+    assert failures == pytest.approx(exact, abs=3 * (0.05 / trials) ** 0.5)
+
+
+def test_too_few_parts_are_refused_with_the_number_needed():
+    assert [images_needed(rate) for rate in (0.1, 0.05, 0.01)] == [29, 59, 299]
+    predictions = [defective(0.8)] * 59 + [good(0)] * 100
+    assert calibrated(predictions, AcceptanceRule(0.5), escape_rate=0.05).threshold == pytest.approx(0.8)
+    with pytest.raises(UserError, match=r"takes 59 defective images.*has 58, which can bound 5\.1 %"):
+        calibrated(predictions[1:], AcceptanceRule(0.5), escape_rate=0.05)
+
+
+def test_pictures_of_one_part_count_once_by_the_one_nearest_to_passing():
+    predictions, groups = [defective(score) for score in (0.9, 0.3, *[0.8] * 8)], np.arange(10) // 2
+    assert calibrated(predictions, AcceptanceRule(0.5), groups, escape_rate=0.5).threshold == pytest.approx(
+        0.3
+    )
+    with pytest.raises(UserError, match="has 5"):
+        calibrated(predictions, AcceptanceRule(0.5), groups, escape_rate=0.3)
+
+
+def test_thresholds_move_together_or_a_review_band_opens():
+    rng, rule = np.random.default_rng(1), AcceptanceRule(0.7, {"scratch": 0.35})
+    predictions = [defective(rng.uniform(0.05, 1), int(rng.integers(2))) for _ in range(100)]
+    moved, banded = (calibrated(predictions, rule, escape_rate=0.1, review=on) for on in (False, True))
+    assert moved.class_thresholds["scratch"] == pytest.approx(moved.threshold / 2)
+    assert (banded.threshold, banded.class_thresholds) == (0.7, {"scratch": 0.35})
+    # Of 100, at most 4 may pass: Binomial(100, 0.1) is 4 or less with a chance of 2.4 %, 5 or less 5.8 %.
+    assert [judged(predictions, own).parts.escape_rate for own in (moved, banded)] == [4, 4]
+    assert "optimistic" not in moved.basis
+
+
+def test_defects_that_the_rule_cannot_see_leave_no_bound():
+    with pytest.raises(UserError, match="in 5 of the 5 defective parts"):
+        calibrated([defective(0.9)] * 5, AcceptanceRule(0.5, min_size=41), escape_rate=0.5)
+
+
+def test_each_class_gets_its_own_best_f1_unless_the_user_names_one():
+    one = predicted(
+        [(square(0), 0), (square(100), 1)],
+        [(square(0), 0, 0.8), (square(200), 0, 0.5), (square(100), 1, 0.2), (square(300), 1, 0.1)],
+    )
+    matches = MatchedSplit([one.record], [one.found], CATEGORIES).matches
+    assert choose_rule(RuleSettings(), 0.4, matches, NAMES[:2]) == AcceptanceRule(0.4)
+    chosen = choose_rule(RuleSettings(per_class=True), 0.4, matches, NAMES[:2])
+    assert chosen.class_thresholds == {"pit": 0.8, "scratch": 0.2}
+    named = choose_rule(RuleSettings(per_class=True, class_thresholds={"pit": 0.3}), 0.4, matches, NAMES[:2])
+    assert named.class_thresholds == {"pit": 0.3, "scratch": 0.2}
