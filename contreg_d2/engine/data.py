@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.keys.data import read_options
+from contreg_d2.config.keys.data import chosen_fold, read_options
 from contreg_d2.data.dataset.catalog import load_registered
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.good import with_good_parts
@@ -33,6 +33,7 @@ def load_data(cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None) -> Dat
             saved_splits=saved_splits,
             options=read_options(cfg),
             good=keys.GOOD,
+            fold=chosen_fold(cfg),
         )
     else:
         dataset = load_registered(keys.TRAIN, keys.TEST, max_pixels, keys.CROWD_AS_TARGETS)

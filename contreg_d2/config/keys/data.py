@@ -5,8 +5,10 @@ from dataclasses import asdict, fields
 from detectron2.config import CfgNode
 
 from contreg_d2.config.checks import NOT_NEGATIVE, POSITIVE_SHARE, one_of, require
+from contreg_d2.data.dataset.folds import Fold
 from contreg_d2.data.formats import format_names
 from contreg_d2.data.options import ReadOptions
+from contreg_d2.errors import UserError
 
 
 def add_keys(cfg: CfgNode) -> None:
@@ -15,6 +17,8 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.DATASETS.GOOD = ""
     cfg.DATASETS.FORMAT = "auto"
     cfg.DATASETS.GROUP_PATTERN = ""
+    cfg.DATASETS.FOLDS = 0  # no cross-validation
+    cfg.DATASETS.FOLD = 0
     cfg.DATASETS.TRAIN_FRACTION = 1.0
     cfg.DATASETS.MAX_PIXELS = 0  # the reader's own limit
     for name, default in asdict(ReadOptions()).items():
@@ -27,6 +31,17 @@ def check(cfg: CfgNode) -> None:
     require(cfg, "DATASETS", "TRAIN_FRACTION", POSITIVE_SHARE)
     require(cfg, "DATASETS", "MAX_PIXELS", NOT_NEGATIVE)
     read_options(cfg)
+    chosen_fold(cfg)
+
+
+def chosen_fold(cfg: CfgNode) -> Fold | None:
+    """The turn of cross-validation that a config asks for, if any."""
+    keys = cfg.DATASETS
+    if keys.FOLD and not keys.FOLDS:
+        raise UserError(f"DATASETS.FOLD {keys.FOLD} needs DATASETS.FOLDS, the number of folds")
+    if keys.FOLDS and keys.TRAIN:
+        raise UserError("DATASETS.FOLDS needs a folder in DATASETS.PATH; registered sets keep their splits")
+    return Fold(keys.FOLD, keys.FOLDS) if keys.FOLDS else None
 
 
 def read_options(cfg: CfgNode) -> ReadOptions:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from contreg_d2.data.dataset.assignment import Stated, complete_splits, restore_
 from contreg_d2.data.dataset.checks import Scan, fit_boxes, fit_outlines, scan_images
 from contreg_d2.data.dataset.coco_export import with_unique_ids
 from contreg_d2.data.dataset.evidence import evidence
+from contreg_d2.data.dataset.folds import Fold, fold_splits
 from contreg_d2.data.dataset.good import with_good_parts
 from contreg_d2.data.dataset.groups import compile_pattern, find_duplicates, note_leaks
 from contreg_d2.data.dataset.own_splits import entries_with_splits
@@ -34,6 +36,7 @@ def load_dataset(
     saved_splits: Mapping[str, list[str]] | None = None,
     options: ReadOptions | None = None,
     good: str | Path = "",
+    fold: Fold | None = None,
 ) -> Dataset:
     """Read, check and split the folder `path`. One `UserError` lists every file that cannot be used.
 
@@ -44,6 +47,7 @@ def load_dataset(
         saved_splits: `ImageRecord.name`s by split, which take the place of any other assignment.
         options: the readers' settings.
         good: a folder of defect-free parts, for `Dataset.good`.
+        fold: a turn of cross-validation, which takes the place of the folder's own splits.
     """
     root = Path(path).expanduser().absolute()
     if not root.is_dir():
@@ -69,6 +73,14 @@ def load_dataset(
     if saved_splits is None:
         spare = {entry.image for entry in entries if not entry.source and in_good_folder(entry.image)}
         assigned, origin = complete_splits(stated, duplicates, spare, findings)
+        if fold:
+            if any(stated.keys()):
+                findings.note(
+                    "cross-validation ignores the folder's own splits; if they keep alike images together, "
+                    "DATASETS.GROUP_PATTERN must now do so"
+                )
+            assigned = fold_splits(chain(*assigned.values()), duplicates, fold)
+            origin = f"fold {fold.index} of {fold.count}, stratified by class"
     else:
         assigned, origin = restore_splits(stated, saved_splits, root, findings), "saved with the run"
     splits = {split: _in_final_order(assigned.get(split, []), findings) for split in SPLITS}
@@ -79,7 +91,7 @@ def load_dataset(
     note_leaks(splits, duplicates, findings)
     _note_gaps(splits, labels.categories, findings)
     dataset = Dataset(root, format, labels.categories, splits, findings.notes(), origin, {}, defect_free)
-    return with_good_parts(dataset, good, group_pattern, max_pixels) if good else dataset
+    return with_good_parts(dataset, good, group_pattern, max_pixels, fold) if good else dataset
 
 
 def _make_records(

@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from contreg_d2.data.dataset.fingerprint import file_digest, sample_digest
+from contreg_d2.data.dataset.folds import Fold
 from contreg_d2.data.dataset.groups import compile_pattern, group_key
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.masks.pairing import pair_masks
@@ -25,12 +26,17 @@ _FIFTHS = ("train", "train", "train", "val", "test")
 
 
 def with_good_parts(
-    dataset: Dataset, path: str | Path, group_pattern: str = "", max_pixels: int = DEFAULT_MAX_PIXELS
+    dataset: Dataset,
+    path: str | Path,
+    group_pattern: str = "",
+    max_pixels: int = DEFAULT_MAX_PIXELS,
+    fold: Fold | None = None,
 ) -> Dataset:
     """`dataset` with the images below the folder `path` as its `good`. Only their headers are read.
 
     A hash of its name, or of its group under `group_pattern`, puts each image in a split, 6:2:2, so new
     files move no old ones. A group that the labelled data has too goes to the same split as there.
+    With a `fold`, the hash deals the images to folds instead, which take turns as the labelled ones do.
     """
     root = Path(path).expanduser().absolute()
     if not root.is_dir():
@@ -59,9 +65,9 @@ def with_good_parts(
             findings.note(f"images of {_KEY} left out because the labelled data has them too", name)
             continue
         if (key := group_key(name, pattern)) is None:
-            split = _dealt(posixpath.splitext(name)[0])
+            split = _dealt(posixpath.splitext(name)[0], fold)
         else:
-            split = split_of_group.get(key) or _dealt(key)
+            split = split_of_group.get(key) or _dealt(key, fold)
         good[split].append(ImageRecord(number, root / name, name, header.width, header.height, *nothing))
     findings.raise_problems(root)
     for file in tree.ending(".txt", ".xml", ".json"):
@@ -75,9 +81,9 @@ def with_good_parts(
     return replace(dataset, good=good, notes=dataset.notes + findings.notes())
 
 
-def _dealt(key: object) -> str:
-    digest = hashlib.sha256(ascii(key).encode()).digest()
-    return _FIFTHS[int.from_bytes(digest) % len(_FIFTHS)]
+def _dealt(key: object, fold: Fold | None) -> str:
+    number = int.from_bytes(hashlib.sha256(ascii(key).encode()).digest())
+    return fold.split_of(number) if fold else _FIFTHS[number % len(_FIFTHS)]
 
 
 def _is_among(paths: list[Path]) -> Callable[[Path], bool]:
