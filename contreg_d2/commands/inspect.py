@@ -50,6 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     reading.add_argument("--encoding", metavar="NAME", help="of the label files, such as gbk (utf-8)")
     reading.add_argument("--crowd-as-targets", action="store_true", help="learn and score iscrowd boxes too")
+    reading.add_argument(
+        "--accept-prelabels", action="store_true", help="read model-labelled files, once checked"
+    )
     reading.add_argument("--mask-classes", choices=MASK_CLASSES, help="what gives a region its class")
     reading.add_argument("--mask-background", choices=MASK_BACKGROUNDS, help="the colour of good surface")
     reading.add_argument(

@@ -22,6 +22,7 @@ from contreg_d2.data.formats.names import (
     split_of_folder,
     stem,
 )
+from contreg_d2.data.formats.own_files import ACCEPT_KEY
 from contreg_d2.data.formats.registry import FORMAT_REGISTRY
 from contreg_d2.data.formats.tree import Tree
 
@@ -43,6 +44,9 @@ def entries_with_evidence(
     """
     for file in tree.own_outputs:
         findings.note("files skipped because this program wrote them", file)
+    fate = "read as checked" if tree.options.accept_prelabels else f"skipped; once checked, set {ACCEPT_KEY}"
+    for file in tree.prelabels:
+        findings.note(f"model-labelled files {fate}", file)
     label_files = {entry.source for entry in labels.entries} | set(labels.other_files)
     labelled = {entry.image for entry in labels.entries}
     unused = _note_unused(tree, labels, label_files | labelled, findings)
@@ -128,10 +132,13 @@ def _doubts_by_unused_labels(
     images = [image for image in images if not in_good_folder(image)]
     stems = {folded(stem(file)) for file in suspects}
     namesakes = [i for i in images if {folded(stem(i)), folded(posixpath.basename(i))} & stems]
+    prelabelled = {folded(stem(file)) for file in tree.prelabels}
+    awaiting = [image for image in images if folded(stem(image)) in prelabelled]
     orphans = [file for file in unused if yolo.holds_boxes(tree, file)]
     return (
         dict.fromkeys(namesakes, "a file of their name, which may be their label, was not read")
         | dict.fromkeys(_possible_owners(orphans, images), "a label file without an image may be theirs")
+        | dict.fromkeys(awaiting, "only a model has labelled them")
         | doubts
     )
 

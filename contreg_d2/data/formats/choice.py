@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.labels import Labels
+from contreg_d2.data.formats.own_files import ACCEPT_KEY
 from contreg_d2.data.formats.registry import FORMAT_REGISTRY
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.errors import UserError
@@ -48,6 +49,16 @@ def read_labels(tree: Tree, format: str, findings: Findings) -> tuple[str, Label
         findings.raise_problems(tree.root)
     if found:
         raise UserError(f"{_KEY} is {format}, but {tree.root} holds {_listed(found)}")
+    if tree.prelabels and not tree.options.accept_prelabels:
+        raise UserError(
+            f"{tree.root} holds only model-labelled files, such as {tree.prelabels[0]}, which are not taken "
+            f"for the truth. Once a person has checked them, set {ACCEPT_KEY}."
+        )
+    if tree.own_outputs:
+        raise UserError(
+            f"{tree.root} holds no labels. What this program wrote, such as {tree.own_outputs[0]}, is never "
+            "read as labels."
+        )
     kinds = Counter(PurePosixPath(file).suffix.lower() or "other" for file in tree.files)
     contents = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common(6)) or "none"
     titles = ", ".join(FORMAT_REGISTRY[name].title for name in names)

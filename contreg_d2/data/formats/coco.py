@@ -116,6 +116,9 @@ def _read_annotations(
             findings.note("boxes taken from their polygon because their bbox lies elsewhere", entry.image)
         crowd = annotation.get("iscrowd") in (1, "1")
         entry.boxes.append(Box(corners, names[category], crowd, geometry.outline_of(corners)))
+    scores = {each["score"] for _, _, each in owners if isinstance(each.get("score"), float)}
+    if min(scores, default=1) < 1:
+        findings.note("files whose boxes have scores, as a model's do, but are read as the truth", file)
     if hold_corners([each for _, _, each in owners], [entry.stated_size for entry, _, _ in owners]):
         kind = "files whose bbox looks like corners, but is read as [x, y, width, height]; convert it if so"
         findings.note(kind, file)

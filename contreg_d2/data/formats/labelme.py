@@ -10,6 +10,7 @@ from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
 from contreg_d2.data.formats.labels import Box, Entry, Labels, extent
 from contreg_d2.data.formats.names import says_good
+from contreg_d2.data.formats.own_files import MODEL_LABELLED
 from contreg_d2.data.formats.per_image import read_each
 from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.tree import Tree
@@ -34,7 +35,8 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
 def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
     content = parsing.mapping(tree.read_json(file), "a LabelMe file")
     flags = content["flags"] if isinstance(content.get("flags"), dict) else {}
-    doubt = _NO_AREA if any(on and not says_good(flag) for flag, on in flags.items()) else ""
+    raised = [flag for flag, on in flags.items() if on and flag != MODEL_LABELLED]
+    doubt = "" if all(map(says_good, raised)) else _NO_AREA
     parts = []
     for index, shape in enumerate(parsing.listed(content.get("shapes"), '"shapes"')):
         with findings.reading(file, part=f"shapes[{index}]"):
@@ -47,8 +49,6 @@ def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
                 doubt = _NO_AREA
             else:
                 parts.append((_box(shape, name), None if group in (None, "") else str(group)))
-    if content.get("model_labelled") is True:
-        findings.note("label files marked as model-labelled; check that a person has corrected them", file)
     size = parsing.stated_size(content.get("imageWidth"), content.get("imageHeight"))
     return Entry(_image(content, file, tree, findings), file, shapes.join_groups(parts), size, doubt=doubt)
 

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import posixpath
-import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Container, Iterable
@@ -22,6 +21,7 @@ from contreg_d2.data.formats.names import (
     split_of_folder,
     stem,
 )
+from contreg_d2.data.formats.own_files import is_prelabel, is_result
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS, IMAGE_SUFFIXES
@@ -35,7 +35,8 @@ class Tree:
         root: the folder. Every other path is POSIX and relative to it.
         files: its files, sorted, without hidden ones and this program's own outputs.
         images: those of them that are images.
-        own_outputs: the files that were skipped because this program wrote them.
+        own_outputs: the files that were skipped because this program wrote them, other than `prelabels`.
+        prelabels: the model-labelled files. They are among `files` only if the options accept them.
         embedded: where the images that `add_image` took out of label files now lie.
         options: the user's `ReadOptions`.
         max_pixels: the limit on the size of an image or a mask.
@@ -45,10 +46,14 @@ class Tree:
         self, root: Path, options: ReadOptions | None = None, max_pixels: int = DEFAULT_MAX_PIXELS
     ) -> None:
         self.root, self.options, self.max_pixels = root, options or ReadOptions(), max_pixels
-        self.own_outputs: list[str] = []
-        files = list_files(root, self.own_outputs)
-        self.own_outputs += [file for file in files if _is_own_json(root / file)]
-        self.files = sorted(set(files) - set(self.own_outputs))
+        skipped: list[str] = []
+        files = list_files(root, skipped)
+        self.prelabels = sorted(file for file in files + skipped if is_prelabel(root, file))
+        ours = {*skipped, *self.prelabels, *(file for file in files if is_result(root / file))}
+        self.own_outputs = sorted(ours.difference(self.prelabels))
+        self.files = sorted(
+            (set(files) - ours).union(self.prelabels if self.options.accept_prelabels else ())
+        )
         self.images: list[str] = []
         self.embedded: dict[str, Path] = {}
         # Each image under every tail of its path, with and without its extension.
@@ -141,17 +146,6 @@ class Tree:
                 if tail in self._by_tail:
                     return self._by_tail[tail]
         return []
-
-
-def _is_own_json(path: Path) -> bool:
-    """Predictions, or a run's copy of the truth, that were moved out of their folder."""
-    if path.suffix != ".json":
-        return False
-    text = parsing.glimpse(path)
-    is_copy = path.name == "ground_truth.json" and b"Written by contreg_d2" in text
-    return is_copy or bool(
-        re.search(rb'"info"\s*:\s*\{\s*"format_version"\s*:\s*\d+\s*,\s*"threshold"', text)
-    )
 
 
 def _tails(path: str) -> Iterable[str]:

@@ -33,8 +33,6 @@ def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
         if _text(element, "deleted") != "1":
             with findings.reading(file, _line(element)):
                 boxes.append(_box(element, parsing.class_name(element.findtext("name"), "<name>")))
-    if _text(root, "source/annotation") == "model-labelled":
-        findings.note("label files marked as model-labelled; check that a person has corrected them", file)
     size = parsing.stated_size(_text(root, "size/width"), _text(root, "size/height"))
     return Entry(tree.image_for(file, _text(root, "filename")), file, boxes, size)
 
