@@ -40,7 +40,7 @@ def entries_with_splits(
         and _HELD_OUT.isdisjoint(members.get(image, [split_of_folder(image, strict=True)]))
     }
     labels = replace(labels, lists_every_image=lists_every_image)
-    entries = entries_with_evidence(tree, labels, findings, keep, apart)
+    entries = entries_with_evidence(tree, labels, members, findings, keep, apart)
     if members:
         _add_forgotten_folders(members, entries, findings)
         return [

@@ -54,6 +54,13 @@ def says_good(folder: str) -> bool:
     return bool(_GOOD.fullmatch(" ".join(word for word in words(folder) if word not in _BESIDE_GOOD)))
 
 
+def says_not_good(folder: str) -> bool:
+    """Whether the name of one folder, such as `NG` or `unlabelled`, says that it has defects, or may have."""
+    own = set(words(folder)) - _BESIDE_GOOD - {"good", "ok"}
+    # `defects` alone is as often the name of a whole data set.
+    return bool(own) and own <= _NOT_GOOD - {"defects"}
+
+
 def in_good_folder(path: str) -> bool:
     """Whether a folder around the file `path` says that it is good, and none further in says otherwise."""
     for folder in reversed(path.split("/")[:-1]):

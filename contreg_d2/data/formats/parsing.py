@@ -35,6 +35,15 @@ def glimpse(path: Path) -> bytes:
         return b""
 
 
+def skim(path: Path, encoding: str = _UTF8) -> str:
+    """The first 16 MiB of a file of unknown kind as text, to search. Empty if it is unreadable."""
+    try:
+        with path.open("rb") as stream:
+            return stream.read(MAX_TEXT_BYTES).decode(encoding, "replace").removeprefix("\ufeff")
+    except OSError:
+        return ""
+
+
 def read_lines(path: Path, encoding: str = _UTF8) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number."""
     lines = _text(_read(path, MAX_TEXT_BYTES), encoding).splitlines()

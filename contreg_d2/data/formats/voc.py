@@ -28,6 +28,8 @@ def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
     root = parsing.read_xml(tree.root / file, tree.options.encoding)
     if root.tag != "annotation":
         raise Malformed(f"a Pascal VOC file starts with <annotation>, not <{root.tag}>")
+    if root.find(".//object") is None and (stray := root.find(".//bndbox")) is not None:
+        raise Malformed("a <bndbox> lies in no <object>", _line(stray))
     boxes = []
     for element in root.iter("object"):
         if _text(element, "deleted") != "1":

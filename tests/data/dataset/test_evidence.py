@@ -14,6 +14,7 @@ from tests.data.exports import (
     export,
     labelme,
     note,
+    refusal,
     split_names,
     voc,
     write,
@@ -89,6 +90,11 @@ def test_a_split_folder_that_the_yaml_misnames_is_read(tmp_path):
         ("voc", "images/d.csv", "pit;1;1;5;5"),
         ("yolo", "day2/3fa1-d.txt", LINE),
         ("voc", "images/d_mask.png", None),
+        ("yolo", "labels/d.txt.bak", LINE),
+        ("yolo", "labels/d", LINE),
+        ("voc", "masks/d.npy", "NUMPY"),
+        ("voc", "labels.csv", "filename,class,xmin,ymin,xmax,ymax\nd.png,pit,1,1,5,5"),
+        ("yolo", "via.json", {"d.png312": {"filename": "d.png", "regions": [{}]}}),
     ],
 )
 def test_an_unused_label_is_named_and_its_image_left_out(tmp_path, format, file, content):
@@ -129,3 +135,46 @@ def test_our_own_outputs_are_not_truth(tmp_path, format, file):
     dataset = load_dataset(tmp_path)
     assert contents(dataset) == expected()
     assert file in note(dataset, "this program wrote")
+
+
+@pytest.mark.parametrize("text", ["images/d.png\n", "a.png,1\nb.png,1\nc.png,2\nd.png,2"])
+def test_a_list_or_an_index_of_images_is_no_label(tmp_path, text):
+    write_image(export(tmp_path, "voc") / "images/d.png")
+    write(tmp_path / "shots.csv", text)
+    assert "images/d.png" in load_dataset(tmp_path).defect_free
+
+
+def test_files_of_unknown_kinds_are_named(tmp_path):
+    for file in ("images/x.heic", "batch2.zip", "README.md", "LICENSE", "labels.cache"):
+        write(export(tmp_path, "voc") / file, "x")
+    assert note(load_dataset(tmp_path), "no known kind").endswith("2 (batch2.zip, images/x.heic)")
+
+
+@pytest.mark.parametrize(
+    ("folder", "kept"),
+    [("NG", False), ("bad_parts", False), ("Pit", False), ("day1", True), ("defects", True)],
+)
+def test_a_folders_name_can_speak_against_its_unlabelled_images(tmp_path, folder, kept):
+    for name in "de":
+        write_image(tmp_path / folder / f"{name}.png")
+    write(tmp_path / folder / "d.xml", voc(DEFECTIVE))
+    assert (f"{folder}/e.png" in contents(load_dataset(tmp_path))) == kept
+
+
+def test_a_listed_split_without_any_label_is_withheld(tmp_path):
+    write_image(export(tmp_path, "yolo") / "images/d.png")
+    write(tmp_path / "train.txt", "a\nb\nc")
+    write(tmp_path / "test.txt", "d")
+    assert "images/d.png" in note(load_dataset(tmp_path), "left out because nothing in their split")
+
+
+def test_unfinished_labelling_is_suspected(tmp_path):
+    for name in "defg":
+        write_image(export(tmp_path, "yolo") / f"images/{name}.png")
+    assert note(load_dataset(tmp_path), "unfinished").startswith("4 images")
+
+
+def test_boxes_under_other_tags_do_not_make_an_empty_label(tmp_path):
+    write_image(export(tmp_path, "voc") / "images/d.png")
+    write(tmp_path / "labels/d.xml", voc(DEFECTIVE).replace("object>", "item>"))
+    assert "lies in no <object>" in refusal(tmp_path)

@@ -62,6 +62,11 @@ def test_regions_and_outlines_are_those_of_scipy(marked):
         ("train_img/{}.jpg", "train_lab/{}.png", "defect"),
         ("JPEGImages/{}.jpg", "SegmentationClass/{}.png", "defect"),
         ("Class1/Train/{}.PNG", "Class1/Train/Label/{}_label.PNG", "Class1"),
+        ("images/img_{}.jpg", "masks/mask_{}.png", "defect"),
+        ("{}_img.png", "{}_mask.png", "defect"),
+        ("images/{}.jpg", "targets/{}_m.png", "defect"),
+        ("test/pit/{}.png", "ground_truth/pit/{}/a.png", "pit"),
+        ("{0}/images/{0}.png", "{0}/masks/first.png", "defect"),
         ("solder_mask/{}.jpg", "solder_mask/{}.png", "solder_mask"),
         ("Data/Images/Anomaly/{}.JPG", "Data/Masks/Anomaly/{}.png", "Anomaly"),
     ],
@@ -226,3 +231,24 @@ def test_boxes_come_before_masks_unless_the_user_chooses(tmp_path):
     assert "SegmentationClass/a.png" in note(load_dataset(tmp_path), "format is masks")
     chosen = contents(load_dataset(tmp_path, format="masks"))
     assert chosen == {"images/a.png": [("defect", *BOX)], "images/c.png": []}
+
+
+def test_numbered_class_folders_are_not_taken_for_images(tmp_path):
+    for number in range(4):
+        write_image(tmp_path / f"images/{number}.png")
+        write_mask(tmp_path / f"masks/{number % 2}/{number}.png", (255, *BOX))
+    assert [len(boxes) for boxes in contents(load_dataset(tmp_path)).values()] == [1] * 4
+
+
+def test_masks_that_match_no_image_are_named(tmp_path):
+    write_image(tmp_path / "images/a.png")
+    write_mask(tmp_path / "masks/b.png")
+    assert "masks/b.png: this mask's image is missing" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("quality", [40, 75])
+def test_the_ringing_of_a_jpeg_is_no_defect(tmp_path, quality):
+    rows, columns = np.ogrid[:20, :40]
+    disc = np.hypot(rows - 9, columns - 13) < 5.5
+    write_pixels(tmp_path / "a_mask.jpg", np.uint8(255 * disc), quality=quality)
+    assert boxes_of(tmp_path) == [("defect", 8, 4, 19, 15)]

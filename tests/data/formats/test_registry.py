@@ -19,7 +19,7 @@ def own_format():
         return formats.Labels(entries, formats.categories_by_name(entries))
 
     yield read
-    del formats.FORMAT_REGISTRY["marks"]
+    del formats.registry.FORMAT_REGISTRY["marks"]
 
 
 @pytest.mark.parametrize("format", ["auto", "marks"])

@@ -32,7 +32,8 @@ def recognise(tree: Tree) -> list[str]:
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
     """A box, with its outline, for each region of each mask."""
     pairing = pair_masks(tree)
-    for path, cause in pairing.problems.items() if recognised else ():
+    # If all images seem to be masks, none is: they lie in a folder such as `solder_mask`.
+    for path, cause in pairing.problems.items() if len(pairing.problems) < len(tree.images) else ():
         findings.problem(path, cause)
     background = _background(tree, recognised, findings)
     masks = []

@@ -33,7 +33,9 @@ class MaskFile:
 def folder_classes(masks: list[MaskFile]) -> dict[str, str]:
     """The class that each mask's folder, or else its image's, names. Empty if folders name no classes."""
     names = {
-        mask.path: name for mask in masks if (name := class_folder(mask.path) or class_folder(mask.image))
+        mask.path: name
+        for mask in masks
+        if (name := class_folder(mask.path, mask.image) or class_folder(mask.image, mask.image))
     }
     return {path: parsing.class_name(name, "a folder's name") for path, name in names.items() if name.strip()}
 

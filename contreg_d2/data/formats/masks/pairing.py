@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from contreg_d2.data.formats.names import (
@@ -10,6 +11,7 @@ from contreg_d2.data.formats.names import (
     LABEL_FOLDERS,
     SPLIT_WORDS,
     folded,
+    folders,
     in_good_folder,
     says_good,
     split_of_folder,
@@ -20,6 +22,7 @@ from contreg_d2.data.formats.tree import Tree
 
 _MARK = r"(?:masks?|gt|ground.?truth|labels?|label.?ids|seg|segmentation|anno?)"
 _MARKED_STEM = re.compile(rf"(.+?)[_. -]{_MARK}(?:[_. -]?\d{{1,3}})?|{_MARK}[_. -](.+)")
+_MARKED_IMAGE = re.compile(r"(.+)[_. -](?:img|image)|(?:img|image)[_. -](.+)")
 _MASK_WORDS = LABEL_FOLDERS | {
     "mask",
     "masks",
@@ -30,6 +33,7 @@ _MASK_WORDS = LABEL_FOLDERS | {
     "lab",
     "seg",
     "segmentation",
+    "targets",
 }
 # Words that say what kind of file a folder holds, and nothing of the parts in them.
 _ROLE_WORDS = _MASK_WORDS | IMAGE_FOLDERS | SPLIT_WORDS.keys()
@@ -70,14 +74,16 @@ def pair_masks(tree: Tree) -> Pairing:
     _pair_in_one_folder(files, pairing)
     taken = {*pairing.images, *pairing.images.values()}
     masks = {file for file in files if file not in taken and (_unmarked(file) or _in_mask_folder(file))}
-    by_stem = defaultdict(list)
+    by_stem, by_core = defaultdict(list), defaultdict(list)
     for file in files:
         if file not in masks and file not in pairing.images:
             by_stem[folded(stem(file))].append(file)
             by_stem[folded(posixpath.basename(file))].append(file)
-    for mask in sorted(masks):
-        namesakes = by_stem.get(folded(stem(mask))) or by_stem.get(_unmarked(mask), [])
-        match _nearest(mask, namesakes):
+            by_core[_unmarked(file, _MARKED_IMAGE)].append(file)
+    by_core.pop("", None)
+    images = by_core | by_stem
+    for mask, name in _image_names(sorted(masks), images.keys()).items():
+        match _nearest(mask, images.get(name, [])):
             case [image]:
                 pairing.images[mask] = image
             case [first, second, *_]:
@@ -87,10 +93,26 @@ def pair_masks(tree: Tree) -> Pairing:
     return pairing
 
 
-def class_folder(path: str) -> str | None:
-    """The innermost folder around a file whose name could be that of a class."""
-    named = (name for name in reversed(path.split("/")[:-1]) if _own_words(name) and not says_good(name))
-    return next(named, None)
+def class_folder(path: str, image: str = "") -> str | None:
+    """The innermost folder around a file whose name could be a class's. One named after `image` is not."""
+    names = [name for name in path.split("/")[:-1] if folded(name) != folded(stem(image))]
+    return next((name for name in reversed(names) if _own_words(name) and not says_good(name)), None)
+
+
+def _image_names(masks: list[str], known: Container[str]) -> dict[str, str]:
+    """The stem of each mask's image, by the way of naming that accounts for the most images."""
+    stems = {mask: folded(stem(mask)) for mask in masks}
+    by_stem = {mask: name if name in known else _unmarked(mask) for mask, name in stems.items()}
+    by_folder = {mask: _own_folder(mask) for mask in masks}  # a mask for each defect: 017/000.png
+    ways = [by_stem, by_folder]
+    endings = {mask: re.fullmatch(r"(.+)([_. -][^\W\d_]+\d?)", name) for mask, name in stems.items()}
+    if len({match and match[2] for match in endings.values()}) == 1:
+        ways.append({mask: match[1] if match else "" for mask, match in endings.items()})
+    return max(ways, key=lambda names: sum(name in known for name in set(names.values())))
+
+
+def _own_folder(mask: str) -> str:
+    return next((name for name in reversed(folders(mask)) if name not in _MASK_WORDS), "")
 
 
 def _pair_in_one_folder(files: list[str], pairing: Pairing) -> None:
@@ -116,9 +138,9 @@ def _rank_as_mask(file: str) -> int:
     return _MASK_SUFFIXES.index(suffix) if suffix in _MASK_SUFFIXES else len(_MASK_SUFFIXES)
 
 
-def _unmarked(file: str) -> str:
+def _unmarked(file: str, marked: re.Pattern[str] = _MARKED_STEM) -> str:
     """The stem without its `_mask`; empty if it has none."""
-    match = _MARKED_STEM.fullmatch(folded(stem(file)))
+    match = marked.fullmatch(folded(stem(file)))
     return match[1] or match[2] if match else ""
 
 
@@ -150,10 +172,11 @@ def _nearest(mask: str, namesakes: list[str]) -> list[str]:
     def place(file: str) -> set[str]:
         return {word for name in file.split("/")[:-1] for word in _own_words(name)}
 
-    split, own = split_of_folder(mask), place(mask)
+    split = split_of_folder(mask)
     scores = {}
     for image in namesakes:
-        theirs, their_split = place(image), split_of_folder(image)
+        name = {folded(stem(image))}  # a folder may be named after the image
+        own, theirs, their_split = place(mask) - name, place(image) - name, split_of_folder(image)
         other_split = split and their_split and split != their_split
         # ground_truth/scratch/000 must not fall to test/good/000 when its own image is lost.
         other_class = own - theirs and theirs - own and (len(namesakes) > 1 or in_good_folder(image))
