@@ -120,7 +120,7 @@ class Scorer:
 
 
 def detect_split(
-    detector: nn.Module, pipeline: runtime.Pipeline, records: list[ImageRecord], amp: bool = False
+    detector: Any, pipeline: runtime.Pipeline, records: list[ImageRecord], amp: bool = False
 ) -> list[Detections]:
     """The detections in each record, on the first rank. The others get an empty list."""
     images = ((index, pipeline.read(records[index].path)) for index in _own_share(len(records)))

@@ -136,7 +136,7 @@ def calibrate_rule(
     )
     if reused_for:
         basis += f" The bound is optimistic, because these images also {reused_for}."
-    defective = np.flatnonzero([prediction.defective for prediction in predictions])
+    defective = np.flatnonzero([prediction.defective for prediction in predictions]).tolist()
     distinct = count_distinct([predictions[index].signature for index in defective], groups[defective])
     if distinct < NEARLY_ALL * len(factors):
         basis += (

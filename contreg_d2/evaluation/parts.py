@@ -129,7 +129,7 @@ def part_rates(
         rejects.update(() if prediction.defective else set(verdict.defects.names))
 
     def tally(chosen: np.ndarray) -> Tally:
-        indices = np.flatnonzero(chosen)
+        indices = np.flatnonzero(chosen).tolist()
         counts = Counter(verdicts[index].outcome for index in indices)
         distinct = count_distinct([predictions[index].signature for index in indices], groups[chosen])
         return Tally(len(indices), distinct, {outcome.value: counts[outcome] for outcome in Outcome})

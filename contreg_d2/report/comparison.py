@@ -83,10 +83,11 @@ class Gain:
 
     name: str
     condition: Condition
-    differences: list[float]  # one a seed
+    differences: list[float]  # one a seed or, in a cross-validation, one a fold
     estimate: Estimate
     image_interval: Interval | None
     averaged: bool
+    seeds: int = 0
 
 
 @dataclass(frozen=True)
@@ -118,14 +119,29 @@ class Comparison:
         return list(dict.fromkeys([self.baseline, *(arm.name for arm in self.arms)]))
 
     @cached_property
+    def folds(self) -> int:
+        """The number of folds if an arm's runs tested different folds of a cross-validation, or else 0."""
+        varied = [arm for arm in self.arms if len({run.fold for run in arm.runs.values()}) > 1]
+        return min((run.folds for arm in varied for run in arm.runs.values()), default=0)
+
+    @property
+    def unit(self) -> str:
+        """What gives one observation of a gain: "seed" or "fold"."""
+        return "fold" if self.folds else "seed"
+
+    @cached_property
     def mismatched(self) -> list[Arm]:
-        """The arms whose runs, with their baseline's, were not all scored on the same images and boxes."""
+        """The arms whose runs and their baseline's were not scored on the same boxes, fold by fold."""
 
-        def truths(arm: Arm) -> set[int]:
-            runs = [*arm.runs.values(), *self.baseline_of(arm).runs.values()]
-            return {run.evaluation(self.split).fingerprint for run in runs}
+        def differs(arm: Arm) -> bool:
+            base = self.baseline_of(arm).runs
+            truths = {
+                (base.get(seed, run).fold if self.folds else 0, run.evaluation(self.split).fingerprint)
+                for seed, run in [*arm.runs.items(), *base.items()]
+            }
+            return len(truths) > len({fold for fold, _ in truths})
 
-        return [arm for arm in self.arms if len(truths(arm)) > 1]
+        return [arm for arm in self.arms if differs(arm)]
 
     @cached_property
     def test_sets(self) -> dict[int, np.ndarray]:
@@ -156,32 +172,44 @@ class Comparison:
         pairs = [self._pairs(arms) for _, arms in groups]
         # Conditions share their seeds, so an average over them is still one observation a seed.
         differences = [
-            [float(np.mean([self._score(run) - self._score(base) for run, base in seed])) for seed in seeds]
-            for seeds in pairs
+            [float(np.mean([self._score(run) - self._score(base) for run, base in unit])) for unit in units]
+            for units in pairs
         ]
         return [
-            Gain(arms[0].name, condition, values, estimate, self._image_interval(seeds), len(arms) > 1)
-            for (condition, arms), seeds, values, estimate in zip(
-                groups, pairs, differences, judge(differences), strict=True
+            Gain(
+                arms[0].name,
+                condition,
+                values,
+                estimate,
+                self._image_interval(units),
+                averaged=len(arms) > 1,
+                seeds=sum(map(len, units)) // len(arms),
+            )
+            for (condition, arms), units, values, estimate in zip(
+                groups, pairs, differences, judge(differences, self.folds), strict=True
             )
         ]
 
     def _pairs(self, arms: Sequence[Arm]) -> list[list[tuple[Run, Run]]]:
-        """For each seed that gave a score everywhere, each arm's run with its baseline's."""
+        """For each seed or fold, each arm's runs with its baseline's, of the seeds that gave every score."""
         if any(arm in self.mismatched for arm in arms):
             return []
         sides = [*arms, *map(self.baseline_of, arms)]
-        return [
-            [(arm.runs[seed], self.baseline_of(arm).runs[seed]) for arm in arms]
-            for seed in arms[0].runs
-            if all(seed in side.runs and self._score(side.runs[seed]) is not None for side in sides)
-        ]
+        units: dict[int, list[tuple[Run, Run]]] = {}
+        for seed, first in arms[0].runs.items():
+            if all(seed in side.runs and self._score(side.runs[seed]) is not None for side in sides):
+                pairs = [(arm.runs[seed], self.baseline_of(arm).runs[seed]) for arm in arms]
+                units.setdefault(first.fold if self.folds else seed, []).extend(pairs)
+        return list(units.values())
 
     def _score(self, run: Run) -> Any:
         return run.scores[self.split].metric(self.metric)
 
-    def _image_interval(self, seeds: list[list[tuple[Run, Run]]]) -> Interval | None:
-        resampled = [self._resampled[run] - self._resampled[base] for seed in seeds for run, base in seed]
+    def _image_interval(self, units: list[list[tuple[Run, Run]]]) -> Interval | None:
+        resampled = [
+            np.mean([self._resampled[run] - self._resampled[base] for run, base in unit], axis=0)
+            for unit in units
+        ]
         return percentile_interval(np.mean(resampled, axis=0)) if resampled else None
 
     @cached_property

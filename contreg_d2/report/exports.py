@@ -13,12 +13,13 @@ from tabulate import tabulate
 from contreg_d2.files import replacing, spreadsheet_text
 
 from .comparison import Arm, Comparison, settings_text
+from .sensitivity import smallest_gain
 from .statistics import mean_and_spread
 from .tables import METRICS, Table
 from .text import printable
 
 FORMAT_VERSION = 1
-_GAIN_COLUMNS = "pairs gain seeds_low seeds_high images_low images_high adjusted_p verdict"
+_GAIN_COLUMNS = "pairs gain seeds_low seeds_high images_low images_high adjusted_p verdict detectable_gain"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -82,7 +83,11 @@ def _summary_rows(comparison: Comparison) -> list[dict[str, Any]]:
         values += [*(gain.image_interval or (None, None)), estimate.adjusted_p]
         row = {**dict(gain.condition), "arm": gain.name, **shared}
         rows.setdefault((gain.name, gain.condition, gain.averaged), row).update(
-            zip(_GAIN_COLUMNS.split(), [*values, estimate.verdict], strict=True)
+            zip(
+                _GAIN_COLUMNS.split(),
+                [*values, estimate.verdict, smallest_gain(gain, comparison)],
+                strict=True,
+            )
         )
     return list(rows.values())
 

@@ -1,24 +1,32 @@
 """What a comparison shows, and what to beware of, in sentences."""
 
 from collections import Counter
+from statistics import fmean
 
-from .comparison import Comparison, Gain, condition_text
+from .comparison import Arm, Comparison, Gain, condition_text
+from .sensitivity import sensitivity_findings
 from .statistics import CANNOT_TELL, HELPS, HURTS, NO_VERDICT
 from .tables import interval_text
 
 _MAX_SENTENCES = 8
 _FEW_GROUPS = 20
+_UNEQUAL_TIME = 1.2
 
 
 def findings(comparison: Comparison) -> list[str]:
+    """The verdicts, then what the study could detect and what luck would give."""
+    return [*_verdicts(comparison), *sensitivity_findings(comparison)]
+
+
+def _verdicts(comparison: Comparison) -> list[str]:
     """A sentence for each comparison or, in a large study, a count and the clear cases."""
     gains = comparison.gains
     if len(gains) <= _MAX_SENTENCES:
-        return [_sentence(gain, comparison.metric) for gain in gains]
+        return [_sentence(gain, comparison) for gain in gains]
     counts = Counter(gain.estimate.verdict for gain in gains)
     tally = "; ".join(f"{v}, {counts[v]}" for v in (HELPS, HURTS, CANNOT_TELL, NO_VERDICT) if counts[v])
     clear = [gain for gain in gains if gain.estimate.verdict in (HELPS, HURTS)]
-    sentences = [_sentence(gain, comparison.metric) for gain in clear if len(clear) < _MAX_SENTENCES]
+    sentences = [_sentence(gain, comparison) for gain in clear if len(clear) < _MAX_SENTENCES]
     return [f"Of {len(gains)} comparisons: {tally}.", *sentences]
 
 
@@ -34,7 +42,8 @@ def cautions(comparison: Comparison) -> list[str]:
         notes.append(f"The search has no score for {lost} of its candidates.")
     if comparison.split == "val":
         notes.append("There is no test split. Val also chose each run's checkpoint, so its scores run high.")
-    fewest = min((groups.max() + 1 for groups in comparison.test_sets.values()), default=_FEW_GROUPS)
+    sizes = [groups.max() + 1 for groups in comparison.test_sets.values()]
+    fewest = min(sizes, default=_FEW_GROUPS) * max(1, comparison.folds)
     if fewest < _FEW_GROUPS:
         notes.append(
             f"Independent images or groups in {comparison.split}: only {fewest}, "
@@ -43,6 +52,7 @@ def cautions(comparison: Comparison) -> list[str]:
     if comparison.mismatched:
         names = "; ".join(arm.label for arm in comparison.mismatched)
         notes.append(f"Not compared, because the runs were scored on different images or boxes: {names}.")
+    notes += filter(None, map(_unequal_time, comparison.conditions.values()))
     collapsed = Counter(arm.name for arm in arms for run in arm.runs.values() if run.summary.collapsed)
     if collapsed:
         totals = Counter(arm.name for arm in arms for _ in arm.runs)
@@ -51,16 +61,29 @@ def cautions(comparison: Comparison) -> list[str]:
     return notes
 
 
-def _sentence(gain: Gain, metric: str) -> str:
-    estimate = gain.estimate
+def _unequal_time(arms: list[Arm]) -> str:
+    """A caution if arms with a time budget trained for unequal times, as when one ran out of epochs first."""
+    minutes = {
+        arm.label: fmean(run.summary.train_seconds / 60 for run in arm.runs.values())
+        for arm in arms
+        if any(run.timed for run in arm.runs.values())
+    }
+    if not minutes or max(minutes.values()) <= _UNEQUAL_TIME * min(minutes.values()):
+        return ""
+    times = "; ".join(f"{label}, {value:.3g}" for label, value in minutes.items())
+    return f"The arms had a time budget, but did not train equally long. Minutes a run: {times}."
+
+
+def _sentence(gain: Gain, comparison: Comparison) -> str:
+    estimate, metric, unit = gain.estimate, comparison.metric, comparison.unit
     subject = f"{gain.name} ({condition_text(gain.condition)})" if gain.condition else gain.name
     if estimate.mean is None:
         return f"{subject}: no verdict, since no run pairs with one of the baseline."
     size = f"{estimate.mean:+.1f} {metric}"
     if estimate.verdict == NO_VERDICT:
-        return f"{subject}: no verdict from one seed. It differs by {size}, which may be seed noise."
+        return f"{subject}: no verdict from one {unit}. It differs by {size}, which may be seed noise."
     if estimate.interval is None:
-        return f"{subject}: cannot tell. Every seed differs by {size}, so the noise cannot be estimated."
+        return f"{subject}: cannot tell. Every {unit} differs by {size}, so the noise cannot be estimated."
     sentence = f"{subject}: {estimate.verdict}. {size}, 95 % interval {interval_text(estimate.interval)}."
     if estimate.verdict == CANNOT_TELL and estimate.interval[0] * estimate.interval[1] > 0:
         return f"{sentence} Among this many comparisons, that could be chance."

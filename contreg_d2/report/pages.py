@@ -21,6 +21,7 @@ from .exports import write_exports, write_text
 from .findings import cautions, findings
 from .parts import part_section
 from .pictures import gallery_cards
+from .sensitivity import sensitivity_table
 
 _ALONE = {"": {"color": "#0072b2"}}
 
@@ -84,7 +85,8 @@ def write_report(comparison: Comparison, output_dir: Path) -> Path:
     styles = plots.arm_styles(comparison.arm_names)
     gain_table = tables.gain_table(comparison) if comparison.gains else None
     score_tables = list(filter(None, [tables.overview_table(comparison), tables.score_table(comparison)]))
-    write_exports(comparison, [gain_table, *score_tables] if gain_table else score_tables, output_dir)
+    sensitivity = sensitivity_table(comparison)
+    write_exports(comparison, list(filter(None, [gain_table, *score_tables, sensitivity])), output_dir)
     gain_plots = {
         "gains": plots.gains(comparison, styles),
         "gain_against_fraction": plots.gain_against_fraction(comparison, styles),
@@ -104,6 +106,7 @@ def write_report(comparison: Comparison, output_dir: Path) -> Path:
         cautions=cautions(comparison),
         resamples=RESAMPLES,
         gain_table=gain_table,
+        sensitivity=sensitivity,
         gain_plots=gain_plots,
         score_tables=score_tables,
         searches=[(arm, tables.search_table(arm, comparison.metric)) for arm in searched],
@@ -135,7 +138,7 @@ def _condition_section(comparison: Comparison, arms: list[Arm], styles: plots.St
         "confusions": [
             tables.confusion_table(arm.name, list(arm.runs.values()), split)
             for arm in arms
-            if len({run.evaluation(split).fingerprint for run in arm.runs.values()}) == 1
+            if arm.runs and arm not in comparison.mismatched
         ],
     }
 

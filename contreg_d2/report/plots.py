@@ -59,8 +59,8 @@ def gains(comparison: Comparison, styles: Styles) -> Figure | None:
     panel.grid(False, axis="y")
     key = {
         "mean": {"marker": "o", "ls": ""},
-        "one seed": seeds,
-        "95 % over seeds": {},
+        f"one {comparison.unit}": seeds,
+        f"95 % over {comparison.unit}s": {},
         "95 % over images": images,
     }
     handles = [Line2D([], [], color="#333333", **look) for look in key.values()]

@@ -14,12 +14,13 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class Estimate:
-    """The mean of a comparison's differences, with its interval, its p after Holm and its verdict."""
+    """The mean of a comparison's differences: its interval, p after Holm, verdict and standard error."""
 
     mean: float | None = None
     interval: Interval | None = None  # 95 %, for this comparison alone
     adjusted_p: float | None = None
     verdict: str = NO_VERDICT
+    error: float | None = None
 
 
 def mean_and_spread(values: Sequence[float]) -> tuple[float | None, float | None]:
@@ -30,24 +31,25 @@ def mean_and_spread(values: Sequence[float]) -> tuple[float | None, float | None
     )
 
 
-def judge(family: Sequence[Sequence[float]]) -> list[Estimate]:
+def judge(family: Sequence[Sequence[float]], folds: int = 0) -> list[Estimate]:
     """A paired t test for each list of differences, one a seed, with Holm's correction over all of them.
 
     A comparison with too few seeds to test still counts, so that failed runs do not lower the others' bar.
+    With `folds`, each difference is that of one fold in a cross-validation of so many.
     """
     means = np.array([np.mean(own) if len(own) else np.nan for own in family])
-    errors = np.array([standard_error(own) for own in family], float)
+    errors = np.array([standard_error(own, folds) for own in family], float)
     freedom = [len(own) - 1 for own in family]
     lows, highs = stats.t.interval(1 - ALPHA, freedom, means, errors)
     adjusted = holm(np.nan_to_num(2 * stats.t.sf(abs(means) / errors, freedom), nan=1).tolist())
     estimates = []
-    for own, mean, low, high, p in zip(family, means.tolist(), lows, highs, adjusted, strict=True):
-        if np.isnan(low):
+    for own, mean, error, low, high, p in zip(family, means, errors, lows, highs, adjusted, strict=True):
+        if np.isnan(error):
             verdict = CANNOT_TELL if len(own) > 1 else NO_VERDICT
-            estimates.append(Estimate(mean if len(own) else None, verdict=verdict))
+            estimates.append(Estimate(float(mean) if len(own) else None, verdict=verdict))
         else:
             verdict = CANNOT_TELL if p >= ALPHA else HELPS if mean > 0 else HURTS
-            estimates.append(Estimate(mean, (float(low), float(high)), p, verdict))
+            estimates.append(Estimate(float(mean), (float(low), float(high)), p, verdict, float(error)))
     return estimates
 
 
@@ -58,8 +60,14 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return np.maximum.accumulate(scaled).clip(max=1)[np.argsort(order)].tolist()
 
 
-def standard_error(differences: Sequence[float]) -> float | None:
-    """The standard error of the differences' mean, or None if they cannot tell it."""
+def standard_error(differences: Sequence[float], folds: int = 0) -> float | None:
+    """The standard error of the differences' mean, or None if they cannot tell it.
+
+    The folds of a cross-validation share most of their training images, so they are not independent. Nadeau
+    and Bengio's correction adds, to 1/n of the variance, the ratio of a fold's test images to its others.
+    """
     _, spread = mean_and_spread(differences)
     # Equal differences mean that the seed changed nothing or the score is coarse, not that we are certain.
-    return None if spread is None or spread < 1e-9 else spread / len(differences) ** 0.5
+    if spread is None or spread < 1e-9:
+        return None
+    return spread * (1 / len(differences) + (1 / (folds - 1) if folds else 0)) ** 0.5

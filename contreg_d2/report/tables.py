@@ -50,7 +50,7 @@ def spread_text(values: Sequence[float]) -> str:
     return number(mean) + ("" if spread is None else f" ± {spread:.1f}")
 
 
-def _by_condition(title: str, header: list[str], rows: Sequence[tuple[Condition, list[str]]]) -> Table:
+def by_condition(title: str, header: list[str], rows: Sequence[tuple[Condition, list[str]]]) -> Table:
     """With a leading column for the condition, if the study has axes."""
     if any(condition for condition, _ in rows):
         return Table(title, ["Condition", *header], [[condition_text(c), *row] for c, row in rows], 2)
@@ -59,16 +59,24 @@ def _by_condition(title: str, header: list[str], rows: Sequence[tuple[Condition,
 
 def gain_table(comparison: Comparison) -> Table:
     """A row for each gain, with its intervals and its verdict."""
-    rows = []
+    rows, units = [], f"{comparison.unit}s"
     for gain in comparison.gains:
         estimate, p = gain.estimate, gain.estimate.adjusted_p
         cells = [gain.name, str(len(gain.differences)), number(estimate.mean, "+.1f")]
         cells += [interval_text(estimate.interval), interval_text(gain.image_interval)]
         cells += ["< 0.001" if p is not None and p < 0.001 else number(p, ".3f"), estimate.verdict]
         rows.append((gain.condition, cells))
-    return _by_condition(
+    return by_condition(
         f"Gain in {comparison.split} {comparison.metric} over {comparison.baseline}",
-        ["Arm", "Seeds", "Gain", "95 % over seeds", "95 % over images", "Adjusted p", "Verdict"],
+        [
+            "Arm",
+            units.capitalize(),
+            "Gain",
+            f"95 % over {units}",
+            "95 % over images",
+            "Adjusted p",
+            "Verdict",
+        ],
         rows,
     )
 
@@ -79,10 +87,12 @@ def score_table(comparison: Comparison) -> Table:
     for arm in comparison.arms:
         minutes, _ = mean_and_spread([run.summary.train_seconds / 60 for run in arm.runs.values()])
         scores = [spread_text(arm.scores(comparison.split, metric)) for metric in METRICS]
-        rows.append((arm.condition, [arm.name, str(len(arm.runs)), *scores, number(minutes)]))
-    return _by_condition(
+        steps, _ = mean_and_spread([run.summary.iterations for run in arm.runs.values()])
+        effort = [number(minutes), number(steps, ",.0f")]
+        rows.append((arm.condition, [arm.name, str(len(arm.runs)), *scores, *effort]))
+    return by_condition(
         f"Scores on {comparison.split}, mean ± standard deviation over seeds",
-        ["Arm", "Seeds", "Precision", "Recall", "AP50", "AP", "Minutes a run"],
+        ["Arm", "Seeds", "Precision", "Recall", "AP50", "AP", "Minutes a run", "Iterations"],
         rows,
     )
 

@@ -65,6 +65,21 @@ class Run:
         except (ValueError, yaml.YAMLError) as error:
             raise UserError(f"{self.files.config}: damaged: {error}") from error
 
+    @property
+    def folds(self) -> int:
+        """The number of folds in the cross-validation that the run is part of, or 0."""
+        return self.config["DATASETS"].get("FOLDS", 0)
+
+    @property
+    def fold(self) -> int:
+        """The fold that the run tested, or 0 without cross-validation."""
+        return self.config["DATASETS"]["FOLD"] if self.folds else 0
+
+    @property
+    def timed(self) -> bool:
+        """Whether SOLVER.MAX_MINUTES gave the run a time budget."""
+        return bool(self.config.get("SOLVER", {}).get("MAX_MINUTES"))
+
     @cached_property
     def curves(self) -> dict[str, np.ndarray]:
         """For each logged value, 2×N iterations and values."""

@@ -118,8 +118,9 @@ def read_gallery(folder: RunFolder) -> Gallery | None:
         return None
 
     def picture(content: dict[str, Any]) -> Picture:
-        marks = {key: content[key] and Mark(*content[key]) for key in ("label", "detection")}
-        return Picture(**content | marks | {"neighbours": [Mark(*mark) for mark in content["neighbours"]]})
+        marks: dict[str, Any] = {key: content[key] and Mark(*content[key]) for key in ("label", "detection")}
+        marks["neighbours"] = [Mark(*mark) for mark in content["neighbours"]]
+        return Picture(**content | marks)
 
     content = read_json(folder.examples)
     try:

@@ -80,9 +80,18 @@ def plain_figures(truth, detections):
 
 
 def write_run(
-    folder, truth, detections, seed=0, scores=None, splits=("val", "test"), regularised=False, group=""
+    folder,
+    truth,
+    detections,
+    seed=0,
+    scores=None,
+    splits=("val", "test"),
+    regularised=False,
+    group="",
+    fold=None,
+    minutes=None,
 ):
-    """`scores` replaces the AP50 of each split that it names."""
+    """`scores` replaces the AP50 of each split that it names. `fold` is one of three."""
     precision = 100 * coco_precision(truth, detections) if detections else np.zeros((10, 101, 99))
     per_class = {
         category["name"]: {"AP": _mean(precision[..., index]), "AP50": _mean(precision[0, :, index])}
@@ -108,7 +117,7 @@ def write_run(
     files = {f"{split}/ground_truth.json": truth for split in splits}
     files |= {f"{split}/coco_instances_results.json": detections for split in splits}
     files["run.json"] = {"format_version": 1, "categories": truth["categories"], "train_images": 50}
-    files["run.json"] |= {"iterations": 400, "best_iteration": 400, "train_seconds": 90.0}
+    files["run.json"] |= {"iterations": 400, "best_iteration": 400, "train_seconds": 60 * (minutes or 1.5)}
     files["run.json"]["collapsed"] = ["p3"] if regularised else []
     files["results.json"] = results
     for name, content in files.items():
@@ -118,6 +127,8 @@ def write_run(
     continuity = {"DETECTOR": "Detr", "METHOD": "diff" if regularised else "none"}
     config = {"SEED": seed, "MODEL": {"META_ARCHITECTURE": "ContinuityDetector", "CONTINUITY": continuity}}
     config |= {"TEST": {"TARGET_RECALL": 0.95}, "DATASETS": {"GROUP_PATTERN": group}}
+    config["DATASETS"] |= {} if fold is None else {"FOLDS": 3, "FOLD": fold}
+    config |= {"SOLVER": {"MAX_MINUTES": 9}} if minutes else {}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return folder
 

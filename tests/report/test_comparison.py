@@ -3,6 +3,8 @@ import pytest
 
 from contreg_d2.report.comparison import FRACTION_KEY, Arm, Comparison
 from contreg_d2.report.findings import cautions, findings
+from contreg_d2.report.pages import write_report
+from contreg_d2.report.power import detectable_gain, seeds_needed
 from contreg_d2.report.tables import overview_table
 from contreg_d2.runs.finished import Run
 from tests.report.fabricated import make_detections, make_truth, write_run
@@ -74,3 +76,48 @@ def test_the_interval_over_images_is_paired_and_follows_the_size_of_the_test_set
         assert new.image_interval[0] < new_ap - base_ap < new.image_interval[1]
         widths.append(np.ptp(new.image_interval))
     assert 2 < widths[0] / widths[1] < 4.5
+
+
+def test_folds_pair_by_seed_and_repeats_of_a_fold_count_once(arm, tmp_path):
+    def folded(name, scores, shift=0):
+        runs = {}
+        for seed, score in enumerate(scores):
+            fold = (seed + shift) % 3
+            runs |= arm(name, {seed: score}, truth=make_truth(seed=fold), fold=fold).runs
+        return Arm(name, runs)
+
+    arms = [
+        folded("base", [10, 40, 70] * 2),
+        folded("new", [11, 44, 72, 13, 44, 74]),
+        folded("off", [9] * 6, 1),
+    ]
+    comparison = Comparison("", arms, "base")
+    gain, other = comparison.gains
+    assert (gain.differences, gain.seeds) == ([2, 4, 3], 6)
+    assert gain.estimate.error == pytest.approx((1 / 3 + 1 / 2) ** 0.5)
+    assert comparison.mismatched == [arms[2]] and not other.differences
+    page = write_report(comparison, tmp_path).read_text(encoding="utf-8")
+    assert "95 % over folds" in page and "over seeds</th>" not in page and "would need at least" in page
+
+
+def test_seeds_that_all_test_one_fold_are_no_cross_validation(arm):
+    comparison = Comparison("", [arm("base", {0: 1, 1: 2}, fold=1), arm("new", {0: 2, 1: 5}, fold=1)], "base")
+    assert (comparison.folds, comparison.gains[0].differences) == (0, [1, 3])
+
+
+def test_the_report_says_what_it_could_detect_and_what_luck_would_give(arm, tmp_path):
+    scores = {"base": (50, 50, 50), "a": (50, 51, 52), "b": (48, 49, 50)}
+    comparison = Comparison("", [arm(name, dict(enumerate(own))) for name, own in scores.items()], "base")
+    smallest, seeds = detectable_gain(3**-0.5, 3, 2), seeds_needed(1, 1, 2)
+    *_, power, luck = findings(comparison)
+    assert f"gain of {smallest:+.1f} AP50" in power and f"+1 would need {seeds} seeds" in power
+    # The larger of two normal values averages 1/√π of their spread, which is 1/√6 here.
+    assert "best of 2 gains would be +0.2 on average" in luck and luck.endswith("The best here is +1.0.")
+    write_report(comparison, tmp_path)
+    assert f"{smallest:.6g}" in (tmp_path / "summary.csv").read_text()
+
+
+@pytest.mark.parametrize(("minutes", "warned"), [((5, 5.5), False), ((5, 8), True), ((5, None), False)])
+def test_arms_with_a_time_budget_should_have_used_it_alike(arm, minutes, warned):
+    arms = [arm(name, {0: 1}, minutes=own) for name, own in zip("ab", minutes, strict=True)]
+    assert any("equally long" in note for note in cautions(Comparison("", arms, "a"))) == warned
