@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 from PIL.BmpImagePlugin import BmpImageFile
@@ -132,6 +131,8 @@ def _opened(path: Path, max_pixels: int, page: int) -> Iterator[tuple[Header, _R
         raise BadImage(path, "not enough memory to decode this image") from error
     except Image.DecompressionBombError as error:
         raise BadImage(path, "too large for its kind of file; save it as plain grey or RGB") from error
+    except ImportError as error:
+        raise BadImage(path, f"cannot be decoded here: {error}") from error
     except Exception as error:  # decoders raise many types for a damaged file
         cause = getattr(error, "strerror", None) or f"damaged or truncated image ({error})"
         raise BadImage(path, cause) from error
@@ -166,7 +167,7 @@ def _other(image: ImageFile.ImageFile, stream: BinaryIO, page: int) -> tuple[Hea
     def stored(notes: list[str]) -> np.ndarray:
         image.seek(page)
         if deep and len(image.getbands()) > 1:
-            return _deep_colour(image, stream)
+            return _deep_png(stream) if image.format == "PNG" else _deep_ppm(image, stream)
         if image.format == "JPEG":
             stream.seek(0)
             return _copy_in_bands(load_jpeg(stream.read(), notes), _plain_mode(image))
@@ -209,12 +210,26 @@ def _copy_in_bands(image: Image.Image, mode: str) -> np.ndarray:
     return pixels
 
 
-def _deep_colour(image: ImageFile.ImageFile, stream: BinaryIO) -> np.ndarray:
-    """A PNG or PPM file's. Pillow keeps only 8 bits of colour."""
-    if image.format == "PNG":
+def _deep_png(stream: BinaryIO) -> np.ndarray:
+    """Of colour, Pillow keeps only the high bytes. Told the other byte order, it keeps the low ones."""
+
+    def read_as(layouts: dict[str, str]) -> np.ndarray:
         stream.seek(0)
-        pixels = imagecodecs.png_decode(stream.read())
-        return pixels[:, :, : 1 if pixels.shape[2] < 3 else 3]
+        image = PngImageFile(stream)
+        image.tile = [tile._replace(args=layouts.get(str(tile.args), tile.args)) for tile in image.tile]
+        return _copy_in_bands(image, image.mode)[:, :, :3]
+
+    stream.seek(0)
+    if PngImageFile(stream).tile[0].args == "LA;16B":  # grey and alpha: four bytes, the grey ones first
+        high, low, _ = np.dsplit(read_as({"LA;16B": "RGBA"}), 3)
+        return high * np.uint16(256) + low
+    pixels = read_as({}) * np.uint16(256)
+    pixels += read_as({"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L"})
+    return pixels
+
+
+def _deep_ppm(image: ImageFile.ImageFile, stream: BinaryIO) -> np.ndarray:
+    """Pillow keeps only 8 bits of colour."""
     tile: Any = image.tile[0]
     stream.seek(tile.offset)
     as_text = tile.codec_name == "ppm_plain"

@@ -21,19 +21,25 @@ class TiffPage:
 
     def __init__(self, stream: BinaryIO, page: int) -> None:
         stored = list(tifffile.TiffFile(stream).pages)
-        full = [index for index, p in enumerate(stored) if not (p.keyframe.is_reduced or p.keyframe.is_mask)]
+        kinds = [page.keyframe for page in stored]
+        full = [index for index, kind in enumerate(kinds) if kind and not (kind.is_reduced or kind.is_mask)]
         self.pages, self.position = len(full) or 1, (full or [0])[page]
         self._page = found = stored[self.position].aspage()
         self.width, self.height = found.imagewidth, found.imagelength
         self.orientation = found.tags.valueof(_ORIENTATION_TAG, 1)
         self.deep = int(np.max(found.bitspersample)) > 8
         jpeg = found.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG)
-        self.plain = found.photometric in _PLAIN and (self.deep or (found.dtype == np.uint8 and not jpeg))
+        # LZW needs imagecodecs, which the bundle of an 8-bit model does without.
+        self._decodable = found.compression in tifffile.TIFF.DECOMPRESSORS
+        shallow = found.dtype == np.uint8 and self._decodable and not jpeg
+        self.plain = found.photometric in _PLAIN and (self.deep or shallow)
         self.plain &= int(np.min(found.bitspersample)) >= 8
 
     def pixels(self, notes: list[str]) -> np.ndarray:
         """H×W×1 or H×W×3 as stored, with higher values brighter. `notes` is told of dropped bands."""
         page = self._page
+        if not self._decodable:
+            raise ImportError(f"its compression, {page.compression!r}, is unknown or needs imagecodecs")
         ends = np.add(page.dataoffsets, page.databytecounts)
         if not all(page.databytecounts) or ends.max() > page.parent.filehandle.size:
             raise OSError("part of its data is missing")  # tifffile would fill it with zeros

@@ -1,5 +1,6 @@
 from io import BytesIO
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -101,3 +102,10 @@ def test_pillows_size_guard_is_neither_changed_nor_in_the_way(tmp_path, monkeypa
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 500)
     monkeypatch.setattr("contreg_d2.runtime.decoding._BAND_PIXELS", 200)
     assert decode(tmp_path / name, LIMIT).shape == PLAIN.shape
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_a_deep_png_keeps_both_bytes_of_each_sample(tmp_path, channels):
+    stored = np.dstack([DEEP, DEEP[::-1]])[:, :, :channels].copy()
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(stored))
+    assert np.array_equal(decode(tmp_path / "a.png", LIMIT), DEEP[:, :, : 1 if channels < 3 else 3])
