@@ -14,15 +14,17 @@ from contreg_d2.errors import UserError
 
 from .decoding import decode, read_header, row_bands
 from .images import DEFAULT_MAX_PIXELS, to_uint8
-from .quality import LEAST_SIDE, Quality, measure_quality
+from .quality import LEAST_SIDE, UNKNOWN, Quality, measure_quality
 
 _MEASURED_IMAGES = (20, 1000)  # at least and at most, and between them as many as hold _MEASURED_PIXELS
 _MEASURED_PIXELS = 300_000_000
 _MARGIN = 0.7  # a measure may fall to this share of the lowest in training
+_LOWEST_SHARE = 0.8
 _SIZE_FACTOR = 2.5
 _LEVEL_NOISE, _NEARLY_BLACK = 4, 16
 _BLANK_MARGIN, _BAND_MARGIN = 0.4, 0.15
 _FLAT_BACKGROUND = 0.8
+_SHARP_EDGES = 0.135  # crisp defects all over an image bring its sharpness down to 1/7
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,9 @@ class FrameSummary:
         shortest_side: the least width or height, in pixels.
         longer_sides: the least and the greatest of an image's longer side.
         shallow: whether any had 8 bits a sample.
-        darkest: the lowest `highlights`.
+        darkest, sharpness: about the lowest `highlights` and `sharpness`.
         brightest: the highest `shadows`.
-        sharpness, detail, texture: the lowest.
+        detail, texture: the lowest.
         blank_share, band_share: the highest.
     """
 
@@ -86,14 +88,16 @@ def summarise_frames(
     # A few bad frames among them must not widen the limits for good. Many are what this camera gives.
     sound = [quality for quality in measured if quality.detail[1] and not any(_plain_faults(quality))]
     measured = sound if len(sound) >= 0.9 * len(measured) else measured
+    # On a surface with nothing but noise, sharpness would be that of the defects. `detail` shows blur there.
+    textured = 2 * sum(quality.sharpness == UNKNOWN for quality in measured) < len(measured)
 
     def extreme(pick: Callable[[Any], float], measure: Callable[[Quality], float]) -> float:
-        return round(pick(map(measure, measured)), 4)
+        return round(pick([measure(quality) for quality in measured]), 4)
 
     limits = measured and {
-        "darkest": extreme(min, lambda q: q.highlights),
+        "darkest": extreme(_nearly_lowest, lambda q: q.highlights),
         "brightest": extreme(max, lambda q: q.shadows),
-        "sharpness": extreme(min, lambda q: q.sharpness),
+        "sharpness": extreme(_nearly_lowest, lambda q: q.sharpness) if textured else 0.0,
         "detail": extreme(min, lambda q: q.detail[0]),
         "texture": extreme(min, lambda q: q.texture[0]),
         "blank_share": extreme(max, lambda q: q.blank_share),
@@ -138,26 +142,32 @@ def check_frame(pixels: np.ndarray, summary: FrameSummary | None, tile: int = 0)
     return next(_faults(measure_quality(pixels), summary), "")
 
 
+def _nearly_lowest(values: list[float]) -> float:
+    """The first percentile, so that one odd image does not blunt the check, but low enough that it passes."""
+    return min(float(np.percentile(values, 1, method="lower")), min(values) / _LOWEST_SHARE)
+
+
 def _is_blank(pixels: np.ndarray, level: float) -> bool:
     """Whether nothing but a few hot pixels stands out from `level`. Black and white may be noisy."""
     reach = _LEVEL_NOISE if _NEARLY_BLACK < level < 255 - _NEARLY_BLACK else _NEARLY_BLACK
     bands = (pixels[rows] for rows in row_bands(*pixels.shape[:2]))
     low, high = max(0, int(level) - reach), min(255, int(level) + reach)
-    return sum(np.count_nonzero((band < low) | (band > high)) for band in bands) <= pixels.size // 100_000
+    outliers = sum(int(np.count_nonzero((band < low) | (band > high))) for band in bands)
+    return outliers <= pixels.size // 100_000
 
 
 def _plain_faults(found: Quality) -> Iterator[str]:
     # If the rest is flat too, it is a drawing or a thresholded image, not a lost part of a photograph.
     if found.band_share >= 0.4 and found.blank_share < (1 + found.band_share) / 2:
         yield f"partly lost: a band of {found.band_share:.0%} of the image is blank"
-    if found.sharpness < 0.07 and found.grain < 0.03:
+    if found.sharpness < 0.085 and found.grain < 0.03:
         yield f"out of focus: sharpness {found.sharpness:.3f}"
 
 
 def _faults(found: Quality, usual: FrameSummary) -> Iterator[str]:
     margin = _MARGIN ** (1 + min(1, 10 / max(1, usual.images)))
     if found.highlights < margin * usual.darkest - _LEVEL_NOISE:
-        yield f"too dark: highlights at {found.highlights:g}, in training at {usual.darkest:g} or more"
+        yield f"too dark: highlights at {found.highlights:g}, in training from about {usual.darkest:g}"
     ceiling = min(usual.brightest / margin, 255 - margin**2 * (255 - usual.brightest))
     if found.shadows > ceiling + _LEVEL_NOISE:
         yield f"too bright: shadows at {found.shadows:g}, in training at {usual.brightest:g} or less"
@@ -168,7 +178,7 @@ def _faults(found: Quality, usual: FrameSummary) -> Iterator[str]:
         usual.blank_share + _BLANK_MARGIN, 0.95
     ):
         yield f"blank or clipped: {found.blank_share:.0%} is flat, in training up to {usual.blank_share:.0%}"
-    if found.sharpness < margin * usual.sharpness:
-        yield f"out of focus: sharpness {found.sharpness:.3f}, in training {usual.sharpness:.3f} or more"
+    if found.sharpness < min(margin * usual.sharpness, _SHARP_EDGES):
+        yield f"out of focus: sharpness {found.sharpness:.3f}, in training from about {usual.sharpness:.3f}"
     if found.detail[1] < margin**2 * usual.detail or found.texture[1] < margin**2 * usual.texture:
-        yield "blank or out of focus: it has far less texture than any part of a training image"
+        yield "blank or out of focus: it has far less texture than any training image"

@@ -89,6 +89,10 @@ class Pipeline:
         # An 8-bit array may be what `read` made of a deep file.
         if is_file and summary and not summary.shallow and raw.dtype == np.uint8:
             return Frame(pixels, "wrong depth: 8 bits, but every training image had more")
+        if not summary and raw.dtype != np.uint8 and self.intensity_range:
+            (low, high), middle = self.intensity_range, np.median(raw[::8, ::8])
+            if abs(middle - (low + high) / 2) > 2 * (high - low):
+                return Frame(pixels, f"wrong depth: values near {middle:g}, far outside {low:g} to {high:g}")
         return Frame(pixels, check_frame(pixels, summary, round(self.size / self.scale) if self.tiled else 0))
 
     def windows(self, height: int, width: int) -> list[Window]:
@@ -106,6 +110,11 @@ class Pipeline:
         if not self.tiled:
             return self.size / max(height, width)
         return self.scale if self.window else self.size / round(self.size / self.scale)
+
+    def view(self, pixels: np.ndarray, window: Window) -> View:
+        """One window of an H×W×C uint8 image, resized for the network."""
+        part = window.cut(pixels)
+        return View(network_pixels(resize(part, self.zoom(*pixels.shape[:2])), self.bgr), *part.shape[:2])
 
     def detect(
         self, network: Network, images: Iterable[tuple[Key, np.ndarray]]
@@ -133,11 +142,9 @@ class Pipeline:
 
     def _views(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[_Piece, View]]:
         for key, pixels in images:
-            windows, zoom = self.windows(*pixels.shape[:2]), self.zoom(*pixels.shape[:2])
+            windows = self.windows(*pixels.shape[:2])
             for window in windows:
-                part = window.cut(pixels)
-                planes = network_pixels(resize(part, zoom), self.bgr)
-                yield _Piece(key, window, window is windows[-1]), View(planes, *part.shape[:2])
+                yield _Piece(key, window, window is windows[-1]), self.view(pixels, window)
 
     def _join(self, windows: list[Window], found: list[Found]) -> Detections:
         boxes, scores, labels = (np.concatenate(parts) for parts in zip(*found, strict=True))
