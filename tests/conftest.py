@@ -28,3 +28,13 @@ def finished_run(surfaces, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     tiny_run(surfaces, folder, {"SOLVER.MAX_ITER": 60, "SOLVER.BASE_LR": 0.01, "TEST.EVAL_PERIOD": 20})
     return folder
+
+
+@pytest.fixture(scope="session")
+def bundle(finished_run, tmp_path_factory):
+    """The bundle of `finished_run`. No test may change it."""
+    from contreg_d2.commands import main
+
+    folder = tmp_path_factory.mktemp("bundle")
+    assert main(["export", "--weights", str(finished_run / "model_best.pth"), "--bundle", str(folder)]) == 0
+    return folder

@@ -1,23 +1,88 @@
-"""Write a trained detector without its regulariser or training state, as ONNX or as a slim checkpoint.
+"""Write a trained detector without its regulariser or training state: as ONNX, a bundle or a slim checkpoint.
 
-An ONNX file is checked against PyTorch before it is written.
+An ONNX file is checked against PyTorch before it is written. A bundle is a folder with that file, its
+acceptance rule and a predict.py that needs no PyTorch.
 
-example:
+examples:
   contreg export --weights output/dense/r18_baseline/model_best.pth --output model.onnx
+  contreg export --weights output/dense/r18_baseline/model_best.pth --bundle line_3 --int8
 """
 
 import argparse
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from contreg_d2.errors import UserError
+from contreg_d2.files import replacing
+
+_MAX_AP_LOSS = 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", type=Path, required=True, metavar="W", help="a checkpoint of a run")
-    parser.add_argument("--output", type=Path, required=True, metavar="F", help="a .onnx or .pth file")
+    """Add the command's flags."""
+    add = parser.add_argument
+    add("--weights", type=Path, required=True, metavar="W", help="a checkpoint, or a .onnx file to convert")
+    add("--output", type=Path, metavar="F", help="a .onnx or .pth file")
+    add("--bundle", type=Path, metavar="DIR", help="a new folder, or an earlier bundle to replace")
+    add("--int8", action="store_true", help="compute in 8-bit integers, if validation shows little loss")
+    add(
+        "--max-ap-loss",
+        type=float,
+        metavar="POINTS",
+        help=f"refuse INT8 if it costs more AP than this, out of 100 (default: {_MAX_AP_LOSS:g})",
+    )
+    add("--data", type=Path, metavar="PATH", help="a labelled folder for INT8 (default: the model's own)")
 
 
 def run(args: argparse.Namespace) -> None:
+    """Export, and say what was written and how it was checked."""
+    from contreg_d2.inference.bundle import require_bundle_folder, write_bundle
     from contreg_d2.inference.export import export
 
-    difference = export(args.weights, args.output)
-    checked = "" if difference is None else f" It agrees with PyTorch to {difference:.1e}."
-    print(f"Wrote {args.output} ({args.output.stat().st_size / 1e6:.1f} MB).{checked}")
+    _check_flags(args)
+    if not (args.bundle or args.int8):
+        _report(args.output, [_agreement(export(args.weights, args.output))])
+        return
+    if args.bundle:
+        require_bundle_folder(args.bundle)
+    with TemporaryDirectory() as scratch:
+        model, checks = args.weights, []
+        if model.suffix.lower() != ".onnx":
+            model = Path(scratch, "float.onnx")
+            checks.append(_agreement(export(args.weights, model)))
+        if args.int8:
+            from contreg_d2.engine.quantising import write_int8
+
+            source, model = model, Path(scratch, "int8.onnx")
+            limit = _MAX_AP_LOSS if args.max_ap_loss is None else args.max_ap_loss
+            checks = [str(write_int8(source, model, args.weights, args.data, limit))]
+        if args.bundle:
+            write_bundle(model, args.bundle, args.weights)
+        else:
+            with replacing(args.output) as stream:
+                stream.write(model.read_bytes())
+    _report(args.bundle or args.output, checks)
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    if (args.output is None) == (args.bundle is None):
+        raise UserError("give either --output FILE or --bundle DIR")
+    if not args.int8 and (args.data or args.max_ap_loss is not None):
+        raise UserError("--data and --max-ap-loss are only for --int8")
+    if args.max_ap_loss is not None and not 0 <= args.max_ap_loss < 100:
+        raise UserError(f"--max-ap-loss is in points of AP, from 0 to below 100, not {args.max_ap_loss:g}")
+    if args.output and args.int8 and args.output.suffix.lower() != ".onnx":
+        raise UserError(f"{args.output}: with --int8 the name must end in .onnx")
+    if args.output and args.int8 and args.output.resolve() == args.weights.resolve():
+        raise UserError(f"{args.output}: exporting over the model itself would lose its float weights")
+    if args.weights.suffix.lower() == ".onnx" and not (args.bundle or args.int8):
+        raise UserError(f"{args.weights} is exported already; --bundle and --int8 can convert it")
+
+
+def _agreement(difference: float | None) -> str:
+    return "" if difference is None else f"It agrees with PyTorch to {difference:.1e}."
+
+
+def _report(path: Path, checks: list[str]) -> None:
+    size = (path / "model.onnx" if path.is_dir() else path).stat().st_size
+    print(" ".join([f"Wrote {path} ({size / 1e6:.1f} MB).", *checks]).strip())

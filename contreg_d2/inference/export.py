@@ -1,19 +1,24 @@
 """Writing a trained detector for deployment, without anything that only training needs."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from contreg_d2.config.values import with_values
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.modeling import Detector
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from contreg_d2.runtime.network import STRIDE
+from contreg_d2.runtime.onnx_network import checksum, import_extra
 
-from .onnx_model import describe, import_extra
+from .onnx_model import describe
 from .parity import difference
 from .predictor import restore_model
 
@@ -22,7 +27,11 @@ _OPSET = 17
 
 
 def export(weights: str | Path, output: str | Path) -> float | None:
-    """Write a .onnx file and return how far it is from PyTorch, or write a slim .pth file."""
+    """Write a checkpoint as a .onnx file, or as a .pth file without its regulariser and training state.
+
+    Returns:
+        For a .onnx file, its greatest difference from PyTorch on generated images, and otherwise None.
+    """
     weights, output = Path(weights), Path(output)
     suffix = output.suffix.lower()
     if suffix not in (".onnx", ".pth"):
@@ -34,6 +43,16 @@ def export(weights: str | Path, output: str | Path) -> float | None:
         save_checkpoint(checkpoint, output)
         return None
     return _export_onnx(checkpoint, weights, output)
+
+
+def save_onnx(model: Any, metadata: Mapping[str, str], path: Path) -> None:
+    """Write the ModelProto `model`, with `metadata` in place of its own and a checksum of all the rest."""
+    onnx = import_extra("onnx")
+    model.ClearField("metadata_props")
+    graph, tail = model.SerializeToString(), onnx.ModelProto()
+    onnx.helper.set_model_props(tail, {**metadata, "checksum": checksum(graph)})
+    with replacing(path) as stream:
+        stream.writelines([graph, tail.SerializeToString()])  # protobuf reads two messages in a row as one
 
 
 class _Graph(nn.Module):
@@ -50,36 +69,44 @@ class _Graph(nn.Module):
 def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
     onnx = import_extra("onnx")
     import_extra("onnxruntime")
-    on_cpu = replace(checkpoint, cfg=checkpoint.cfg.clone())
-    on_cpu.cfg.MODEL.DEVICE = "cpu"
+    cfg = checkpoint.cfg
+    on_cpu = replace(checkpoint, cfg=with_values(cfg, {"MODEL.DEVICE": "cpu"}))
     detector = restore_model(on_cpu, weights).detector
     refusal = f"{weights}: {type(detector).__name__} cannot be exported to ONNX"
     if not isinstance(detector, Detector) or not detector.exportable:
         raise UserError(f"{refusal}; export a .pth file")
-    graph, size = _Graph(detector).eval(), checkpoint.cfg.INPUT.SIZE
-    # Noise of a surface's contrast: the full range would drive a network far outside what it has seen.
-    generator = torch.Generator().manual_seed(0)
-    images = torch.randint(96, 160, (3, 3, size, size), dtype=torch.uint8, generator=generator)
-    sizes = torch.tensor([[size, size], [size * 3 // 4, size], [size, size * 5 // 8]])
+    graph, size, tiling = _Graph(detector).eval(), cfg.INPUT.SIZE, cfg.INPUT.TILING
+    any_shape = tiling.MODE == "on" and size < tiling.WINDOW
     try:
-        # Traced on two images and checked on three, so that a fixed batch size shows.
-        model = onnx.load_from_string(_trace(graph, images[:2], sizes[:2]))
-        onnx.helper.set_model_props(model, describe(checkpoint, detector.suppression))
-        distance = difference(graph, model, images, sizes)
+        # Checked on another count and shape than it is traced on, so that any which the tracer fixed shows.
+        model = onnx.load_from_string(_trace(graph, *_noise(2, size, size), any_shape))
+        shape = (size + STRIDE, size + 3 * STRIDE) if any_shape else (size, size)
+        distance = difference(graph, model, *_noise(3, *shape))
     except Exception as error:  # neither the tracer's errors nor onnxruntime's have a common base
         cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"{refusal} ({cause}); export a .pth file") from error
+        remedy = ", or train with INPUT.TILING.WINDOW 0" if any_shape else ""
+        raise UserError(f"{refusal} ({cause}); export a .pth file{remedy}") from error
     if not distance <= TOLERANCE:
         raise UserError(
             f"{weights}: the ONNX graph differs from PyTorch by {distance:.2g}, so it was not written"
         )
-    with replacing(output) as stream:
-        stream.write(model.SerializeToString())
+    save_onnx(model, describe(checkpoint, detector.suppression), output)
     return distance
 
 
-def _trace(graph: _Graph, images: Tensor, sizes: Tensor) -> bytes:
+def _noise(count: int, height: int, width: int) -> tuple[Tensor, Tensor]:
+    """The graph's inputs, of a surface's contrast: the full range is far outside what a network has seen."""
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randint(96, 160, (count, 3, height, width), dtype=torch.uint8, generator=generator)
+    return images, torch.tensor([[height, width], [height * 3 // 4, width], [height, width * 5 // 8]])[:count]
+
+
+def _trace(graph: _Graph, images: Tensor, sizes: Tensor, any_shape: bool) -> bytes:
     traced, names = BytesIO(), ["images", "sizes", "boxes", "scores"]
+    axes = {name: {0: "batch"} for name in names}
+    if any_shape:
+        axes["images"] |= {2: "height", 3: "width"}
+        axes["boxes"][1] = axes["scores"][1] = "candidates"
     with warnings.catch_warnings(), torch.no_grad():
         # The tracer warns of each shape that it fixes. The comparison with PyTorch shows whether any matters.
         warnings.simplefilter("ignore")
@@ -89,7 +116,7 @@ def _trace(graph: _Graph, images: Tensor, sizes: Tensor) -> bytes:
             traced,  # type: ignore[arg-type]
             input_names=names[:2],
             output_names=names[2:],
-            dynamic_axes={name: {0: "batch"} for name in names},
+            dynamic_axes=axes,
             opset_version=_OPSET,
             dynamo=False,
         )

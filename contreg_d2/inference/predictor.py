@@ -66,6 +66,9 @@ def restore_model(checkpoint: "Checkpoint", origin: Path) -> "ContinuityDetector
     from contreg_d2.config.values import with_values
     from contreg_d2.modeling import build_model
 
+    # Detectron2's detectors drop scores that are not numbers, and so would pass every part.
+    if bad := next((name for name, values in checkpoint.detector.items() if values.isnan().any()), None):
+        raise UserError(f"{origin}: damaged: the weights {bad} are not numbers")
     changes = {} if checkpoint.regularizer else {"MODEL.CONTINUITY.METHOD": "none"}
     model = build_model(with_values(checkpoint.cfg, changes), pretrained=False)
     try:

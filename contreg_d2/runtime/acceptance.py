@@ -83,6 +83,8 @@ class AcceptanceRule:
         if not (isinstance(self.min_size, Real) and 0 <= self.min_size < np.inf):
             raise UserError(f"the least size must be a number of pixels, not {self.min_size!r}")
         object.__setattr__(self, "min_size", float(self.min_size))
+        if not isinstance(self.one_per_place, bool):
+            raise UserError(f"one_per_place must be true or false, not {self.one_per_place!r}")
 
     @property
     def lowest_threshold(self) -> float:
@@ -130,6 +132,6 @@ class AcceptanceRule:
 
 
 def _score(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= 1:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise UserError(f"a threshold must be a number from 0 to 1, not {value!r}")
     return float(value)

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,8 @@ def bundle_main(bundle: Path, argv: Sequence[str] | None = None) -> int:
     )
     args = parser.parse_args(argv)
     logging.basicConfig(format="%(message)s", level=logging.INFO)
+    if isinstance(sys.stdout, TextIOWrapper):  # a Windows code page lacks most letters that a path may have
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return run(args, lambda: Inspector(bundle, providers=args.provider, threads=args.threads))
     except (UserError, OSError) as error:

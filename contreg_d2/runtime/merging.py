@@ -46,6 +46,7 @@ def merge_tiles(
     boxes, scores, labels, tiles = boxes[pool], scores[pool], labels[pool], tiles[pool]
     cut = ((np.abs(boxes - tiles) <= edge) & (tiles != (0, 0, *extent))).any(1)
     distinct, tile_of = np.unique(tiles, axis=0, return_inverse=True)
+    tile_of = tile_of.ravel()  # a column in NumPy 2.0.0
     partners = _partners(boxes, scores, labels, distinct, tile_of)
     free = np.ones(len(pool), bool)
     seeds: list[int] = []

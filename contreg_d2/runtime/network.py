@@ -51,8 +51,8 @@ class CandidateNetwork(Network):
                 "the model's scores are not numbers: its weights are damaged, or its training diverged"
             )
         return [
-            _in_window(select(*candidates, cap, self._iou, self._sigma), view)
-            for view, *candidates in zip(views, boxes, scores, strict=True)
+            _in_window(select(own_boxes, own_scores, cap, self._iou, self._sigma), view)
+            for view, own_boxes, own_scores in zip(views, boxes, scores, strict=True)
         ]
 
 

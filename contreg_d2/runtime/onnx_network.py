@@ -50,7 +50,10 @@ def start_session(model: Path | bytes, providers: Sequence[Provider] = (), threa
 
 
 def checksum(graph: bytes | memoryview) -> str:
-    """The metadata value that vouches for the start of a file: all of it before the metadata."""
+    """The metadata value that vouches for the start of a file: all of it before the metadata.
+
+    onnxruntime loads a file with overwritten weights without a word, and the network then finds nothing.
+    """
     return json.dumps({"bytes": len(graph), "crc32": zlib.crc32(graph)})
 
 
@@ -66,11 +69,11 @@ class OnnxNetwork(CandidateNetwork):
             raise UserError(f"{path}: no such file")
         try:
             self._session = start_session(path, providers, threads)
+            texts = self._session.get_modelmeta().custom_metadata_map
         except UserError:
             raise
         except Exception as error:  # onnxruntime's errors have no common base
             raise UserError(f"{path}: cannot be read as ONNX: {error}") from error
-        texts = self._session.get_modelmeta().custom_metadata_map
         if "contreg_format_version" not in texts:
             raise UserError(f"{path}: not exported by contreg_d2")
         version = texts["contreg_format_version"]

@@ -16,6 +16,9 @@ from .outputs import LABELS, OutputFolder
 
 SUFFIXES = {"yolo": ".txt", "voc": ".xml", "labelme": ".json"}
 _MARK = "model-labelled"
+_LABEL_FOLDERS = dict.fromkeys(
+    ("images", "jpegimages"), ("labels", "annotations", "Annotations", "ANNOTATIONS")
+)
 
 
 class LabelWriter:
@@ -34,11 +37,12 @@ class LabelWriter:
         """The label of the H×W×C file `image`, whose name in the results is `name`."""
         label = PurePosixPath(LABELS, name).with_suffix(SUFFIXES[self._kind])
         path = self._folder.path / label
+        if self._kind == "yolo":
+            self._list_classes(label.with_name("classes.txt"))  # LabelImg looks for it beside each label
         if has_label(image) or os.path.lexists(path):
             self.kept += 1
             return
         if self._kind == "yolo":
-            self._list_classes(label.with_name("classes.txt"))  # LabelImg looks for it beside each label
             content = _yolo(shape, defects)
         else:
             content = (
@@ -57,8 +61,15 @@ class LabelWriter:
 
 
 def has_label(image: Path) -> bool:
-    """Whether a YOLO, VOC or LabelMe file of the image's name lies beside it."""
-    return any(image.with_suffix(suffix).exists() for suffix in SUFFIXES.values())
+    """Whether a YOLO, VOC or LabelMe file of the image's name lies beside it, or in a label folder."""
+    parts = image.absolute().parts
+    places = [
+        Path(*parts[:depth], folder, *parts[depth + 1 :])
+        for depth, name in enumerate(parts[:-1])
+        for folder in _LABEL_FOLDERS.get(name.lower(), ())
+    ]
+    names = (place.with_suffix(suffix) for place in (image, *places) for suffix in SUFFIXES.values())
+    return any(map(os.path.exists, names))
 
 
 def doubt(found: Detections, rule: AcceptanceRule) -> float:

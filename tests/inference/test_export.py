@@ -11,12 +11,12 @@ from contreg_d2.inference import Predictor
 from contreg_d2.inference.export import TOLERANCE, export
 from contreg_d2.modeling import build_model
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from tests.modeling.shipped import mixed_batch, small_config, take_statistics
-from tests.tiny import tiny_run
+from tests.modeling.shipped import image_with, mixed_batch, small_config, take_statistics
+from tests.tiny import pairs, tiny_run
 
 
-def untrained_checkpoint(family, path):
-    cfg = small_config(family, "mc")
+def untrained_checkpoint(family, path, overrides=()):
+    cfg = small_config(family, "mc", overrides)
     torch.manual_seed(0)
     model = build_model(cfg)
     take_statistics(model, lambda: model(mixed_batch()))
@@ -38,6 +38,20 @@ def test_onnx_scores_a_padded_image_as_pytorch_does(tmp_path, family):
     np.testing.assert_allclose(actual.scores[:5], expected.scores[:5], rtol=1e-2)
     assert np.abs(actual.boxes - expected.boxes[0]).max(1).min() < 0.1
     assert actual.categories == expected.categories
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_a_model_with_a_window_takes_inputs_of_any_shape(tmp_path, flips):
+    keys = {f"INPUT.TILING.{key}": value for key, value in {"MODE": "on", "SCALE": 1, "WINDOW": 192}.items()}
+    keys["MODEL.DENSE.FLIP_AVERAGING"] = flips
+    export(untrained_checkpoint("dense", tmp_path / "model.pth", pairs(keys)), tmp_path / "model.onnx")
+    predictors = [Predictor(tmp_path / name) for name in ("model.pth", "model.onnx")]
+    for shape in [(50, 170), (300, 100)]:
+        image = image_with([(4, 6, 38, 40)], [0], shape)["image"].permute(1, 2, 0).numpy()
+        expected, actual = (predictor(image, threshold=0) for predictor in predictors)
+        np.testing.assert_allclose(actual.scores[:5], expected.scores[:5], rtol=1e-2)
+        assert np.abs(actual.boxes - expected.boxes[0]).max(1).min() < 0.1
+    assert [len(predictor.pipeline.windows(*shape)) for predictor in predictors] == [2, 2]
 
 
 @pytest.mark.parametrize("family", ["deformable_detr", "faster_rcnn", "retinanet"])
@@ -87,9 +101,8 @@ def test_a_graph_that_scores_or_ranks_otherwise_is_not_written(tmp_path, monkeyp
     assert not (tmp_path / "model.onnx").exists()
 
 
-def test_the_metadata_describes_classes_and_preprocessing(finished_run, tmp_path):
-    export(finished_run / "model_best.pth", tmp_path / "model.onnx")
-    model = onnx.load(tmp_path / "model.onnx")
+def test_the_metadata_describes_classes_and_preprocessing(finished_run, bundle):
+    model = onnx.load(bundle / "model.onnx")
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     assert [category["name"] for category in metadata["categories"]] == ["scratch", "pit", "stain"]
     assert (metadata["preprocessing"]["size"], metadata["preprocessing"]["tiled"]) == (64, False)

@@ -1,0 +1,78 @@
+"""The bundle: a folder with an ONNX file, its acceptance rule and the runtime, for a PC without PyTorch."""
+
+import json
+from pathlib import Path
+
+from contreg_d2.errors import UserError
+from contreg_d2.files import replacing
+from contreg_d2.runtime.drawing import FONT_FILES, font_folder
+from contreg_d2.runtime.inspector import BUNDLE_MODEL, BUNDLE_RULE, Inspector
+
+_PACKAGE = Path(__file__).parents[1]
+_MODULES = ("__init__.py", "errors.py", "files.py", "moved.py", "runtime/*.py")
+_REQUIREMENTS = "numpy>=1.26\nonnxruntime>=1.20\npillow>=11.1\ntifffile>=2024.8.30\n"
+_FOR_DEEP_IMAGES = "imagecodecs  # only for compressed TIFF files of more than 8 bits\n"
+_SCRIPT = '''"""Judge images with the model in this folder: python predict.py --input PATH --output DIR"""
+
+import sys
+from pathlib import Path
+
+if sys.version_info < (3, 11):
+    sys.exit("error: this bundle needs Python 3.11 or later")
+
+from contreg_d2.runtime.command import bundle_main
+
+sys.exit(bundle_main(Path(__file__).parent))
+'''
+_README = """A surface defect detector, exported by contreg_d2. It needs Python 3.11 or later. In this folder:
+
+    pip install -r requirements.txt
+    python predict.py --input PATH --output DIR
+
+PATH is an image or a folder of images. DIR/verdicts.csv then says pass, review, fail or unreadable for each.
+Only pass means that a part may go on. A kind of defect that the model was not trained on may pass.
+rule.json holds the thresholds, and `python predict.py --help` lists the options.
+
+From a program in this folder, or with this folder on PYTHONPATH:
+
+    from contreg_d2.runtime import Inspector
+    verdict = Inspector("FOLDER").judge("part.png")
+    print(verdict.outcome, verdict.defects.names, verdict.defects.boxes)
+"""
+
+
+def require_bundle_folder(folder: Path) -> None:
+    """Refuse a folder that is neither new, empty nor a bundle, since files in it would be overwritten."""
+    script = folder / "predict.py"
+    is_bundle = script.is_file() and b"bundle_main(" in script.read_bytes()
+    if (folder / _PACKAGE.name).resolve() == _PACKAGE.resolve() or (
+        not is_bundle and folder.exists() and (folder.is_file() or any(folder.iterdir()))
+    ):
+        raise UserError(f"{folder} is in use: give --bundle a new folder, or an earlier bundle")
+
+
+def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
+    """Make a bundle of the .onnx file `model`. In an earlier bundle, files that the user added stay.
+
+    Args:
+        origin: the file to name in an error, if `model` was just made from it.
+    """
+    require_bundle_folder(folder)
+    inspector = Inspector(model)
+    inspector.path = origin or model
+    rule, deep = inspector.rule_at(None), inspector.pipeline.intensity_range is not None
+    sources = [path for pattern in _MODULES for path in sorted(_PACKAGE.glob(pattern))]
+    files = {
+        "predict.py": _SCRIPT.encode(),
+        "README.txt": _README.encode(),
+        "requirements.txt": (_REQUIREMENTS + _FOR_DEEP_IMAGES * deep).encode(),
+        **{str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in sources},
+        **{f"{_PACKAGE.name}/runtime/{name}": (font_folder() / name).read_bytes() for name in FONT_FILES},
+        BUNDLE_MODEL: model.read_bytes(),
+        BUNDLE_RULE: json.dumps(rule.to_json(), indent=2, ensure_ascii=False).encode() + b"\n",
+    }
+    # The rule goes first and comes last, so that a half-written bundle cannot judge by another model's.
+    (folder / BUNDLE_RULE).unlink(missing_ok=True)
+    for name, content in files.items():
+        with replacing(folder / name) as stream:
+            stream.write(content)

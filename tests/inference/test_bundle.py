@@ -1,0 +1,120 @@
+import ast
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import tifffile
+import torch
+from PIL import Image
+
+from contreg_d2.commands import main
+from contreg_d2.engine import quantising
+from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
+from contreg_d2.runtime import AcceptanceRule, Inspector
+
+RELEASED = Path(__file__).parents[1] / "released/version_1"
+# What pip installs for requirements.txt, by the names of the folders.
+INSTALLED = ["numpy", "onnxruntime", "PIL", "tifffile"]
+UNIX_ONLY = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios"}
+
+
+def export(weights, *flags):
+    return main(["export", "--weights", *map(str, [weights, *flags])])
+
+
+def test_with_only_its_requirements_it_writes_what_predict_writes(finished_run, bundle, surfaces, tmp_path):
+    for name in INSTALLED:
+        home = Path(__import__(name).__file__).parent
+        (tmp_path / "site").mkdir(exist_ok=True)
+        for folder in (home, *home.parent.glob(f"{'pillow' if name == 'PIL' else name}.libs")):
+            (tmp_path / "site" / folder.name).symlink_to(folder)
+    job = shutil.copytree(surfaces / "images/test", tmp_path / "job")
+    pixels = np.asarray(Image.open(job / "test_0001.png"))
+    tifffile.imwrite(job / "lzw.tif", pixels, compression="lzw")
+    Image.fromarray(pixels * 0).save(job / "black.png")
+
+    def flags(output):
+        return ["--input", str(job), "--output", str(tmp_path / output), "--labels", "voc"]
+
+    command = [sys.executable, "-SB", bundle / "predict.py", *flags("theirs")]
+    result = subprocess.run(command, env={"PYTHONPATH": tmp_path / "site"}, cwd=job, capture_output=True)
+    assert result.returncode == 3, result.stderr
+    assert main(["predict", "--weights", str(bundle), *flags("ours")]) == 3
+    assert main(["predict", "--weights", str(finished_run / "model_best.pth"), *flags("torch")]) == 3
+    ours, theirs, by_torch = (
+        {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        for folder in (tmp_path / "ours", tmp_path / "theirs", tmp_path / "torch")
+    )
+    assert ours == theirs
+    assert by_torch.keys() == theirs.keys()
+    verdicts = [
+        [row.split(b",")[:3] for row in own[Path("verdicts.csv")].split()] for own in (by_torch, theirs)
+    ]
+    assert verdicts[0] == verdicts[1]
+
+
+def test_it_imports_nothing_that_windows_lacks(bundle):
+    nodes = [node for path in bundle.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    others = {name.partition(".")[0] for name in names} - (sys.stdlib_module_names - UNIX_ONLY)
+    assert others == {"contreg_d2", *INSTALLED} - {"onnxruntime"}  # which is imported by name
+
+
+def test_it_replaces_an_earlier_bundle_and_no_other_folder(finished_run, bundle, tmp_path, capsys):
+    rule = AcceptanceRule(0.4, {"pit": 0.2}, min_size=3)
+    save_checkpoint(replace(load_checkpoint(finished_run / "model_best.pth"), rule=rule), tmp_path / "a.pth")
+    earlier = shutil.copytree(bundle, tmp_path / "earlier")
+    (earlier / "station.py").write_text("mine")
+    assert export(tmp_path / "a.pth", "--bundle", earlier) == 0
+    assert Inspector(earlier).rule == Inspector(earlier / "model.onnx").rule == rule
+    assert (earlier / "station.py").read_text() == "mine"
+    assert export(tmp_path / "a.pth", "--bundle", tmp_path) == 1
+    assert "is in use" in capsys.readouterr().err
+
+
+def test_a_released_onnx_file_becomes_a_bundle(tmp_path):
+    assert export(RELEASED / "model.onnx", "--bundle", tmp_path) == 0
+    assert len(Inspector(tmp_path).judge(RELEASED / "data/images/test/test_0001.png", 0).defects)
+
+
+@pytest.mark.parametrize("threshold", [None, 0.5], ids=["today", "as released"])
+def test_a_model_that_found_nothing_on_validation_gives_no_verdicts(
+    finished_run, tmp_path, capsys, threshold
+):
+    content = torch.load(finished_run / "model_best.pth") | dict.fromkeys(
+        ["threshold", "recall_threshold"], threshold
+    )
+    del content["rule"]
+    torch.save(content, tmp_path / "a.pth")
+    flags = ["--input", str(RELEASED / "data/images/test"), "--output", str(tmp_path / "out")]
+    assert main(["predict", "--weights", str(tmp_path / "a.pth"), *flags]) == 1
+    assert export(tmp_path / "a.pth", "--bundle", tmp_path / "bundle") == 1
+    assert capsys.readouterr().err.count("a.pth has no threshold") == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["a.pth"]
+
+
+def test_int8_is_checked_on_validation_and_finds_much_the_same(surfaces, bundle, tmp_path, capsys):
+    assert export(bundle / "model.onnx", "--bundle", tmp_path, "--int8", "--max-ap-loss", 3) == 0
+    assert "On 7 val images, AP is" in capsys.readouterr().out
+    assert any(node.op_type == "QuantizeLinear" for node in onnx.load(tmp_path / "model.onnx").graph.node)
+    floats, int8 = Inspector(bundle), Inspector(tmp_path)
+    assert "INT8" in int8.rule.basis
+    for path in surfaces.glob("images/test/*"):
+        assert int8.judge(path).top_score == pytest.approx(floats.judge(path).top_score, abs=0.1)
+
+
+def test_int8_that_costs_too_much_is_not_written(bundle, tmp_path, monkeypatch, capsys):
+    # Ranges that are measured on padding alone clip every real activation.
+    padding = [(np.zeros((1, 3, 64, 64), np.uint8), np.zeros((1, 2), np.int64))]
+    monkeypatch.setattr(quantising, "_network_inputs", lambda *_: padding)
+    assert export(bundle / "model.onnx", "--output", tmp_path / "a.onnx", "--int8") == 1
+    assert "loses more than --max-ap-loss 1," in capsys.readouterr().err
+    assert export(bundle / "model.onnx", "--bundle", tmp_path, "--int8", "--data", tmp_path / "absent") == 1
+    assert "--data" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,138 @@
+"""Judging folders, through the command line that `contreg predict` and a bundle share."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from contreg_d2.data.dataset.folder import load_dataset
+from contreg_d2.data.options import ReadOptions
+from contreg_d2.runtime import Inspector
+from contreg_d2.runtime.batch import list_inputs, predict_files
+from contreg_d2.runtime.command import bundle_main
+from contreg_d2.runtime.prelabels import SUFFIXES
+from tests.tiny import read_json
+
+
+@pytest.fixture
+def job(surfaces, tmp_path):
+    return shutil.copytree(surfaces / "images/test", tmp_path / "job")
+
+
+@pytest.fixture
+def judge(bundle):
+    def run(source, output, *flags, status=0):
+        assert bundle_main(bundle, list(map(str, ["--input", source, "--output", output, *flags]))) == status
+        return table(output / "verdicts.csv") if status != 1 else None
+
+    return run
+
+
+def table(path):
+    with path.open(encoding="utf-8-sig", newline="") as stream:
+        return {row["image"]: row for row in csv.DictReader(stream)}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_no_image_goes_missing(judge, job, tmp_path, caplog):
+    image = Image.open(job / "test_0001.png")
+    for name in ("a.pnm", "b.jp2", "cut.jpg"):
+        image.save(job / name)
+    whole = (job / "cut.jpg").read_bytes()
+    (job / "cut.jpg").write_bytes(whole[: len(whole) * 2 // 3] + b"\xff\xd9")
+    tifffile.imwrite(job / "pages.tif", np.stack([image, np.zeros_like(image)]))
+    (job / "loop.png").symlink_to("loop.png")
+    (job / "frame.xyz").touch()
+    rows = judge(job, tmp_path / "out", "--threshold", 1, status=3)
+    assert {name: row["verdict"] for name, row in rows.items() if not name.startswith("test")} == {
+        **dict.fromkeys(["a.pnm", "pages.tif"], "pass"),
+        **dict.fromkeys(["b.jp2", "cut.jpg", "loop.png", "pages.tif#2"], "unreadable"),
+    }
+    assert "too dark" in rows["pages.tif#2"]["error"]
+    assert "not judged: 1 .xyz" in caplog.text
+
+
+def test_flags_change_the_rule_and_pictures_carry_the_verdict(judge, job, tmp_path):
+    colours = set()
+    for verdict, flags in {
+        "fail": ["--threshold", "5e-05"],
+        "review": ["--threshold", 1, "--review", 0],
+        "pass": ["--threshold", 0, "--min-size", 100],
+    }.items():
+        assert {row["verdict"] for row in judge(job, tmp_path / "out", *flags).values()} == {verdict}
+        colours.add(Image.open(tmp_path / "out/pictures/test_0001.png.jpg").getpixel((256, 511)))
+    assert len(colours) == 3
+    assert read_json(tmp_path / "out/predictions.json")["info"]["rule"]["min_size"] == 100
+
+
+def test_a_call_that_is_killed_leaves_no_earlier_verdicts(judge, bundle, job, tmp_path):
+    def until_killed(items):
+        yield next(iter(items))
+        raise KeyboardInterrupt
+
+    output = tmp_path / "out"
+    judge(job, output)
+    with pytest.raises(KeyboardInterrupt):
+        predict_files(Inspector(bundle), list_inputs(job, output), output, 0.5, "all", progress=until_killed)
+    assert [path.name for path in output.rglob("*") if path.suffix in (".csv", ".json", ".jpg")] == []
+
+
+def test_earlier_results_are_replaced_and_never_judged(judge, job):
+    judge(job, job / "monday")
+    judge(job, job / "tuesday")
+    (job / "test_0000.png").unlink()
+    assert len(judge(job, job / "tuesday")) == len(list(job.glob("tuesday/pictures/*"))) == 6
+
+
+def test_nothing_of_the_users_is_skipped_or_touched(judge, job):
+    (job / "pictures").mkdir()
+    Image.open(job / "test_0001.png").save(job / "pictures/test_0001.png.jpg", quality=95)
+    before = contents(job)
+    for _ in range(2):
+        assert len(judge(job, job)) == len(before)
+        assert before.items() <= contents(job).items()
+
+
+def test_a_table_of_the_users_is_not_overwritten(judge, job, capsys):
+    (job / "verdicts.csv").write_text("part,inspector\n")
+    judge(job, job, status=1)
+    assert "not from an earlier prediction" in capsys.readouterr().err
+    assert (job / "verdicts.csv").read_text() == "part,inspector\n"
+
+
+@pytest.mark.parametrize("kind", SUFFIXES)
+def test_labels_read_back_as_the_defects_once_they_are_moved_to_their_images(judge, bundle, job, kind):
+    judge(job, job, "--labels", kind, "--threshold", 0.02, "--pictures", "none")
+    labels = sorted(job.glob("model_labelled/*"))
+    assert kind == "yolo" or all(b"model-labelled" in path.read_bytes() for path in labels)
+    for path in labels:
+        path.rename(job / path.name)
+    dataset, inspector = load_dataset(job, options=ReadOptions(accept_prelabels=True)), Inspector(bundle)
+    records = [record for split in dataset.splits.values() for record in split]
+    assert len(records) == 7 < sum(len(record.boxes) for record in records)
+    for record in records:
+        defects = inspector.judge(record.path, 0.02).defects
+        assert [dataset.categories[label].name for label in record.classes] == defects.names
+        np.testing.assert_allclose(record.boxes, defects.boxes, atol=1 if kind == "voc" else 0.01)
+
+
+def test_no_label_is_overwritten_and_the_unlabelled_are_ranked(judge, job, tmp_path):
+    images = job.rename(tmp_path / "images")
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels/test_0000.txt").touch()
+    (images / "test_0001.xml").touch()
+    output = tmp_path / "out"
+    judge(images, output, "--labels", "yolo")
+    (output / "model_labelled/test_0002.txt").write_text("corrected")
+    judge(images, output, "--labels", "yolo")
+    assert (output / "model_labelled/test_0002.txt").read_text() == "corrected"
+    ranked = table(output / "to_label.csv")
+    assert sorted(ranked) == [f"{path.stem}.png" for path in sorted(output.glob("model_labelled/test*"))]
+    doubts = [float(row["doubt"]) for row in ranked.values()]
+    assert len(doubts) == 5 and doubts == sorted(doubts, reverse=True) and doubts[0] > doubts[-1]

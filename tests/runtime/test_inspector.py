@@ -1,0 +1,100 @@
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from contreg_d2.errors import UserError
+from contreg_d2.inference import Predictor
+from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
+from contreg_d2.runtime import Inspector
+from contreg_d2.runtime.network import CandidateNetwork
+
+
+@pytest.fixture(scope="module")
+def image(surfaces):
+    return surfaces / "images/test/test_0001.png"
+
+
+def test_every_form_of_an_image_gives_the_same(bundle, image):
+    inspector, pixels = Inspector(bundle), np.asarray(Image.open(image))
+    expected = inspector.judge(image, 0).defects
+    assert len(expected)
+    forms = [str(image), Image.open(image), Image.open(image).convert("RGBA"), pixels.astype("f4")]
+    for form in (*forms, pixels.astype("i8"), np.asfortranarray(pixels)):
+        assert np.array_equal(inspector.judge(form, 0).defects.boxes, expected.boxes)
+    with pytest.raises(UserError, match="a path, a NumPy array or a Pillow image, not bytes"):
+        inspector.judge(image.read_bytes())
+
+
+def test_an_image_that_cannot_be_judged_is_never_without_defects(bundle, image, tmp_path):
+    pixels = np.asarray(Image.open(image))
+    for bad in (pixels * 0, pixels / 255, pixels[:1, :1], np.tile(pixels, (10, 10)), tmp_path / "absent.png"):
+        assert Inspector(bundle).judge(bad).outcome == "unreadable"
+        with pytest.raises(UserError):
+            Predictor(bundle)(bad)
+    assert Inspector(bundle, check_frames=False).judge(pixels * 0).outcome in ("pass", "fail")
+
+
+@pytest.mark.parametrize("threshold", [50, np.nan, -1])
+def test_a_threshold_that_no_score_can_have_is_an_error(bundle, image, threshold):
+    with pytest.raises(UserError, match="from 0 to 1"):
+        Predictor(bundle)(image, threshold)
+
+
+def test_without_a_summary_a_much_shrunk_image_gets_a_warning(bundle, image, caplog):
+    inspector = Inspector(bundle)
+    inspector.frames = None
+    inspector.judge(np.tile(Image.open(image), (10, 10)))
+    assert "640 px is shrunk to 64 px" in caplog.text
+
+
+class BrightPixels(CandidateNetwork):
+    def candidates(self, images, sizes):
+        y, x = np.indices(images.shape[2:]).reshape(2, -1)
+        boxes = np.stack([x - 2, y - 2, x + 3, y + 3], 1).astype(np.float32)
+        return [boxes] * len(images), 0.9 * (images[:, 0] == 255).reshape(len(images), -1, 1)
+
+
+@pytest.mark.parametrize("window", [0, 1024])
+def test_every_defect_above_the_threshold_is_counted(bundle, image, window):
+    inspector, pixels = Inspector(bundle), np.tile(Image.open(image), (5, 5))
+    inspector.model = BrightPixels(64, iou=0.5)
+    inspector.pipeline = replace(inspector.pipeline, tiled=True, window=window)
+    pixels[8::16, 8::16] = 255
+    assert len(inspector.judge(pixels, 0.5).defects) == 400 > inspector.pipeline.max_detections
+
+
+def test_a_bundle_judges_by_its_rule_file(bundle, image, tmp_path):
+    copy = shutil.copytree(bundle, tmp_path / "bundle")
+    for encoding in ("utf-8-sig", "utf-16"):  # as Windows' editors save it
+        (copy / "rule.json").write_text(json.dumps({"threshold": 1, "review_threshold": 0}), encoding)
+        assert Inspector(copy).judge(image).outcome == "review"
+    for text in ("{", '{"threshold": 0.5, "class_thresholds": {"dent": 0.1}}', "[" * 100_000, "null"):
+        (copy / "rule.json").write_text(text)
+        with pytest.raises(UserError, match=r"rule\.json: "):
+            Inspector(copy)
+
+
+def test_providers_are_passed_on_and_an_absent_one_is_named(bundle, image):
+    with_options = [("CPUExecutionProvider", {})]
+    assert len(Inspector(bundle, providers=with_options, threads=1).judge(image, 0).defects)
+    with pytest.raises(UserError, match=r"has no NoSuchProvider, only .*CPUExecutionProvider"):
+        Inspector(bundle, providers=["NoSuchProvider"])
+
+
+def test_overwritten_weights_are_refused(finished_run, bundle, tmp_path):
+    checkpoint = load_checkpoint(finished_run / "model_best.pth")
+    weights = max(checkpoint.detector.values(), key=lambda tensor: tensor.numel())
+    for path in (finished_run / "model_best.pth", bundle / "model.onnx"):
+        content = bytearray(path.read_bytes())
+        middle = len(content) // 2
+        content[middle : middle + 4096] = bytes(4096)
+        (tmp_path / path.name).write_bytes(content)
+    weights[0] = np.nan
+    save_checkpoint(checkpoint, tmp_path / "nan.pth")
+    for name in ("model_best.pth", "model.onnx", "nan.pth"):
+        with pytest.raises(UserError, match=f"{name}: (damaged|cannot be read)"):
+            Predictor(tmp_path / name)
