@@ -9,7 +9,7 @@ import numpy as np
 from contreg_d2.runtime.acceptance import Outcome
 
 from .matching import UNMATCHED, Matcher
-from .overlaps import Boxes, centred_in, paired_iou
+from .overlaps import Boxes, nearby, paired_iou
 from .splits import JudgedSplit
 
 _NEAR_IOU = 0.3
@@ -62,7 +62,7 @@ def worst_misses(judged: JudgedSplit) -> list[Example]:
     records = [prediction.record for prediction in judged.predictions]
     reported = Matcher.of(records, [verdict.defects for verdict in judged.verdicts])
     weak = Matcher.of(records, [prediction.found for prediction in judged.predictions])
-    detections, boxes = centred_in(weak.found, weak.truth)
+    detections, boxes = nearby(weak.found, weak.truth)
     near = paired_iou(weak.found[detections], weak.truth[boxes]) >= _NEAR_IOU
     strongest = strongest_partners(boxes[near], detections[near], weak.scores[detections[near]])
     examples = []

@@ -99,6 +99,8 @@ class Matcher:
         Boxes outside the range `areas`, in square pixels, count neither for nor against.
         """
         targets = self._targets(areas)
+        if not targets.any():
+            return {}
         matches = self._assign(self._same_class & (self._ious >= iou), ~targets)
         hits = np.isin(matches, np.flatnonzero(targets))
         false_alarms = (matches == UNMATCHED) & _within(self.found.areas, areas)

@@ -51,19 +51,37 @@ class Boxes:
         return np.hstack([self.xywh[:, :2], self.xywh[:, :2] + self.xywh[:, 2:]])
 
 
-def centred_in(inner: Boxes, outer: Boxes) -> tuple[np.ndarray, np.ndarray]:
-    """Indices into `inner` and `outer` of nearby pairs: at least all with the inner centre in the outer box.
+def centred_in(inner: Boxes, outer: Boxes, zoom: float = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Indices into `inner` and `outer` of the pairs whose inner centre lies in the outer box.
 
     A box with half of its area inside another has its centre there, so no pair of IoU 0.5 is left out.
+    The outer boxes count as `zoom` times as wide and high.
     """
-    if not len(inner.images) or not len(outer.images):
-        return np.empty(0, int), np.empty(0, int)
-    reach = outer.xywh[:, 2:].max(1).clip(0) / 2 + 1e-3
-    # Images lie along a third axis, too far apart for any box to reach from one to the next.
-    spacing = 2 * reach.max()
-    tree = KDTree(np.column_stack([inner.centres, inner.images * spacing]))
-    near = tree.query_ball_point(np.column_stack([outer.centres, outer.images * spacing]), reach, p=np.inf)
-    return np.fromiter(chain.from_iterable(near), int), np.repeat(np.arange(len(near)), [*map(len, near)])
+    halves, centres = zoom * outer.xywh[:, 2:].clip(0) / 2 + 1e-3, inner.centres
+    # A tree searches squares. Boxes of one shape are squeezed to squares, or a scratch would reach too far.
+    shapes = 16 ** np.round(np.log2(halves[:, 0] / halves[:, 1]) / 4)
+    pairs = [np.empty((2, 0), int)]
+    for shape in np.unique(shapes) if len(centres) else ():
+        own = np.flatnonzero(shapes == shape)
+        reach = (halves[own] / [shape, 1]).max(1)
+        # Images lie along a third axis, too far apart for any box to reach from one to the next.
+        spacing = 2 * reach.max()
+        tree = KDTree(np.column_stack([centres / [shape, 1], inner.images * spacing]), balanced_tree=False)
+        probes = np.column_stack([outer.centres[own] / [shape, 1], outer.images[own] * spacing])
+        near = tree.query_ball_point(probes, reach, p=np.inf)
+        pairs.append(np.array([np.fromiter(chain.from_iterable(near), int), own.repeat([*map(len, near)])]))
+    points, boxes = np.hstack(pairs)
+    inside = (abs(centres[points] - outer.centres[boxes]) <= halves[boxes]).all(1)
+    return points[inside], boxes[inside]
+
+
+def nearby(first: Boxes, second: Boxes) -> tuple[np.ndarray, np.ndarray]:
+    """Indices into `first` and `second` of the pairs that overlap, and of some others, some of them twice.
+
+    Only boxes that cross, far from each other's centres, are left out.
+    """
+    (a, b), (d, c) = centred_in(first, second, zoom=2), centred_in(second, first, zoom=2)
+    return np.append(a, c), np.append(b, d)
 
 
 def intersections(first: Boxes, second: Boxes) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .examples import Example, Mark, strongest_partners
 from .matching import UNMATCHED, Matcher
-from .overlaps import centred_in, intersections, paired_iou
+from .overlaps import centred_in, intersections, nearby, paired_iou
 from .parts import Prediction
 
 WRONG_CLASS, WRONG_BOX, MISSING = "wrong class", "wrong box", "missing label"
@@ -25,8 +25,7 @@ def suspect_labels(predictions: Sequence[Prediction], class_names: Sequence[str]
     matcher = Matcher.of([p.record for p in predictions], [p.found for p in predictions])
     found, truth, scores = matcher.found, matcher.truth, matcher.scores
     free = matcher.match() == UNMATCHED
-    inside, around = centred_in(found, truth), centred_in(truth, found)[::-1]
-    detections, boxes = (np.concatenate(sides) for sides in zip(inside, around, strict=True))
+    detections, boxes = nearby(found, truth)
     ious, same = (
         paired_iou(found[detections], truth[boxes]),
         found.classes[detections] == truth.classes[boxes],

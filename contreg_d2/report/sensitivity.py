@@ -1,13 +1,14 @@
 """How small a gain a study could detect, and how large a one luck could give: a table and sentences."""
 
 import math
-from statistics import median_low
+from statistics import median_high, median_low
 
 from .comparison import Comparison, Condition, Gain
 from .power import MOST_SEEDS, best_by_luck, detectable_gain, seeds_needed
 from .tables import ABSENT, Table, by_condition, number
 
 _GAINS = (0.5, 1, 2, 4)
+_TOO_MANY = f"over {MOST_SEEDS:,}"
 
 
 def smallest_gain(gain: Gain, comparison: Comparison) -> float | None:
@@ -35,7 +36,7 @@ def sensitivity_findings(comparison: Comparison) -> list[str]:
     known = {gain.estimate.error: gain for gain in comparison.gains if gain.estimate.error}
     if not known:
         return []
-    middle = known[median_low(known)]
+    middle = known[median_high(known)]
     sentences = [
         f"{'A typical comparison here' if len(known) > 1 else 'This study'} could detect a true gain of "
         f"{smallest_gain(middle, comparison):+.1f} {comparison.metric}, four times in five. "
@@ -62,8 +63,9 @@ def _seeds(size: float, gain: Gain, comparison: Comparison) -> str:
         return ABSENT
     if not (folds := comparison.folds):
         seeds = seeds_needed(size, error * len(gain.differences) ** 0.5, len(comparison.gains))
-        return str(seeds or f"over {MOST_SEEDS:,}")
+        return str(seeds or _TOO_MANY)
     if smallest <= size:
         return str(gain.seeds)
     # At best, all of the folds' spread is seed noise, which more seeds on the same folds average away.
-    return f"at least {folds * math.ceil(gain.seeds * (smallest / size) ** 2 / folds):,}"
+    seeds = folds * math.ceil(gain.seeds * (smallest / size) ** 2 / folds)
+    return f"at least {seeds}" if seeds <= MOST_SEEDS else _TOO_MANY

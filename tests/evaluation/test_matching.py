@@ -6,7 +6,7 @@ from contreg_d2.evaluation.average_precision import average_precision
 from contreg_d2.evaluation.bootstrap import draw_images, image_groups, resampled_ap
 from contreg_d2.evaluation.coco_files import read_coco
 from contreg_d2.evaluation.matching import Matcher
-from contreg_d2.evaluation.overlaps import Boxes, centred_in, paired_iou
+from contreg_d2.evaluation.overlaps import Boxes, centred_in, nearby, paired_iou
 from contreg_d2.runs.finished import Run
 from tests.report.fabricated import coco_precision, make_detections, make_truth, plain_figures, write_run
 
@@ -99,3 +99,13 @@ def test_no_overlapping_pair_is_left_out_for_any_shape_of_box():
     sparse[rows, columns] = paired_iou(found[rows], truth[columns], crowd[columns])
     assert (dense >= 0.5).sum() > 300
     np.testing.assert_allclose(sparse * (sparse >= 0.5), dense * (dense >= 0.5))
+
+
+def test_long_scratches_meet_only_the_boxes_that_they_touch():
+    rows = 10 * np.arange(2000.0)
+    lying = np.column_stack([0 * rows, rows, np.full((2000, 2), [5000, 4])])
+    for xywh in (lying, lying[:, [1, 0, 3, 2]]):
+        scratches = Boxes(np.zeros(2000, int), np.zeros(2000, int), xywh)
+        shifted = Boxes(scratches.images, scratches.classes, xywh + np.array([3, 3, 0, 0]))
+        assert len(centred_in(shifted, scratches)[0]) == 0
+        assert {*zip(*nearby(shifted, scratches), strict=True)} == {(i, i) for i in range(2000)}
