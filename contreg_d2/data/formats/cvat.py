@@ -27,7 +27,7 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
     """The shapes of each image. Its `subset` is its split."""
     entries = []
     # A file that is damaged beyond recognition must not make a whole split vanish.
-    namesakes = [file for file in tree.ending(".xml") if recognised and stem(file) == "annotations"]
+    namesakes = [file for file in tree.ending(".xml") if stem(file) == "annotations"]
     for file in sorted({*recognised, *namesakes}):
         with findings.reading(file):
             root = parsing.read_xml(tree.root / file, tree.options.encoding, _MAX_BYTES)

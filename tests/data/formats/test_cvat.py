@@ -73,3 +73,9 @@ def test_faults_are_named_by_line(tmp_path):
 def test_beside_a_coco_export_it_is_named_and_not_read(tmp_path):
     write(export(tmp_path, "coco") / "annotations.xml", cvat({'name="a.png"': ""}))
     assert "annotations.xml" in note(load_dataset(tmp_path), "format is cvat")
+
+
+def test_an_emptied_export_is_named(tmp_path):
+    write_image(tmp_path / "a.png")
+    write(tmp_path / "annotations.xml", "")
+    assert "annotations.xml:1: not valid XML" in refusal(tmp_path)

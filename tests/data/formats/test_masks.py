@@ -164,7 +164,7 @@ def test_soft_colours_stay_two_classes(tmp_path):
         ((RED, BLUE), {}, ("#c80000", "#0000ff")),
         (
             (RED, BLUE),
-            {"labelmap.txt": "# a:b\nbackground:0,0,0::\ncut:0,0,255::\npit:200,0,0::"},
+            {"labelmap.txt": "# a:b\nbackground:0,0,0::\ncut:0, 0, 255::\npit:200,0,0::"},
             ("pit", "cut"),
         ),
     ],
@@ -252,3 +252,10 @@ def test_the_ringing_of_a_jpeg_is_no_defect(tmp_path, quality):
     disc = np.hypot(rows - 9, columns - 13) < 5.5
     write_pixels(tmp_path / "a_mask.jpg", np.uint8(255 * disc), quality=quality)
     assert boxes_of(tmp_path) == [("defect", 8, 4, 19, 15)]
+
+
+def test_a_colour_that_cannot_be_read_is_named(tmp_path):
+    write_image(tmp_path / "a.jpg")
+    write_mask(tmp_path / "a.png", (RED, *BOX), background=BLACK)
+    write(tmp_path / "labelmap.txt", "background:0,0,0::\npit:200;0;0::")
+    assert "labelmap.txt:2: " in refusal(tmp_path)

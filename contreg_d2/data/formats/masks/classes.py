@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from contreg_d2.data.findings import Findings
+from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing
 from contreg_d2.data.formats.masks.pairing import class_folder
 from contreg_d2.data.formats.masks.pixels import COLOURED, LARGEST_INDEX, WHITE, snapped
@@ -15,6 +15,7 @@ from contreg_d2.data.formats.tree import Tree
 _ONE_CLASS = "defect"
 _NAME_FILES = ("labelmap.txt", "class_names.txt", "classes.txt")
 _KEY = "DATASETS.MASK_CLASSES (--mask-classes)"
+_COLOURED_LINE = re.compile(r"(.+): *(\d{1,3}), *(\d{1,3}), *(\d{1,3}) *(?::.*)?")
 _BACKGROUND = re.compile(r"_?background_?|bg", re.IGNORECASE)
 
 
@@ -105,8 +106,12 @@ def _stated_names(masks: list[MaskFile], tree: Tree, findings: Findings) -> dict
     by_value: dict[int, str] = {}
     for file in files[:1]:
         with findings.reading(file):
-            lines = [line for _, line in tree.read_lines(file) if line[0] != "#"]
-            coloured = [re.fullmatch(r"(.+):(\d{1,3}),(\d{1,3}),(\d{1,3}):.*", line) for line in lines]
+            numbered = [(number, line) for number, line in tree.read_lines(file) if line[0] != "#"]
+            lines = [line for _, line in numbered]
+            coloured = list(map(_COLOURED_LINE.fullmatch, lines))
+            for (number, line), match in zip(numbered, coloured, strict=True):
+                if not match and ("::" in line or any(coloured)):
+                    raise Malformed("a line must be like `scratch:255,0,0::`, a name and its colour", number)
             names = [match[1] if match else line for line, match in zip(lines, coloured, strict=True)]
             first = 0 if names and _BACKGROUND.fullmatch(names[0]) else 1
             by_number = {
