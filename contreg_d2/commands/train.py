@@ -7,11 +7,13 @@ examples:
 
 import argparse
 import os
-import sys
+from functools import partial
 from pathlib import Path
 
 from contreg_d2.errors import UserError
 from contreg_d2.plugins import plugin_flags
+
+from . import run_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to change")
 
 
-def run(args: argparse.Namespace) -> None:
-    """Train or evaluate, in this process or in one for each GPU."""
+def run(args: argparse.Namespace) -> int:
+    """Train or evaluate, in this process or in one for each GPU. Returns the exit status."""
     from detectron2.utils import comm
 
     from contreg_d2.config import load_config
@@ -42,14 +44,16 @@ def run(args: argparse.Namespace) -> None:
     cfg = load_config(args.config_file, args.overrides)
     if args.num_gpus < 0:
         raise UserError(f"--num-gpus must be 0 or more, not {args.num_gpus}")
-    if args.num_gpus > 1 and "WORLD_SIZE" not in os.environ:
-        _relaunch(args)
 
     from contreg_d2.engine import evaluate, train
-    from contreg_d2.engine.distributed import process_group
+    from contreg_d2.engine.distributed import launch, process_group
     from contreg_d2.report import write_run_report
     from contreg_d2.runs.folder import RunFolder
 
+    if args.num_gpus > 1 and "WORLD_SIZE" not in os.environ:
+        flags = ["--eval-only"] * args.eval_only + ["--resume"] * args.resume + plugin_flags()
+        arguments = ["--config-file", args.config_file, *flags, *args.overrides]
+        return launch(partial(run_command, "train", arguments), args.num_gpus)
     with process_group(cfg.MODEL.DEVICE):
         if args.eval_only:
             # In a config file, MODEL.WEIGHTS is what training started from.
@@ -59,20 +63,8 @@ def run(args: argparse.Namespace) -> None:
             data = flatten(cfg.DATASETS, "DATASETS.") if names_data else ()
             from_file = [part for pair in data for part in pair]
             evaluate(weights, cfg.OUTPUT_DIR, [*from_file, *args.overrides])
-            return
+            return 0
         train(cfg, resume=args.resume)
         if comm.is_main_process():
             print(f"Report: {write_run_report(Path(cfg.OUTPUT_DIR))}")
-
-
-def _relaunch(args: argparse.Namespace) -> None:
-    """Replace this process with torchrun, which starts the ranks and passes signals on to them."""
-    launcher = [
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={args.num_gpus}",
-    ]
-    flags = ["--eval-only"] * args.eval_only + ["--resume"] * args.resume + plugin_flags()
-    command = ["contreg_d2", "train", "--config-file", args.config_file, *flags, *args.overrides]
-    os.execv(sys.executable, [sys.executable, "-m", *launcher, "-m", *command])
+    return 0

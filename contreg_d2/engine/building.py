@@ -1,7 +1,6 @@
 """Puts a trainer together from a resolved config: at the start of its run, or at its last resume point."""
 
 import logging
-from collections.abc import Sequence
 
 import torch
 from detectron2.config import CfgNode
@@ -12,6 +11,7 @@ from contreg_d2.modeling.build import build_model
 from contreg_d2.runs.checkpoint import Checkpoint
 
 from .clock import Clock
+from .forecast import count_pieces
 from .initial_weights import build_initial_model
 from .loader import build_loader
 from .sampling import subjects_of
@@ -30,7 +30,8 @@ def build_trainer(
         records: the images of the training split that the run learns from.
         latest: a resume point. The batches start after it, and the caller restores it.
     """
-    pieces = (count_pieces(dataset.splits[split], pipeline) for split in ("val", "test"))
+    scored_last = [*dataset.splits["test"], *dataset.good.get("val", ()), *dataset.good.get("test", ())]
+    pieces = (count_pieces(images, pipeline) for images in (dataset.splits["val"], scored_last))
     good = dataset.good.get("train", [])
     schedule = Schedule.from_config(cfg, len(subjects_of(cfg, records, good)), *pieces)
     done, clock = latest.training["done"] if latest else 0, Clock(schedule)
@@ -51,12 +52,3 @@ def build_trainer(
         f"{precision}, {f'from iteration {done}, ' if done else ''}into {cfg.OUTPUT_DIR}."
     )
     return trainer
-
-
-def count_pieces(records: Sequence[ImageRecord], pipeline: Pipeline) -> int:
-    """The work of predicting on these images, in inputs of the size of a training sample."""
-    if not (pipeline.tiled and pipeline.window):
-        return sum(len(pipeline.windows(record.height, record.width)) for record in records)
-    windows = (window for record in records for window in pipeline.windows(record.height, record.width))
-    areas = ((x1 - x0) * (y1 - y0) * (pipeline.scale / pipeline.size) ** 2 for x0, y0, x1, y1 in windows)
-    return round(sum(max(area, 1) for area in areas))

@@ -21,7 +21,6 @@ logger = logging.getLogger(__name__)
 
 _COLLAPSE_RATIO = 10
 _UNASSIGNED_STEPS, _MOST_UNASSIGNED = 50, 0.02
-_FORECAST_STEPS, _FORECAST_SECONDS = 8, 3
 
 
 class StatefulHook(HookBase):
@@ -120,25 +119,6 @@ class ResumePoints(HookBase):
             self._folder.prune(keep=trainer.cfg.SOLVER.KEEP_CHECKPOINTS)
 
 
-class Forecast(HookBase):
-    """Says about how long the run will take, as soon as a few steps have been timed."""
-
-    def __init__(self) -> None:
-        self._said = False
-
-    def after_step(self) -> None:
-        clock = self.trainer.clock
-        wanted = min(_FORECAST_STEPS, clock.length - self.trainer.start_iter - 2)
-        timed = clock.timed_steps >= wanted or clock.timed_steps * clock.step_seconds > _FORECAST_SECONDS
-        if self._said or clock.timed_steps < 1 or not timed or self.trainer.finished:
-            return
-        self._said = True
-        logger.info(
-            f"It will take about {_in_words(clock.seconds_left)}, validation included: "
-            f"{clock.length - clock.done} more steps of {clock.step_seconds:.2g} s."
-        )
-
-
 class ProgressBar(HookBase):
     """Shows the steps taken of `length`, from `done` on, with the recent loss."""
 
@@ -153,7 +133,7 @@ class ProgressBar(HookBase):
             mininterval=interval,
             maxinterval=60,
             smoothing=0.02,
-            delay=_FORECAST_SECONDS,
+            delay=3,
         )
 
     def after_step(self) -> None:
@@ -164,9 +144,3 @@ class ProgressBar(HookBase):
 
     def after_train(self) -> None:
         self._bar.close()
-
-
-def _in_words(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(seconds, 2):.0f} seconds"
-    return f"{seconds / 60:.0f} minutes" if seconds < 120 * 60 else f"{seconds / 3600:.1f} hours"

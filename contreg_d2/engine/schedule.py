@@ -26,7 +26,7 @@ class Schedule:
         capped: whether `length` also holds under a time budget.
         own_period: whether the user chose `validation_period`.
         validation_cost: a first guess at the time of one validation, in iterations.
-        test_cost: the time of scoring the test split, in validations.
+        test_cost: the time of the final scoring, of the test split and the good parts, in validations.
     """
 
     epoch: float

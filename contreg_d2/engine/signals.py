@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+STOPPED = 130  # the exit status of a run that a signal stopped
 _STOP = (signal.SIGINT, signal.SIGTERM)
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # what schedulers send ahead of a time limit
 

@@ -27,7 +27,8 @@ from contreg_d2.runtime.frames import summarise_frames
 from .building import build_trainer
 from .data import load_data, require_boxes
 from .device import training_device
-from .hooks import CollapseWatch, Forecast, MetricLog, ProgressBar, ResumePoints, UnassignedWatch
+from .forecast import Forecast
+from .hooks import CollapseWatch, MetricLog, ProgressBar, ResumePoints, UnassignedWatch
 from .initial_weights import starting_config
 from .loss_log import Diverged
 from .precision import mixed_precision_pays
@@ -108,7 +109,8 @@ def _train_and_score(
     latest = latest_resume_point(folder, dataset.categories)
     trainer = build_trainer(cfg, dataset, records, pipeline, latest)
     validation, watch = Validation(folder, pipeline, dataset.splits["val"]), CollapseWatch()
-    trainer.register_hooks([Forecast(), validation, watch, UnassignedWatch(), hooks])
+    forecast = Forecast(pipeline, dataset.splits["val"])
+    trainer.register_hooks([forecast, validation, watch, UnassignedWatch(), hooks])
     trainer.reads_every_step |= bool(hooks.hooks)
     if comm.is_main_process():
         seen = [record.path for record in (*dataset.splits["train"], *dataset.good.get("train", ()))]
@@ -149,5 +151,6 @@ def _run_to_the_end(trainer: Trainer, folder: RunFolder) -> None:
         kept = [path.name for path in (folder.best, *folder.checkpoints()[-1:]) if path.exists()]
         raise UserError(f"{error} Kept from before: {', '.join(kept)}." if kept else str(error)) from error
     if not trainer.finished:
+        comm.synchronize()  # or a launcher would end the first rank while it saves
         logger.info(f"Stopped, and saved at iteration {trainer.done}. Continue with --resume.")
         raise KeyboardInterrupt

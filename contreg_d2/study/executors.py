@@ -6,24 +6,26 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
-from subprocess import DEVNULL, Popen
+from subprocess import DEVNULL, Popen, TimeoutExpired
 from typing import Any
 
 import torch
 
+from contreg_d2.engine.signals import STOPPED
 from contreg_d2.errors import UserError
 from contreg_d2.plugins import plugin_flags
 
-from .jobs import STOPPED, Job
-from .slurm_options import SLURM_DEFAULTS, submitit_arguments
+from .jobs import Job
+from .slurm_options import SLURM_DEFAULTS, submitit_arguments, warning_seconds
 
 __all__ = ["SLURM_DEFAULTS", "Executor", "LocalExecutor", "SlurmExecutor"]
 
 logger = logging.getLogger(__name__)
+
+_SHARE_TO_SAVE = 2 / 3  # of the time between Slurm's warning and its limit
 
 Outcomes = Generator[tuple[Job, str], None, None]
 Executor = Callable[[Sequence[Job]], Outcomes]
@@ -93,10 +95,11 @@ class SlurmExecutor:
         except ImportError:
             raise UserError('--slurm needs submitit: run pip install "contreg_d2[slurm]"') from None
         construction, parameters = submitit_arguments(self.parameters)
+        run = _RequeuedRun(plugin_flags(), seconds_to_save=_SHARE_TO_SAVE * warning_seconds(self.parameters))
         try:
             executor = submitit.AutoExecutor(self.folder, cluster=self.cluster, **construction)
             executor.update_parameters(**parameters)
-            submitted = executor.map_array(_RequeuedRun(plugin_flags()), jobs)
+            submitted = executor.map_array(run, jobs)
         except (RuntimeError, NameError, ValueError, TypeError, AssertionError) as error:
             raise UserError(f"could not submit to Slurm: {error}") from error
         logger.info(f"Submitted {len(jobs)} runs, from job {submitted[0].job_id}")
@@ -114,8 +117,8 @@ class SlurmExecutor:
 class _RequeuedRun:
     """What submitit calls on the node. Its handler of Slurm's warning calls `checkpoint`, then requeues."""
 
-    def __init__(self, flags: Sequence[str]) -> None:
-        self._flags = flags
+    def __init__(self, flags: Sequence[str], seconds_to_save: float) -> None:
+        self._flags, self._seconds_to_save = flags, seconds_to_save
         self._process: Popen | None = None
 
     def __call__(self, job: Job) -> str:
@@ -131,9 +134,12 @@ class _RequeuedRun:
 
         if self._process is not None:
             self._process.terminate()
-            with suppress(ChildProcessError):
-                os.waitpid(self._process.pid, 0)
-        return DelayedSubmission(_RequeuedRun(self._flags), job)
+            try:
+                self._process.wait(self._seconds_to_save)
+            except TimeoutExpired:
+                # A long validation, say. Past the limit there is no requeue, so its last checkpoint must do.
+                self._process.kill()
+        return DelayedSubmission(_RequeuedRun(self._flags, self._seconds_to_save), job)
 
 
 def _start(job: Job, flags: Sequence[str], variables: Mapping[str, str]) -> Popen:

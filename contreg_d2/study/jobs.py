@@ -24,7 +24,6 @@ from contreg_d2.runs.folder import RunFolder, read_json
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-STOPPED = 130  # the exit status of a worker that saved its run on a signal
 
 Request = dict[str, Any]  # every config key but OUTPUT_DIR, dotted, as JSON gives it back
 

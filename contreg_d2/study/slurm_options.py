@@ -65,9 +65,17 @@ def submitit_arguments(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[s
     if named.get("use_srun") is False and not named.get("teardown"):
         # Without srun, Slurm can warn only the script's shell, so Python takes that shell's place.
         construction["slurm_python"] = f"exec {construction.get('slurm_python', shlex.quote(sys.executable))}"
-        warning = f"B:USR2@{named.get('signal_delay_s', _WARNING_SECONDS)}"
+        warning = f"B:USR2@{warning_seconds(given)}"
         parameters["slurm_additional_parameters"] = {"signal": warning} | extra
     return construction, parameters
+
+
+def warning_seconds(given: Mapping[str, Any]) -> int:
+    """How long before the time limit Slurm warns a job."""
+    seconds = given.get("slurm_signal_delay_s", given.get("signal_delay_s", _WARNING_SECONDS))
+    if type(seconds) is not int:
+        raise UserError(f"--slurm-option: slurm_signal_delay_s takes whole seconds, not {seconds}")
+    return seconds
 
 
 def _bare(name: str) -> str:

@@ -10,11 +10,12 @@ from filelock import FileLock
 
 from contreg_d2.config.values import with_values
 from contreg_d2.engine import train
+from contreg_d2.engine.signals import STOPPED
 from contreg_d2.errors import UserError
 from contreg_d2.plugins import load_plugins
 from contreg_d2.report import write_run_report
 
-from .jobs import STOPPED, Job, as_config, read_request
+from .jobs import Job, as_config, read_request
 
 
 def main(folder: Path, plugins: Sequence[str] = ()) -> None:
