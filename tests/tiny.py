@@ -4,7 +4,9 @@ import json
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import torch
 from detectron2.engine import HookBase
 
@@ -55,6 +57,16 @@ class StopAt(HookBase):
 def start_command(*arguments, **options):
     command = [sys.executable, "-m", "contreg_d2", *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def stop_when(process, pattern, folder, number, children=False):
+    """Send a signal as soon as a file appears, and return all that the process printed."""
+    while not list(folder.glob(pattern)):
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.001)
+    for each in [*(psutil.Process(process.pid).children(recursive=True) if children else ()), process]:
+        each.send_signal(number)
+    return process.communicate()[0]
 
 
 def final_weights(folder):

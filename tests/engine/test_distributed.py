@@ -1,5 +1,6 @@
 """Two real processes on loopback, with Gloo."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +9,9 @@ import pytest
 import torch
 
 from contreg_d2.engine import evaluate
+from contreg_d2.runs.folder import RunFolder
 from tests.engine.rank_gradients import FAMILIES, gradients
-from tests.tiny import CONFIG, read_json, start_command, tiny_overrides
+from tests.tiny import CONFIG, read_json, start_command, stop_when, tiny_overrides
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +50,12 @@ def test_two_processes_stop_early_together_and_score_each_image_once(surfaces, t
     assert [found["score"] for found in together] == pytest.approx(
         [found["score"] for found in alone], abs=1e-5
     )
+
+
+def test_two_processes_under_a_time_budget_save_on_a_schedulers_warning(surfaces, tmp_path):
+    overrides = tiny_overrides(surfaces, tmp_path, {"SOLVER.MAX_ITER": 0, "SOLVER.MAX_MINUTES": 60})
+    process = start_command("train", "--config-file", CONFIG, "--num-gpus", 2, *overrides)
+    output = stop_when(process, "tensorboard/events*", tmp_path, signal.SIGUSR1)
+    assert process.returncode == 130, output
+    assert output.count("Stopped, and saved") == len(RunFolder(tmp_path).checkpoints()) == 1
+    assert "Traceback" not in output

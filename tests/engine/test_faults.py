@@ -1,9 +1,11 @@
 import resource
 import signal
-import time
+from contextlib import contextmanager
 
+import psutil
 import pytest
 
+from contreg_d2.commands import main
 from contreg_d2.errors import UserError
 from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runs.folder import RunFolder
@@ -14,6 +16,7 @@ from tests.tiny import (
     read_json,
     same_tensors,
     start_command,
+    stop_when,
     tiny_overrides,
     tiny_run,
 )
@@ -28,12 +31,14 @@ def unbroken(surfaces, tmp_path_factory):
     return folder
 
 
-def stop_when(process, pattern, folder, number):
-    while not list(folder.glob(pattern)):
-        assert process.poll() is None, process.stdout.read()
-        time.sleep(0.001)
-    process.send_signal(number)
-    return process.communicate()[0]
+@contextmanager
+def limited(kind, most):
+    limits = resource.getrlimit(kind)
+    resource.setrlimit(kind, (most, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, limits)
 
 
 def assert_same_run(folder, unbroken):
@@ -57,9 +62,10 @@ def test_a_run_killed_while_it_writes_a_checkpoint_ends_as_an_unbroken_one(surfa
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_first(surfaces, unbroken, tmp_path, number):
-    process = start_command("train", "--config-file", CONFIG, *tiny_overrides(surfaces, tmp_path, LONG))
-    output = stop_when(process, "model_best.pth", tmp_path, number)
+def test_a_signal_to_every_process_saves_first(surfaces, unbroken, tmp_path, number):
+    overrides = tiny_overrides(surfaces, tmp_path, LONG | {"DATALOADER.NUM_WORKERS": 4})
+    process = start_command("train", "--config-file", CONFIG, *overrides)
+    output = stop_when(process, "model_best.pth", tmp_path, number, children=True)
     [saved] = RunFolder(tmp_path).checkpoints()
     assert process.returncode == 130
     assert f"saved at iteration {load_checkpoint(saved).training['done']}" in output
@@ -69,14 +75,10 @@ def test_a_signal_saves_first(surfaces, unbroken, tmp_path, number):
 
 def test_a_failed_write_names_its_file_and_the_run_goes_on_later(surfaces, unbroken, tmp_path):
     # Room for the best model, but not for a checkpoint with its optimiser.
-    room, limits = 2 * (unbroken / "model_best.pth").stat().st_size, resource.getrlimit(resource.RLIMIT_FSIZE)
+    room = 2 * (unbroken / "model_best.pth").stat().st_size
     changes = LONG | {"SOLVER.CHECKPOINT_PERIOD": 10}
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
-        with pytest.raises(OSError, match=r"too large.*checkpoint_0000010\.pth"):
-            tiny_run(surfaces, tmp_path, changes)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with limited(resource.RLIMIT_FSIZE, room), pytest.raises(OSError, match=r"large.*checkpoint_0000010"):
+        tiny_run(surfaces, tmp_path, changes)
     assert load_checkpoint(tmp_path / "model_best.pth").detector
     tiny_run(surfaces, tmp_path, changes, resume=True)
     assert_same_run(tmp_path, unbroken)
@@ -89,6 +91,27 @@ def test_divergence_names_the_term_and_keeps_the_last_good_checkpoint(surfaces, 
         tiny_run(surfaces, tmp_path, reckless | {"SOLVER.CHECKPOINT_PERIOD": 1}, f"{family}/r18_mc.yaml")
     last = load_checkpoint(RunFolder(tmp_path).checkpoints()[-1])
     assert all(tensor.isfinite().all() for tensor in last.detector.values())
+
+
+def test_divergence_before_any_checkpoint_claims_none(surfaces, tmp_path):
+    with pytest.raises(UserError, match=r"diverged.*CLIP_GRADIENTS\.$"):
+        tiny_run(surfaces, tmp_path, {"SOLVER.BASE_LR": 1e30})
+    assert not list(tmp_path.glob("*.pth"))
+
+
+@pytest.mark.parametrize("room", [0, 100_000])
+def test_a_disk_that_is_full_from_the_start_is_one_line(surfaces, tmp_path, capsys, room):
+    with limited(resource.RLIMIT_FSIZE, room):
+        status = main(["train", "--config-file", CONFIG, *tiny_overrides(surfaces, tmp_path)])
+    [line] = capsys.readouterr().err.splitlines()
+    assert status == 1 and "too large" in line and str(tmp_path) in line
+
+
+def test_a_large_batch_needs_few_open_files(surfaces, tmp_path):
+    changes = {"SOLVER.IMS_PER_BATCH": 128, "DATALOADER.NUM_WORKERS": 4, "INPUT.SIZE": 32}
+    with limited(resource.RLIMIT_NOFILE, psutil.Process().num_fds() + 100):
+        tiny_run(surfaces, tmp_path, changes)
+    assert read_json(tmp_path / "run.json")["iterations"] == 4
 
 
 def test_two_runs_cannot_share_a_folder(surfaces, tmp_path):

@@ -88,3 +88,20 @@ def test_a_study_that_version_1_began_keeps_its_recipes_and_its_runs(tmp_path):
 def test_a_bad_study_is_named(tmp_path, text, message):
     with pytest.raises(UserError, match=f"study.yaml.*{message}"):
         plan_of(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ("dense/r18", "MODEL.CONTINUITY.DETECTOR"),
+        ("dense/r18", "MODEL.META_ARCHITECTURE"),
+        ("dense/r18", "MODEL.CONTINUITY.METHOD"),
+        ("dense/r18", "MODEL.BACKBONE.NAME"),
+        ("dense/r18", "MODEL.TIMM.NAME"),
+        ("dense/r18", "DATASETS.FORMAT"),
+        ("yolo11/n", "MODEL.YOLO.NAME"),
+    ],
+)
+def test_a_name_that_does_not_exist_is_refused_before_any_run(tmp_path, config, key):
+    with pytest.raises(UserError, match=f"arm a: {key}.*nope"):
+        plan_of(tmp_path, f"ARMS: {{a: {{CONFIG: {config}_diff.yaml}}}}", key, "nope")
