@@ -4,7 +4,11 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --root-user-action=igno
 # Without cached bytecode, every import of PyTorch takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env env-all demo test lint
+# Which builds to install: auto follows this machine's driver, none is for a CPU, and a version such as 12.9 is
+# for a login node whose cluster has GPUs. The last choice holds until another is given, as in `make env CUDA=none`.
+CUDA := $(or $(patsubst .conda/.cuda-%,%,$(wildcard .conda/.cuda-*)),auto)
+
+.PHONY: env env-all demo test test-gpu lint
 
 # What training needs.
 env: .conda/.core
@@ -12,14 +16,14 @@ env: .conda/.core
 # Also the optional detectors, ONNX, Slurm and the test tools.
 env-all: .conda/.all
 
-.conda/.conda-packages: environment.yml
+.conda/.cuda-$(CUDA): environment.yml
 	python3 -m venv .bootstrap
 	.bootstrap/bin/pip install --quiet 'py-rattler>=0.30,<0.31' pyyaml
-	.bootstrap/bin/python scripts/create_env.py environment.yml .conda
-	rm -r .bootstrap
+	.bootstrap/bin/python scripts/create_env.py environment.yml .conda --cuda $(CUDA)
+	rm -rf .bootstrap .conda/.cuda-*
 	touch $@
 
-.conda/.core: .conda/.conda-packages setup.py
+.conda/.core: .conda/.cuda-$(CUDA) setup.py
 	$(PIP) --editable .
 	touch $@
 
@@ -32,6 +36,9 @@ demo: env
 
 test: env-all
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-gpu: env-all
+	$(BIN)/python -m pytest -m gpu tests/gpu tests/benchmarks
 
 lint: env-all
 	$(BIN)/ruff check .

@@ -3,8 +3,9 @@ name: contreg
 channels:
   - conda-forge
 dependencies:
-  - python=3.12
+  - python>=3.11,<3.13
   - detectron2=0.6
+  - pytorch>=2.6
   - torchvision
   - scipy
   - pip

@@ -2,14 +2,25 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+# docs/install.md says how to test the lowest versions.
 EXTRAS = {
-    "yolo": ["ultralytics-opencv-headless>=8.4,<8.5"],
+    "yolo": ["ultralytics-opencv-headless>=8.4.104,<8.5"],
     "transformers": ["transformers>=5,<6"],
     "onnx": ["onnx", "onnxruntime"],
     "slurm": ["submitit"],
 }
 EXTRAS["all"] = [requirement for extra in EXTRAS.values() for requirement in extra]
-EXTRAS["dev"] = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML"]
+EXTRAS["dev"] = [
+    "hypothesis",
+    "import-linter",
+    "mypy",
+    "psutil",
+    "py-rattler>=0.30,<0.31",
+    "pytest",
+    "pytest-xdist",
+    "ruff",
+    "types-PyYAML",
+]
 
 setup(
     name="contreg_d2",
@@ -22,12 +33,13 @@ setup(
     packages=[*find_packages(include=["contreg_d2*"]), "contreg_d2.configs"],
     package_dir={"contreg_d2.configs": "configs"},
     package_data={"contreg_d2.configs": ["**/*.yaml"], "contreg_d2.report": ["templates/*"]},
-    # Detectron2 is not on PyPI. It comes from environment.yml and brings fvcore and pycocotools.
+    # Detectron2 is not on PyPI. It comes from environment.yml.
     install_requires=[
         "torch>=2.6",
         "torchvision",
         "defusedxml",
         "filelock",
+        "fvcore",
         "huggingface_hub",
         "imagecodecs",
         "jinja2",
@@ -35,6 +47,7 @@ setup(
         "numpy",
         "opencv-python-headless",
         "pillow",
+        "pycocotools",
         "pyyaml",
         "safetensors",
         "scipy",

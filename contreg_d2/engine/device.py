@@ -19,7 +19,7 @@ def training_device(name: str) -> torch.device:
     if name == "auto" and device.type == "cpu" and not torch.backends.cuda.is_built() and _has_gpu():
         logger.warning(
             "This machine has a GPU, but this build of PyTorch has no CUDA, so the run is on the CPU. "
-            "For the CUDA build, remove .conda and run `make env` on this machine."
+            "For the CUDA build, run `make env CUDA=12.9`, with the CUDA version that nvidia-smi shows."
         )
     return device
 
