@@ -1,4 +1,4 @@
-"""Time training on the CPU beside transformers and Ultralytics, in turns and under the same conditions.
+"""Time training beside transformers and Ultralytics, in turns and under the same conditions.
 
 Needs the yolo and transformers extras, and a machine that is doing nothing else.
 
@@ -18,12 +18,16 @@ _SUITES = ("detr", "yolo", "overhead", "mamba")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
     parser.add_argument("--data", type=Path, required=True, metavar="PATH", help="a labelled folder")
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to write the figures")
     parser.add_argument(
         "--only", nargs="+", choices=[*_SUITES, "accuracy"], default=_SUITES, help="default: all but accuracy"
     )
     parser.add_argument("--minutes", type=float, default=10, help="for accuracy: each tool's (default 10)")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="CUDA_VISIBLE_DEVICES chooses among GPUs"
+    )
     parser.add_argument("--size", type=int, default=160, help="the input's side in pixels (default 160)")
     parser.add_argument("--batch", type=int, default=8, help="default 8")
     parser.add_argument("--images", type=int, default=160, help="the most images in an epoch (default 160)")
@@ -31,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Run the chosen suites and print their figures."""
     if min(args.batch, args.rounds, args.minutes) <= 0:
         raise UserError("--batch, --rounds and --minutes must be above 0")
     if not all(map(importlib.util.find_spec, ("transformers", "ultralytics"))):
@@ -40,11 +45,14 @@ def run(args: argparse.Namespace) -> None:
 
     from contreg_d2.data.dataset.folder import load_dataset
     from contreg_d2.files import write_json
+    from contreg_d2.modeling.build import resolve_device
 
     from .accuracy import accuracy
     from .own import Conditions
     from .suites import SUITES
 
+    on_gpu = resolve_device(args.device).type == "cuda"
+    device_name = torch.cuda.get_device_name() if on_gpu else "CPU"
     dataset = load_dataset(args.data)
     train = dataset.splits["train"]
     count = min(args.images, len(train)) // args.batch * args.batch
@@ -54,6 +62,7 @@ def run(args: argparse.Namespace) -> None:
     figures: dict[str, Any] = {
         "format_version": 1,
         "conditions": {
+            "device": device_name,
             "size": args.size,
             "batch": args.batch,
             "images": count,
@@ -61,12 +70,15 @@ def run(args: argparse.Namespace) -> None:
             "minutes": args.minutes,
         },
     }
-    print(f"{args.size} px, batch {args.batch}, float32, {threads} threads. Medians, with their quartiles.")
+    print(f"{device_name}, {args.size} px, batch {args.batch}, float32, {threads} threads.", end=" ")
+    print("Medians, with their quartiles.")
     for name in dict.fromkeys(args.only):
         with tempfile.TemporaryDirectory() as scratch:
-            conditions = Conditions(dataset, records, args.size, args.batch, threads, Path(scratch))
+            conditions = Conditions(
+                dataset, records, args.size, args.batch, threads, Path(scratch), args.device
+            )
             if name == "accuracy":
-                found = {name: accuracy(args.data, dataset, 60 * args.minutes, Path(scratch))}
+                found = {name: accuracy(args.data, dataset, 60 * args.minutes, Path(scratch), args.device)}
             else:
                 found = SUITES[name](conditions, args.rounds)
         _show(found)

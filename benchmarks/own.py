@@ -36,10 +36,12 @@ class Conditions:
     batch: int
     threads: int
     scratch: Path
+    device: str = "cpu"  # or "cuda"
 
     def config(self, name: str, overrides: Sequence[Any] = ()) -> CfgNode:
+        """A shipped config under these conditions, resolved."""
         shared = {
-            "MODEL.DEVICE": "cpu",
+            "MODEL.DEVICE": self.device,
             "INPUT.SIZE": self.size,
             "INPUT.TILING.MODE": "off",
             "SOLVER.IMS_PER_BATCH": self.batch,
@@ -50,8 +52,9 @@ class Conditions:
         return resolve(cfg, self.dataset)
 
     def loader(self, cfg: CfgNode) -> DataLoader:
+        """Endless batches on the device."""
         pipeline = Pipeline.from_config(cfg, self.dataset.categories)
-        return build_loader(cfg, self.records, pipeline, range(ENDLESS), torch.device("cpu"))
+        return build_loader(cfg, self.records, pipeline, range(ENDLESS), torch.device(self.device))
 
     def ready_batches(self, cfg: CfgNode) -> Any:
         """A few batches over and over, to time steps without loading."""
@@ -59,10 +62,12 @@ class Conditions:
 
 
 def own_steps(conditions: Conditions, cfg: CfgNode, stopwatch: Stopwatch) -> None:
+    """Each lap is one step on a batch that is ready."""
     _train(conditions, cfg, conditions.ready_batches(cfg), _Laps(stopwatch, steps=1))
 
 
 def own_epochs(conditions: Conditions, cfg: CfgNode, stopwatch: Stopwatch) -> None:
+    """Each lap is an epoch, with its loading."""
     steps = len(conditions.records) // conditions.batch
     _train(conditions, cfg, conditions.loader(cfg), _Laps(stopwatch, steps))
 

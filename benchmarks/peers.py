@@ -38,7 +38,8 @@ def transformers_steps(
         auxiliary_loss=True,
         ignore_mismatched_sizes=True,
         **dict.fromkeys(dropouts, cfg.MODEL.DETR.DROPOUT),
-    ).train()
+    )
+    model.to(device := conditions.device).train()
     for name, parameter in model.named_parameters():
         if ".backbone." in name:
             parameter.requires_grad_(
@@ -46,10 +47,10 @@ def transformers_steps(
             )
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, cfg.SOLVER.BASE_LR * cfg.SOLVER.BACKBONE_LR_FACTOR, fused=True)
-    mean, std = (torch.tensor(values).view(3, 1, 1) for values in (cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD))
+    mean, std = torch.tensor([cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD], device=device).view(2, 3, 1, 1)
     for batch in conditions.ready_batches(cfg):
         images = stack_padded([(item["image"] - mean) / std for item in batch], conditions.size)
-        sizes = torch.tensor([item["image"].shape[1:] for item in batch])
+        sizes = torch.tensor([item["image"].shape[1:] for item in batch], device=device)
         labels = [
             {
                 "class_labels": item["instances"].gt_classes,
@@ -94,7 +95,8 @@ def ultralytics_epochs(conditions: Conditions, cfg: CfgNode, stopwatch: Stopwatc
     model.train(
         data=str(data),
         project=str(folder),
-        device="cpu",
+        device=ultralytics_device(conditions.device),
+        workers=4,  # as ours has beside a GPU; on a CPU both use none
         epochs=ENDLESS,
         imgsz=conditions.size,
         batch=conditions.batch,
@@ -112,6 +114,11 @@ def ultralytics_epochs(conditions: Conditions, cfg: CfgNode, stopwatch: Stopwatc
         cache="ram",
         **dict.fromkeys(("amp", "deterministic", "val", "save", "plots"), False),
     )
+
+
+def ultralytics_device(device: str) -> str | int:
+    """Ultralytics' name for "cpu" or "cuda"."""
+    return 0 if device == "cuda" else device
 
 
 def offline_yolo(weights: str, folder: Path) -> Any:

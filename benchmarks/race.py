@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 import numpy as np
+import torch
 
 from contreg_d2.errors import UserError
 
@@ -26,17 +27,17 @@ class Stopwatch:
         self.waited = 0.0  # for data, in this lap; the contestant adds to it
 
     def start(self) -> None:
+        """Wait for this contestant's turn."""
+        _wait_for_the_gpu()
         self._parent.send("ready")
         if self._parent.recv() != "go":
             sys.exit()
         self.waited, self._started = 0.0, time.perf_counter()
 
     def stop(self) -> None:
-        seconds, peak = (
-            time.perf_counter() - self._started,
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-        )
-        self._parent.send((seconds, self.waited, peak * (1 if sys.platform == "darwin" else 1024)))
+        """Report the lap, once the device has done its work."""
+        _wait_for_the_gpu()
+        self._parent.send((time.perf_counter() - self._started, self.waited, _peak_bytes()))
 
 
 Contestant = Callable[[Stopwatch], None]
@@ -44,12 +45,15 @@ Contestant = Callable[[Stopwatch], None]
 
 @dataclass(frozen=True)
 class Laps:
+    """For each lap of a contestant: its time, the part spent waiting for data, and the peak memory so far."""
+
     seconds: np.ndarray
     waited: np.ndarray
     peak_bytes: np.ndarray
 
 
 def race(contestants: Mapping[str, Contestant], laps: int) -> dict[str, Laps]:
+    """Time so many laps of each contestant, after a warm-up."""
     context, processes = multiprocessing.get_context("spawn"), []
     lanes: dict[str, Connection] = {}
 
@@ -85,3 +89,15 @@ def race(contestants: Mapping[str, Contestant], laps: int) -> dict[str, Laps]:
 def _compete(contestant: Contestant, parent: Connection) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the peers print their own progress
     contestant(Stopwatch(parent))
+
+
+def _wait_for_the_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _peak_bytes() -> int:
+    """Of the GPU's memory if the contestant uses one, and otherwise of the process."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -4,15 +4,19 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from benchmarks.race import race
 from contreg_d2.commands import run_command
 from contreg_d2.errors import UserError
 from tests.tiny import read_json
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-def test_the_speedup_is_the_peers_epoch_over_ours(surfaces, tmp_path, capsys):
-    flags = ["--only=yolo", "--size=64", "--batch=4", "--images=8", "--rounds=1"]
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+def test_the_speedup_is_the_peers_epoch_over_ours(surfaces, tmp_path, capsys, device):
+    flags = [f"--device={device}", "--only=yolo", "--size=64", "--batch=4", "--images=8", "--rounds=1"]
     assert (
         run_command("benchmark", ["--data", str(surfaces), "--json", str(tmp_path / "b.json"), *flags]) == 0
     )
