@@ -92,6 +92,7 @@ NAMES = {
     ".report.statistics": {"percentile_interval": ".evaluation.bootstrap.percentile_interval"},
     ".runtime.images": {"measure_intensity_range": ".data.dataset.intensity.measure_intensity_range"},
     ".runtime.windows": {"rescale": ".data.sampling.resizing.rescale"},
+    ".study.spec": {"is_placeholder": ".study.design.is_placeholder"},
 }
 
 

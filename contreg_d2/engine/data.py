@@ -16,7 +16,7 @@ from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
 logger = logging.getLogger(__name__)
 
 
-def load_data(cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None) -> Dataset:
+def load_data(cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None, *, quiet: bool = False) -> Dataset:
     """The data that a config names, with its good parts. `saved_splits` is as for `load_dataset`."""
     keys = cfg.DATASETS
     max_pixels = keys.MAX_PIXELS or DEFAULT_MAX_PIXELS
@@ -39,6 +39,8 @@ def load_data(cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None) -> Dat
         dataset = load_registered(keys.TRAIN, keys.TEST, max_pixels, keys.CROWD_AS_TARGETS)
         if keys.GOOD:
             dataset = with_good_parts(dataset, keys.GOOD, keys.GROUP_PATTERN, max_pixels)
+    if quiet:
+        return dataset
     counts = ", ".join(f"{split} {len(records)}" for split, records in dataset.splits.items())
     logger.info(f"Data: {len(dataset.categories)} classes; images in {counts}.")
     if dataset.good:

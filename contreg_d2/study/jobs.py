@@ -149,5 +149,6 @@ class Folders:
         source = json.dumps([request[key] for key in keys])
         if source not in self._fingerprints:
             present = request["DATASETS.PATH"] and Path(request["DATASETS.PATH"]).exists()
-            self._fingerprints[source] = fingerprint(load_data(as_config(request), None)) if present else None
+            dataset = load_data(as_config(request), None, quiet=True) if present else None
+            self._fingerprints[source] = fingerprint(dataset) if dataset else None
         return self._fingerprints[source]

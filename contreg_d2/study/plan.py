@@ -16,11 +16,11 @@ from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import Condition, settings_text
 from contreg_d2.runs.folder import RunFolder
 
+from .checks import DATA_FOLDERS, require_network
+from .design import ArmSpec, Grid, Study, is_placeholder
 from .jobs import Folders, Job, Request, as_request, began_with_version_1
-from .spec import ArmSpec, Grid, Study, is_placeholder
 
 _MAX_NAME_BYTES = 120
-_DATA_FOLDERS = ("DATASETS.PATH", "DATASETS.GOOD", "DATASETS.UNLABELLED")
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,10 @@ class Plan:
     def reported_jobs(self, arm: PlannedArm) -> dict[int, Job]:
         """By seed, and empty while the arm has no choice. Ask only when its search is over."""
         if arm not in self._jobs and (chosen := self.choice(arm)):
-            self._jobs[arm] = {s: self._folders.job(arm.folder, chosen.request, s) for s in self.study.seeds}
+            self._jobs[arm] = {
+                seed: self._folders.job(arm.folder, chosen.request | self.study.fold_of(seed), seed)
+                for seed in self.study.seeds
+            }
         return self._jobs.get(arm, {})
 
     def _arm(
@@ -107,7 +110,7 @@ class Plan:
         for point, cfg in zip(points, configs, strict=True):
             # Without the keys of unused plug-ins, or installing one would make every run a new one.
             settings, request = _as_loaded(point, cfg), as_request(portable_config(cfg))
-            for key in filter(request.get, _DATA_FOLDERS):
+            for key in filter(request.get, DATA_FOLDERS):
                 request[key] = str(Path(request[key]).expanduser().resolve())
             parent = study.output_dir / "search" / place / _folder_name(settings)
             trials = [self._folders.job(parent, request, seed) for seed in study.search_seeds if spec.search]
@@ -116,13 +119,17 @@ class Plan:
         return PlannedArm(label, tuple(condition.items()), study.output_dir / "runs" / place, candidates)
 
     def _config(self, spec: ArmSpec, point: dict[str, Any]) -> CfgNode:
-        config, overrides = spec.config, []
-        for key, value in (self.study.settings | spec.settings | point).items():
+        study, config, overrides = self.study, spec.config, []
+        for key, value in (
+            study.settings | spec.settings | point | study.time_budget | study.fold_of(0)
+        ).items():
             if key in point and is_placeholder(key):
                 config = config.replace(f"{{{key}}}", str(value))
             else:
                 overrides += [key, value]
-        return self._load(find_config(config, self.study.path.parent), overrides)
+        cfg = self._load(find_config(config, study.path.parent), overrides)
+        require_network(cfg)
+        return cfg
 
 
 def _points(grid: Grid) -> Iterator[dict[str, Any]]:

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -12,6 +11,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import Arm, Comparison, Trial
 from contreg_d2.runs.finished import Run
 
+from .checks import require_folders
 from .executors import Executor
 from .jobs import Job
 from .plan import Plan, PlannedArm
@@ -32,7 +32,8 @@ def list_runs(plan: Plan) -> list[str]:
 
 def train_all(plan: Plan, executor: Executor) -> int:
     """Train whatever has not finished, failed runs included. Returns how many runs failed."""
-    _check_data(plan)
+    for candidate in (candidate for arm in plan.arms for candidate in arm.candidates):
+        require_folders(candidate.request, plan.study.path)
     folder = plan.study.output_dir
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -52,15 +53,6 @@ def gather(plan: Plan) -> Comparison:
     return Comparison(
         study.title, [_gather_arm(plan, arm) for arm in plan.arms], study.baseline, study.metric
     )
-
-
-def _check_data(plan: Plan) -> None:
-    """Spare the user one identical failure for every run."""
-    for path in {candidate.request["DATASETS.PATH"] for arm in plan.arms for candidate in arm.candidates}:
-        if not path:
-            raise UserError(f"{plan.study.path}: name the data by adding DATASETS.PATH FOLDER to the command")
-        if not Path(path).exists():
-            raise UserError(f"DATASETS.PATH {path}: no such folder")
 
 
 def _execute(stage: str, jobs: Sequence[Job], executor: Executor) -> int:

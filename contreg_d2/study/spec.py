@@ -1,9 +1,8 @@
-"""The study file. docs/studies.md describes its keys."""
+"""Reads a study file. docs/studies.md describes its keys."""
 
 import difflib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,43 +10,16 @@ from contreg_d2.config.loading import find_config
 from contreg_d2.config.safe_yaml import parse_yaml, read_yaml
 from contreg_d2.config.values import flatten
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.bootstrap import METRIC_IOUS
 from contreg_d2.files import require_version
 
+from .design import MAX_RUNS, ArmSpec, Grid, Study, check_study
+
 STUDY_VERSION = 1
-MAX_RUNS = 10_000
 _TEXT_KEYS = ("TITLE", "BASELINE", "METRIC", "OUTPUT_DIR")
 _SEED_KEYS = ("SEEDS", "SEARCH_SEEDS")
-_STUDY_KEYS = (*_TEXT_KEYS, *_SEED_KEYS, "STUDY_VERSION", "CONFIG", "SET", "AXES", "ARMS")
+_NUMBER_KEYS = ("FOLDS", "MINUTES")
+_STUDY_KEYS = (*_TEXT_KEYS, *_SEED_KEYS, *_NUMBER_KEYS, "STUDY_VERSION", "CONFIG", "SET", "AXES", "ARMS")
 _ARM_KEYS = ("CONFIG", "SET", "AXES", "SEARCH")
-
-Grid = dict[str, list[Any]]
-
-
-@dataclass(frozen=True)
-class ArmSpec:
-    """One entry under ARMS: its CONFIG, SET, AXES and SEARCH, with dotted config keys."""
-
-    config: str
-    settings: dict[str, Any]
-    axes: Grid
-    search: Grid
-
-
-@dataclass(frozen=True)
-class Study:
-    """A checked study file, with the command line's changes. `settings` is its SET."""
-
-    path: Path
-    title: str
-    output_dir: Path
-    metric: str
-    seeds: list[int]
-    search_seeds: list[int]
-    baseline: str
-    settings: dict[str, Any]
-    axes: Grid
-    arms: dict[str, ArmSpec]
 
 
 def load_study(name: str | Path, overrides: Sequence[str] = ()) -> Study:
@@ -59,15 +31,10 @@ def load_study(name: str | Path, overrides: Sequence[str] = ()) -> Study:
         raise UserError(f"overrides come in KEY VALUE pairs, and {overrides[-1]} has no partner")
     try:
         study = _build(path, content, dict(zip(overrides[::2], overrides[1::2], strict=True)))
-        _check(study)
+        check_study(study)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     return study
-
-
-def is_placeholder(key: str) -> bool:
-    """Whether an axis fills `{its name}` in the arms' CONFIG. Those are lower case, unlike config keys."""
-    return key.islower() and "." not in key
 
 
 def _build(path: Path, content: dict[str, Any], overrides: dict[str, str]) -> Study:
@@ -87,22 +54,31 @@ def _build(path: Path, content: dict[str, Any], overrides: dict[str, str]) -> St
             content[key] = text
         elif key in _SEED_KEYS:
             content[key] = _as_list(key, text)
+        elif key in _NUMBER_KEYS:
+            content[key] = parse_yaml(f"value: {text}", key)["value"]
         elif varied := [grid for grid in grids if key in grid]:
             for grid in varied:
                 grid[key] = _as_list(key, text)
         else:
             settings[key] = text
+    folds, minutes = content.get("FOLDS", 0), content.get("MINUTES", 0)
+    if type(folds) is not int or not (folds == 0 or 3 <= folds <= MAX_RUNS):
+        raise UserError(f"FOLDS must be a whole number from 3 up, or 0 for none, not {folds!r}")
+    if type(minutes) not in (int, float) or not 0 <= minutes < math.inf:
+        raise UserError(f"MINUTES must be a number above 0, or 0 for no time budget, not {minutes!r}")
     return Study(
         path=path,
         title=str(content.get("TITLE") or f"Study {path.stem}"),
         output_dir=Path(str(content.get("OUTPUT_DIR") or Path("output", "studies", path.stem))),
         metric=str(content.get("METRIC", "AP50")),
-        seeds=_seeds(content, "SEEDS", [0, 1, 2, 3, 4]),
+        seeds=_seeds(content, "SEEDS", [*range(folds or 5)]),
         search_seeds=_seeds(content, "SEARCH_SEEDS", [100]),
         baseline=str(content.get("BASELINE", next(iter(arms)))),
         settings=settings,
         axes=axes,
         arms=arms,
+        folds=folds,
+        minutes=minutes,
     )
 
 
@@ -152,35 +128,3 @@ def _seeds(content: Mapping[str, Any], key: str, default: list[int]) -> list[int
             f"{key} must list different whole numbers from 0 up, such as [0, 1, 2], not {seeds!r}"
         )
     return seeds
-
-
-def _check(study: Study) -> None:
-    if study.metric not in METRIC_IOUS:
-        raise UserError(f"METRIC must be {' or '.join(METRIC_IOUS)}, not {study.metric}")
-    if study.baseline not in study.arms:
-        raise UserError(f"BASELINE {study.baseline} is not one of the arms: {', '.join(study.arms)}")
-    if study.arms[study.baseline].axes:
-        raise UserError(f"the baseline {study.baseline} cannot have AXES of its own; give them to the study")
-    if any(arm.search for arm in study.arms.values()) and set(study.seeds) & set(study.search_seeds):
-        raise UserError("SEEDS and SEARCH_SEEDS overlap, so a search's luck would count as a gain")
-    runs = 0
-    for name, arm in study.arms.items():
-        own = [*study.axes, *arm.settings, *arm.axes, *arm.search]
-        for key in [*study.settings, *own]:
-            if key in ("SEED", "OUTPUT_DIR"):
-                raise UserError(f"the study gives each run its {key}; use its own keys SEEDS and OUTPUT_DIR")
-            if own.count(key) > 1:
-                raise UserError(f"the arm {name} gets {key} from more than one of SET, AXES and SEARCH")
-        for key, values in (study.axes | arm.axes | arm.search).items():
-            if not values:
-                raise UserError(f"{key} has no values")
-            if is_placeholder(key) and not any(f"{{{key}}}" in other.config for other in study.arms.values()):
-                raise UserError(f"no CONFIG holds {{{key}}}, and config keys are upper case")
-        trials = _size(arm.search) * len(study.search_seeds) if arm.search else 0
-        runs += _size(study.axes) * _size(arm.axes) * (len(study.seeds) + trials)
-    if runs > MAX_RUNS:
-        raise UserError(f"it asks for {runs:,} runs, past the limit of {MAX_RUNS:,}")
-
-
-def _size(grid: Grid) -> int:
-    return math.prod(len(values) for values in grid.values())

@@ -80,10 +80,16 @@ def test_a_study_that_version_1_began_keeps_its_recipes_and_its_runs(tmp_path):
         (SEARCH + "AXES: {DATASETS.TRAIN_FRACTION: [0.5, 25]}", "TRAIN_FRACTION must be"),
         (SEARCH + "AXES: {SOLVER.EPOCHS: [1, 1.0]}", "repeats a value"),
         (SEARCH + f"AXES: {{SOLVER.EPOCHS: {list(range(1, 2000))}}}", "past the limit"),
+        (SEARCH + "FOLDS: 2", "from 3 up"),
+        (SEARCH + "FOLDS: 3", "each fold needs as many seeds"),
+        (SEARCH.replace("SEEDS: [0, 1]", "FOLDS: 3"), "would choose on test images"),
+        (SEARCH + "SET: {DATASETS.FOLDS: 3}", "its own key FOLDS"),
+        (SEARCH + "MINUTES: .nan", "MINUTES must be"),
+        (SEARCH + "MINUTES: 5\nSET: {SOLVER.MAX_ITER: 9}", "the same time"),
         (SEARCH + "STUDY_VERSION: 2", "needs a newer"),
         ("SOLVER: {EPOCHS: 1}", "not a study file"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_a_bad_study_is_named(tmp_path, text, message):
     with pytest.raises(UserError, match=f"study.yaml.*{message}"):
@@ -103,5 +109,12 @@ def test_a_bad_study_is_named(tmp_path, text, message):
     ],
 )
 def test_a_name_that_does_not_exist_is_refused_before_any_run(tmp_path, config, key):
-    with pytest.raises(UserError, match=f"arm a: {key}.*nope"):
-        plan_of(tmp_path, f"ARMS: {{a: {{CONFIG: {config}_diff.yaml}}}}", key, "nope")
+    with pytest.raises(UserError, match=r"arm a: .*nope"):
+        plan_of(tmp_path, f"ARMS: {{a: {{CONFIG: {config}_baseline.yaml}}}}", key, "nope")
+
+
+def test_equal_minutes_override_each_configs_own_length(tmp_path):
+    plan = plan_of(tmp_path, SEARCH.replace("quick/baseline", "yolo11/m_baseline"), "MINUTES", "2.5")
+    for job in [*plan.trials, *plan.reported_jobs(plan.arms[0]).values()]:
+        keys = ("MAX_MINUTES", "MAX_ITER", "PATIENCE_EPOCHS")
+        assert [job.request[f"SOLVER.{key}"] for key in keys] == [2.5, 0, 0]

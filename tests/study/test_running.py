@@ -5,6 +5,7 @@ import shutil
 from contreg_d2.commands import main
 from contreg_d2.config.values import with_values
 from contreg_d2.engine import train
+from contreg_d2.runs.folder import RunFolder
 from contreg_d2.study.jobs import as_config
 from contreg_d2.study.plan import Plan
 from contreg_d2.study.running import gather, train_all
@@ -81,3 +82,23 @@ def test_runs_on_other_labels_are_left_out_and_trained_anew(surfaces, tmp_path, 
     assert reported() == ["seed3"]
     shutil.rmtree(data)
     assert len(reported()) == 1
+
+
+def test_folds_test_each_image_once_and_pair_the_arms(surfaces, tmp_path, capsys):
+    arms = {
+        "a": {"CONFIG": CONFIG, "SET": TINY},
+        "b": {"CONFIG": CONFIG, "SET": TINY | {"SOLVER.BASE_LR": 0.02}},
+    }
+    path, overrides = write_study(tmp_path, surfaces, arms), ["FOLDS", "3", "SEEDS", "[0, 1, 2]"]
+    train_all(Plan(load_study(path, overrides)), in_this_process)
+    first, second = (
+        [RunFolder(tmp_path / f"runs/{arm}/seed{seed}").saved_splits() for seed in range(3)] for arm in arms
+    )
+    assert first == second
+    every = sorted(path.relative_to(surfaces).as_posix() for path in surfaces.rglob("*.png"))
+    assert sorted(name for splits in first for name in splits["test"]) == every
+    capsys.readouterr()
+    assert main(["ablate", "--config-file", path, *overrides]) == 0
+    assert "runs to train" not in capsys.readouterr().out
+    [gain] = gather(Plan(load_study(path, overrides))).gains
+    assert len(gain.differences) == 3
