@@ -18,7 +18,7 @@ COMMANDS = {
     "calibrate": "store an acceptance rule in a model, such as one for a wanted escape rate",
     "visualize": "picture two checkpoints side by side",
     "predict": "run a trained model on new images",
-    "export": "write a trained model as ONNX or as a slim checkpoint",
+    "export": "write a trained model as ONNX, a bundle or a slim checkpoint",
 }
 _NO_DETECTRON2 = """this command needs Detectron2, which is not on PyPI. Get it from conda-forge:
   conda create -n contreg -c conda-forge python=3.12 detectron2=0.6 torchvision scipy pip

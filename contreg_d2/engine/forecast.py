@@ -66,7 +66,7 @@ class Forecast(HookBase):
         self._promised = clock.spent + clock.seconds_left
         logger.info(
             f"{opening.format(_in_words(clock.seconds_left))}, scoring included: "
-            f"{clock.length - clock.done} steps of {clock.step_seconds:.2g} s."
+            f"{clock.step_seconds:.2g} s a step, up to step {clock.length}."
         )
 
 

@@ -123,17 +123,18 @@ class ProgressBar(HookBase):
     """Shows the steps taken of `length`, from `done` on, with the recent loss."""
 
     def __init__(self, done: int, length: int) -> None:
-        # In a log file every update stays, so there they are rare.
-        interval = 0.5 if sys.stderr.isatty() else 30
+        self._done, self._length = done, length
+        self._bar = tqdm(disable=True)
+
+    def before_train(self) -> None:
         self._bar = tqdm(
             desc="training",
-            initial=done,
-            total=length,
+            initial=self._done,
+            total=self._length,
             unit="step",
-            mininterval=interval,
+            mininterval=0.5 if sys.stderr.isatty() else 30,  # in a log file every update stays
             maxinterval=60,
             smoothing=0.02,
-            delay=3,
         )
 
     def after_step(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from detectron2.utils import comm
 from torch.utils.data import DataLoader, Dataset
 
 from contreg_d2.data.records import ImageRecord
+from contreg_d2.files import naming_errors
 from contreg_d2.inference.pipeline import Pipeline
 
 from .clock import Clock
@@ -49,7 +51,8 @@ def build_loader(
     workers, on_gpu = cfg.DATALOADER.NUM_WORKERS, device.type == "cuda"
     if workers < 0:
         workers = 4 if on_gpu else 0
-    batches = _Batches(build_stream(cfg, records, pipeline, iterations.stop * size, good))
+    with naming_errors(Path(cfg.DATALOADER.CACHE_DIR or cfg.OUTPUT_DIR)):
+        batches = _Batches(build_stream(cfg, records, pipeline, iterations.stop * size, good))
     if not (workers or on_gpu):
         return DataLoader(batches, batch_size=None, sampler=requests, collate_fn=list)
     return _PackedLoader(

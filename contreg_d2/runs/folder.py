@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -145,7 +145,7 @@ class RunFolder:
         try:
             known = {part.name: content[part.name] for part in fields(RunSummary) if part.name in content}
             classes = [Category(category["id"], category["name"]) for category in content["categories"]]
-            return RunSummary(**known | {"categories": classes})
+            return replace(RunSummary(**known), categories=classes)
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.summary}: damaged: {error}") from error
 

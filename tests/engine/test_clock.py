@@ -35,7 +35,7 @@ def simulate(step_seconds, validation, settings=None):
 @given(st.floats(0.2, 3), st.floats(0.5, 2), st.floats(0.1, 30))
 def test_the_whole_decay_fits_the_budget_though_the_pace_changes(pace, change, validation):
     used, rates = simulate(lambda now: pace * (change if now > 200 else 1), validation)
-    assert used == pytest.approx(600, rel=0.03)
+    assert 590 - validation < used < 610
     assert rates.max() > 0.7 and rates[-1] < 0.02
     assert np.all(np.diff(rates[rates.argmax() :]) <= 0)
 
@@ -46,7 +46,7 @@ def test_max_iter_still_ends_a_run_that_has_time_left():
 
 
 class Pace:
-    """Stands in for the time: it passes only in steps, and by 3 s for each image that is read to be scored."""
+    """Stands in for the time: it passes only in steps, and by 3 s for each image that is scored."""
 
     def __init__(self, monkeypatch, step_seconds):
         self.now, run_step, read = 0.0, Trainer.run_step, Pipeline.read

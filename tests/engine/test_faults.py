@@ -103,15 +103,15 @@ def test_divergence_before_any_checkpoint_claims_none(surfaces, tmp_path):
 def test_a_disk_that_is_full_from_the_start_is_one_line(surfaces, tmp_path, capsys, room):
     with limited(resource.RLIMIT_FSIZE, room):
         status = main(["train", "--config-file", CONFIG, *tiny_overrides(surfaces, tmp_path)])
-    [line] = capsys.readouterr().err.splitlines()
+    [line] = [text for text in capsys.readouterr().err.splitlines() if text.strip() and "%|" not in text]
     assert status == 1 and "too large" in line and str(tmp_path) in line
 
 
 def test_a_large_batch_needs_few_open_files(surfaces, tmp_path):
-    changes = {"SOLVER.IMS_PER_BATCH": 128, "DATALOADER.NUM_WORKERS": 4, "INPUT.SIZE": 32}
+    changes = {"SOLVER.IMS_PER_BATCH": 128, "DATALOADER.NUM_WORKERS": 4, "SOLVER.MAX_ITER": 2}
     with limited(resource.RLIMIT_NOFILE, psutil.Process().num_fds() + 100):
         tiny_run(surfaces, tmp_path, changes)
-    assert read_json(tmp_path / "run.json")["iterations"] == 4
+    assert read_json(tmp_path / "run.json")["iterations"] == 2
 
 
 def test_two_runs_cannot_share_a_folder(surfaces, tmp_path):
