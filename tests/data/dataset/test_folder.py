@@ -158,7 +158,7 @@ def test_two_formats_are_named_and_the_key_settles_it(tmp_path):
 
 def test_a_folder_without_labels_says_what_it_holds(tmp_path):
     image = write_image(tmp_path / "a.png")
-    write(tmp_path / "annotations.xml", "<annotations><image/></annotations>")
+    write(tmp_path / "camera.xml", "<settings><image/></settings>")
     write(tmp_path / "export.json", [{"annotations": [], "image_id": 1}])
     assert "1 .png, 1 .xml, 1 .json" in refusal(tmp_path)
     assert "is a file" in refusal(image)
