@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch.multiprocessing import ProcessExitedException, start_processes
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.build import resolve_device
 
-from .signals import STOPPED, on_stop_signal
+from .signals import STOPPED, ignoring_warnings, on_stop_signal
 
 _RENDEZVOUS = "CONTREG_RENDEZVOUS"  # where the processes of `launch` find each other
 _SECONDS_TO_FOLLOW = 30  # for the other processes, once one has failed or stopped
@@ -29,7 +30,8 @@ def launch(main: Callable[[], int], processes: int) -> int:
     threads = max(torch.get_num_threads() // processes, 1)
     with tempfile.TemporaryDirectory() as scratch:
         rendezvous = Path(scratch, "rendezvous").as_uri()
-        ranks = start_processes(_run_rank, (main, processes, threads, rendezvous), processes, join=False)
+        with ignoring_warnings():
+            ranks = start_processes(_run_rank, (main, processes, threads, rendezvous), processes, join=False)
         stopping = False
 
         def stop() -> None:
@@ -72,6 +74,7 @@ def process_group(device_name: str) -> Iterator[None]:
         torch.cuda.set_device(local_rank)
     backend, rank = "nccl" if on_gpu else "gloo", int(os.environ["RANK"])
     dist.init_process_group(backend, os.environ.get(_RENDEZVOUS), world_size=processes, rank=rank)
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # in Detectron2's all_gather
     if rank:
         logging.getLogger("contreg_d2").setLevel(logging.ERROR)
         logging.getLogger("detectron2").setLevel(logging.ERROR)

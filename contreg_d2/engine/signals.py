@@ -4,8 +4,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 STOPPED = 130  # the exit status of a run that a signal stopped
 _STOP = (signal.SIGINT, signal.SIGTERM)
@@ -19,14 +20,13 @@ def on_stop_signal(react: Callable[[], None]) -> Iterator[None]:
     A warning that the program handles itself, as submitit does, is left to it.
     """
     numbers = [*_STOP, *(number for number in _WARNINGS if signal.getsignal(number) == signal.SIG_DFL)]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []
-    previous = {number: signal.signal(number, lambda *_: react()) for number in numbers}
-    try:
+    with _handled(numbers, lambda *_: react()):
         yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+
+
+def ignoring_warnings() -> AbstractContextManager[None]:
+    """A context whose new processes will ignore a scheduler's warning, and leave it to this one."""
+    return _handled(_WARNINGS, signal.SIG_IGN)
 
 
 def leave_signals_to_the_trainer(worker: int) -> None:
@@ -44,3 +44,15 @@ def leave_signals_to_the_trainer(worker: int) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=end_at_the_trainers_word, args=[os.getppid()], daemon=True).start()
+
+
+@contextmanager
+def _handled(numbers: Iterable[signal.Signals], handler: Any) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from contreg_d2.config.values import with_values
 from contreg_d2.engine import train
@@ -28,7 +29,7 @@ def main(folder: Path, plugins: Sequence[str] = ()) -> None:
         load_plugins(plugins)
         cfg = with_values(as_config(job.request), {"OUTPUT_DIR": folder})
         # A worker can outlive the call that started it; the next call's worker then waits for it.
-        with FileLock(folder.with_suffix(".lock")):
+        with FileLock(folder.with_suffix(".lock")), logging_redirect_tqdm([logger]):
             train(cfg, resume=True)
             write_run_report(folder)
     except KeyboardInterrupt:

@@ -55,7 +55,7 @@ def test_two_processes_stop_early_together_and_score_each_image_once(surfaces, t
 def test_two_processes_under_a_time_budget_save_on_a_schedulers_warning(surfaces, tmp_path):
     overrides = tiny_overrides(surfaces, tmp_path, {"SOLVER.MAX_ITER": 0, "SOLVER.MAX_MINUTES": 60})
     process = start_command("train", "--config-file", CONFIG, "--num-gpus", 2, *overrides)
-    output = stop_when(process, "tensorboard/events*", tmp_path, signal.SIGUSR1)
+    output = stop_when(process, "tensorboard/events*", tmp_path, signal.SIGUSR1, children=True)
     assert process.returncode == 130, output
     assert output.count("Stopped, and saved") == len(RunFolder(tmp_path).checkpoints()) == 1
     assert "Traceback" not in output
