@@ -85,7 +85,7 @@ def _folder_for(cfg: CfgNode) -> RunFolder:
     if not cfg.OUTPUT_DIR:
         raise UserError("set OUTPUT_DIR to a folder for the run")
     folder = RunFolder(cfg.OUTPUT_DIR)
-    for data in filter(None, (cfg.DATASETS.get(key) for key in ("PATH", "GOOD", "UNLABELLED"))):
+    for data in filter(None, (cfg.DATASETS.PATH, cfg.DATASETS.GOOD)):
         refuse_inside_data(folder.path, Path(data))
     refuse_foreign_files(folder)
     return folder

@@ -10,7 +10,7 @@ from contreg_d2.errors import UserError
 
 from .jobs import Request
 
-DATA_FOLDERS = ("DATASETS.PATH", "DATASETS.GOOD", "DATASETS.UNLABELLED")
+DATA_FOLDERS = ("DATASETS.PATH", "DATASETS.GOOD")
 
 
 def require_network(cfg: CfgNode) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from contreg_d2.commands import main
 from contreg_d2.config import load_config
+from contreg_d2.config.keys.model import detector_class
 from contreg_d2.engine import precision, train
 from contreg_d2.inference import Predictor
 from contreg_d2.modeling.detectors.mamba_yolo.network import SIZES, Size
@@ -26,6 +27,7 @@ def take_through(family, device, data, folder):
         "MODEL.DEVICE": device,
         "MODEL.WEIGHTS": "",
         "MODEL.NUM_CLASSES": 0,
+        "INPUT.SIZE": 96,  # on a CPU, PyTorch's bfloat16 convolution of a 1 × 1 map has a wrong gradient
         "DATASETS.PATH": data,
         "OUTPUT_DIR": folder,
         "SOLVER.IMS_PER_BATCH": 4,
@@ -47,16 +49,15 @@ def take_through(family, device, data, folder):
     assert f"DEVICE: {torch.device(device).type}" in (folder / "config.yaml").read_text()
     assert logged(folder)[-1]["iteration"] == 3 and np.isfinite(logged(folder)[-1]["total_loss"])
 
-    weights, graph, image = (
-        folder / "model_best.pth",
-        folder / "model.onnx",
-        data / "images/test/test_0001.png",
-    )
+    weights, image = folder / "model_best.pth", data / "images/test/test_0001.png"
     on_device, on_cpu = (Predictor(weights, device=where)(image, 0.0) for where in (device, "cpu"))
     assert len(on_device) > 0
     assert on_device.scores[0] == pytest.approx(on_cpu.scores[0], abs=0.02)
-    assert main(["export", "--weights", str(weights), "--output", str(graph)]) == 0
-    assert Predictor(graph, device="cpu")(image, 0.0).scores[0] == pytest.approx(on_cpu.scores[0], abs=1e-3)
+    exported = folder / ("model.onnx" if getattr(detector_class(cfg), "exportable", False) else "model.pth")
+    assert main(["export", "--weights", str(weights), "--output", str(exported)]) == 0
+    assert Predictor(exported, device="cpu")(image, 0.0).scores[0] == pytest.approx(
+        on_cpu.scores[0], abs=1e-3
+    )
 
 
 @pytest.mark.gpu
