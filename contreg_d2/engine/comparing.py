@@ -82,7 +82,7 @@ def evaluate_models(
             cautions.append(unknown_classes_text(unknown, path))
         if seen := seen_images(dataset, chosen, path, "train"):
             cautions.append(
-                f"{path} trained on images by the names of {seen} of these, so its scores run high."
+                f"By their names, {path} trained on {seen} of these images, so its scores run high."
             )
             logger.warning(cautions[-1])
     differences = {}

@@ -91,6 +91,6 @@ def _curve(parts: Parts) -> Figure | None:
     if len(lines) == 2:
         stored = thresholds.index(parts.rule.threshold)
         axes[1].plot(escapes, rejects, color="#333333", marker=".", ms=3, drawstyle="steps-post")
-        axes[1].plot(escapes[stored], rejects[stored], color="#333333", marker="o", ms=9, mfc="none")
+        axes[1].plot(escapes[stored], rejects[stored], "o", color="#333333", ms=9, mfc="none", clip_on=False)
         axes[1].set(xlabel="Escape rate (%)", ylabel="Reject rate (%)", xlim=(-2, 102), ylim=(-2, 102))
     return figure

@@ -43,12 +43,17 @@ def gallery_cards(folder: RunFolder) -> dict[str, list[Card]]:
         return read_image(Path(path), gallery.intensity_range, gallery.max_pixels)
 
     kinds = {"misses": gallery.misses, "false_alarms": gallery.false_alarms, "suspects": gallery.suspects}
-    return {kind: [_card(picture, read) for picture in pictures] for kind, pictures in kinds.items()}
+    return {
+        kind: [
+            _card(picture, read, "Best guess:" if kind == "misses" else "Detected") for picture in pictures
+        ]
+        for kind, pictures in kinds.items()
+    }
 
 
-def _card(picture: Picture, read: Callable[[str], np.ndarray]) -> Card:
+def _card(picture: Picture, read: Callable[[str], np.ndarray], seen: str) -> Card:
     label, detection = picture.label, picture.detection
-    detail = [f"Labelled {label.name}." if label else "", f"Detected {_tag(detection)}." if detection else ""]
+    detail = [f"Labelled {label.name}." if label else "", f"{seen} {_tag(detection)}." if detection else ""]
     try:
         jpeg = _draw(picture, read(picture.path))
     except (UserError, OSError):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -105,8 +106,8 @@ def write_findings(folder: RunFolder, judged: Mapping[str, JudgedSplit], pipelin
     )
     _write_suspects(folder.labels, suspects, judged)
     shown = [
-        [_picture(split, judged[split], example) for split, example in kind[:PICTURES]]
-        for kind in (misses, false_alarms, suspects)
+        [_picture(split, judged[split], example) for split, example in kind]
+        for kind in (misses[:PICTURES], false_alarms[:PICTURES], _of_each_problem(suspects))
     ]
     gallery = Gallery(shown[0], shown[1], shown[2], pipeline.intensity_range, pipeline.max_pixels)
     write_json(folder.examples, {"format_version": FORMAT_VERSION, **asdict(gallery)})
@@ -129,6 +130,15 @@ def read_gallery(folder: RunFolder) -> Gallery | None:
         return Gallery(**content | kinds)
     except (LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{folder.examples}: damaged: {error}") from error
+
+
+def _of_each_problem(suspects: list[tuple[str, Example]]) -> list[tuple[str, Example]]:
+    """The likeliest of each problem in turn, so that many wrong classes do not hide a missing label."""
+    seen, turns = Counter[str](), []
+    for _, suspect in suspects:
+        turns.append(seen[suspect.finding])
+        seen[suspect.finding] += 1
+    return [suspects[index] for index in sorted(np.argsort(turns, kind="stable")[:PICTURES].tolist())]
 
 
 def _picture(split: str, judged: JudgedSplit, example: Example) -> Picture:

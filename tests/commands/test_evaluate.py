@@ -138,6 +138,8 @@ def test_a_wrong_class_heads_the_suspect_labels(weights, surfaces, tmp_path):
     first = rows(tmp_path / "o/suspect_labels.csv")[0]
     assert (first["split"], first["problem"]) == ("train", "wrong class")
     assert {first["labelled"], first["detected"]} == {"scratch", "stain"}
+    listed = {row["problem"] for row in rows(tmp_path / "o/suspect_labels.csv")}
+    assert {shown["finding"] for shown in read_json(tmp_path / "o/examples.json")["suspects"]} == listed
 
 
 @pytest.mark.parametrize("inside", ["", "images", "scores"])
