@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from detectron2.config import CfgNode
 
 from contreg_d2.config.values import flatten, with_values
 from contreg_d2.data.records import Dataset
@@ -22,7 +21,15 @@ from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runtime.acceptance import AcceptanceRule
 
-from .labelled import ALL, choose_splits, config_for, load_splits, seen_images, with_model_classes
+from .labelled import (
+    ALL,
+    choose_splits,
+    config_for,
+    load_splits,
+    same_folder,
+    seen_images,
+    with_model_classes,
+)
 from .scoring import Scorer
 
 logger = logging.getLogger(__name__)
@@ -48,7 +55,8 @@ def calibrate(
         )
     rule = choose_rule(settings, checkpoint.threshold, None, names)
     if settings.per_class or settings.escape_rate:
-        dataset = load_splits(cfg, checkpoint.cfg, weights, pool=split == ALL)
+        pooled, own_data = split == ALL, checkpoint.cfg.DATASETS.PATH
+        dataset = load_splits(cfg, checkpoint.cfg, weights, pool=pooled)
         dataset = with_model_classes(dataset, checkpoint.categories, weights)
         split = choose_splits(dataset, split and [split], ["val", "test"])[-1]
         model = restore_model(
@@ -56,7 +64,8 @@ def calibrate(
         )
         pipeline = Pipeline.from_config(cfg, checkpoint.categories)
         scorer = Scorer(detector=model, pipeline=pipeline, rule=rule, frames=checkpoint.frames)
-        rule = _fit(scorer, rule, settings, dataset, split, cfg, weights)
+        uses = _earlier_uses(dataset, split, weights, whole=pooled and same_folder(dataset.root, own_data))
+        rule = _fit(scorer, rule, settings, dataset, split, cfg.DATASETS.GROUP_PATTERN, uses)
     logger.info(f"\n{rule_text(rule)}")
     stored = with_values(checkpoint.cfg, dict(flatten(cfg.TEST.RULE, "TEST.RULE.")))
     save_checkpoint(replace(checkpoint, cfg=stored, rule=rule, training={}), output)
@@ -73,31 +82,37 @@ def _check_request(weights: Path, output: Path, overrides: Sequence[Any]) -> Non
         raise UserError(f"{output} would be overwritten: give the calibrated model another name")
 
 
+def _earlier_uses(dataset: Dataset, split: str, weights: Path, whole: bool) -> list[str]:
+    """What the images of `split` have done for the model. With `whole`, they are all of its own data."""
+    roles = {"train": "trained the model", "val": "chose the checkpoint"}
+    return [
+        use
+        for role, use in roles.items()
+        if whole or split == role or seen_images(dataset, [split], weights, role)
+    ]
+
+
 def _fit(
     scorer: Scorer,
     rule: AcceptanceRule,
     settings: RuleSettings,
     dataset: Dataset,
     split: str,
-    cfg: CfgNode,
-    weights: Path,
+    pattern: str,
+    uses: list[str],
 ) -> AcceptanceRule:
     """Choose the thresholds of single classes, on val if there is one, and calibrate on `split`."""
-    pattern, place = cfg.DATASETS.GROUP_PATTERN, f"the {split} split of {dataset.root.name}"
+    place = f"the {split} split of {dataset.root.name}"
     if settings.escape_rate:
         groups = image_groups([record.name for record in dataset.splits[split] if len(record.boxes)], pattern)
         require_images(len(np.unique(groups)), settings.escape_rate, place)
     matched, judged = scorer.score(dataset, split, pattern)
     assert judged is not None
-    roles = {"train": "trained the model", "val": "chose the checkpoint"}
-    uses = [
-        use for role, use in roles.items() if split == role or seen_images(dataset, [split], weights, role)
-    ]
     if settings.per_class:
         if split != "val" and dataset.splits["val"]:
             matched, _ = replace(scorer, rule=None).score(dataset, "val", pattern)
         else:
-            uses.append("chose the thresholds of the classes")
+            uses = [*uses, "chose the thresholds of the classes"]
         rule = choose_rule(settings, rule.threshold, matched.matches, matched.class_names)
     if settings.escape_rate:
         rule = calibrate_rule(rule, settings, judged.predictions, judged.groups, place, " and ".join(uses))

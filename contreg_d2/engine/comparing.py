@@ -29,6 +29,7 @@ from .labelled import (
     choose_splits,
     config_for,
     load_splits,
+    same_folder,
     seen_images,
     unknown_classes_text,
     with_model_classes,
@@ -84,6 +85,9 @@ def evaluate_models(
             cautions.append(
                 f"By their names, {path} trained on {seen} of these images, so its scores run high."
             )
+            logger.warning(cautions[-1])
+        elif {ALL, "train"} & {*(splits or ())} and same_folder(dataset.root, config.DATASETS.PATH):
+            cautions.append(f"{path} trained on this folder, so its scores run high.")
             logger.warning(cautions[-1])
     differences = {}
     if len(scored) == 2:

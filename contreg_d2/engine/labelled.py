@@ -14,6 +14,7 @@ from contreg_d2.config.defaults import default_config
 from contreg_d2.config.validation import validate
 from contreg_d2.config.values import flatten, with_values
 from contreg_d2.data.dataset.coco_export import with_unique_ids
+from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.records import SPLITS, Category, Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.runs.folder import RunFolder
@@ -49,12 +50,14 @@ def load_splits(cfg: CfgNode, stored: CfgNode, weights: Path, pool: bool = False
     """
     dataset = load_data(cfg, None)
     records = {record.name: record for record in chain(*dataset.splits.values())}
-    saved = RunFolder(weights.parent).saved_splits() or {}
-    names, in_place = {*chain(*saved.values())}, same_folder(cfg.DATASETS.PATH, stored.DATASETS.PATH)
-    splits = dataset.splits
-    if not pool and names and (in_place or 2 * len(names & records.keys()) > len(names)):
-        splits = {split: [records[n] for n in saved.get(split, []) if n in records] for split in SPLITS}
-        if new := len(records.keys() - names):
+    run, in_place = RunFolder(weights.parent), same_folder(cfg.DATASETS.PATH, stored.DATASETS.PATH)
+    saved, splits = run.saved_splits() or {}, dataset.splits
+    as_in_run = {split: [records[n] for n in saved.get(split, []) if n in records] for split in SPLITS}
+    if not pool and saved and (in_place or _is_moved_copy(replace(dataset, splits=as_in_run), run)):
+        splits = as_in_run
+        if not in_place:
+            logger.info("These seem to be the images of the model's run, so its splits are used.")
+        if new := len(records) - sum(map(len, splits.values())):
             logger.info(
                 f"{new} images that the model's run did not have are left out; --split {ALL} takes all."
             )
@@ -65,6 +68,13 @@ def load_splits(cfg: CfgNode, stored: CfgNode, weights: Path, pool: bool = False
         )
     splits = {split: with_unique_ids(own) for split, own in splits.items()}
     return with_unseen_good(replace(dataset, splits=splits), cfg.DATASETS.GOOD, stored.DATASETS.GOOD)
+
+
+def _is_moved_copy(dataset: Dataset, run: RunFolder) -> bool:
+    """Whether `dataset`, the images that have names from the run's splits, is the run's own data."""
+    found, named = (sum(map(len, own.values())) for own in (dataset.splits, run.saved_splits() or {}))
+    # A camera's counter gives new images the old names. The digest tells them apart, but only all together.
+    return "images" not in run.data_changes(fingerprint(dataset)) if found == named else 2 * found > named
 
 
 def with_unseen_good(dataset: Dataset, given: str, trained_with: str) -> Dataset:

@@ -8,11 +8,15 @@ import pytest
 from PIL import Image
 
 from contreg_d2.commands import main
+from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.engine import evaluate
+from contreg_d2.engine.comparing import evaluate_models
+from contreg_d2.engine.labelled import config_for, load_splits
 from contreg_d2.errors import UserError
 from contreg_d2.inference.export import export
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
+from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from tests.tiny import read_json, tiny_run
 
@@ -70,6 +74,42 @@ def test_a_new_folder_is_scored_whole_with_the_verdicts_that_predict_gives(weigh
     bad, good = ([verdicts[r.name] for r in records if bool(len(r.boxes)) == kind] for kind in (True, False))
     assert parts["escape_rate"] == pytest.approx(100 * bad.count("pass") / len(bad))
     assert parts["reject_rate"] == pytest.approx(100 * good.count("fail") / len(good))
+
+
+def test_new_images_under_the_old_names_are_all_scored(weights, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "run").mkdir()
+    names = [f"{number}.png" for number in range(12)]
+
+    def shoot(seed):
+        rng = np.random.default_rng(seed)
+        for name in names:
+            Image.fromarray(rng.integers(256, size=(64, 64), dtype=np.uint8)).save(tmp_path / "data" / name)
+            (tmp_path / "data" / name).with_suffix(".txt").write_text("0 0.5 0.5 0.2 0.2")
+
+    def tested():
+        cfg = config_for(stored, tmp_path / "data", [])
+        return len(load_splits(cfg, stored, tmp_path / "run/model_best.pth").splits["test"])
+
+    shoot(0)
+    stored, dataset = load_checkpoint(weights).cfg, load_dataset(tmp_path / "data")
+    RunFolder(tmp_path / "run").begin(stored, dataset, fingerprint(dataset))
+    assert tested() == len(dataset.splits["test"]) < 12
+    shoot(1)
+    assert tested() == 12
+
+
+def test_a_model_away_from_its_run_still_knows_its_own_folder(weights, tmp_path):
+    copy, line = shutil.copy(weights, tmp_path), tmp_path / "line.pth"
+    assert (
+        contreg(
+            "calibrate", "--weights", copy, "--output", line, "--split", "all", "TEST.RULE.ESCAPE_RATE", 0.5
+        )
+        == 0
+    )
+    assert "also trained the model and chose the checkpoint" in load_checkpoint(line).rule.basis
+    [caution] = evaluate_models([line], tmp_path / "out", splits=["all"]).cautions
+    assert "trained on this folder" in caution
 
 
 def test_good_parts_that_the_model_never_saw_all_count(finished_run, weights, tmp_path):
