@@ -88,6 +88,8 @@ NAMES = {
         "subjects_of": ".engine.sampling.subjects_of",
     },
     ".engine.hooks": {"Validation": ".engine.validation.Validation"},
+    ".engine.scoring": {"score_split": ".retired.score_split"},
+    ".evaluation.operating_point": {"match_detections": ".retired.match_detections"},
     ".modeling.detector": {"real_cells": ".modeling.detector.padding_mask"},
     ".report.statistics": {"percentile_interval": ".evaluation.bootstrap.percentile_interval"},
     ".runtime.images": {"measure_intensity_range": ".data.dataset.intensity.measure_intensity_range"},

@@ -18,10 +18,8 @@ from tqdm import tqdm
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.bootstrap import image_groups
-from contreg_d2.evaluation.coco import SplitEvaluator
 from contreg_d2.evaluation.coco_files import write_coco
 from contreg_d2.evaluation.near_duplicates import signature
-from contreg_d2.evaluation.operating_point import Matches
 from contreg_d2.evaluation.parts import Prediction
 from contreg_d2.evaluation.results import Results, results_from_json, results_to_json
 from contreg_d2.evaluation.splits import JudgedSplit, MatchedSplit, Thresholds, split_scores
@@ -127,19 +125,6 @@ def detect_split(
     with _inference(detector, amp):
         found = dict(pipeline.detect(detector, images))
     return _in_order(comm.gather(found))
-
-
-def score_split(
-    found: list[Detections], pipeline: Pipeline, records: list[ImageRecord], folder: Path
-) -> tuple[dict[str, Any], Matches]:
-    """`SplitEvaluator.score` for the result of `detect_split`, the same on every rank."""
-    scored = None
-    if comm.is_main_process():
-        evaluator = SplitEvaluator(records, list(pipeline.categories), folder, pipeline.max_detections)
-        for record, detections in zip(records, found, strict=True):
-            evaluator.add(record, detections.boxes, detections.scores, detections.labels)
-        scored = evaluator.score()
-    return comm.all_gather(scored)[0]
 
 
 def score_dataset(

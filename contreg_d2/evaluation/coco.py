@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from detectron2.evaluation import DatasetEvaluator
-from detectron2.utils.file_io import PathManager
 
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.runtime.detections import Detections
@@ -16,9 +15,6 @@ from .average_precision import COCO_CAP
 from .coco_files import write_coco
 from .operating_point import Matches
 from .splits import MatchedSplit
-
-# iopath's telemetry is broken, and prints a traceback when Detectron2 first opens a file.
-PathManager.set_logging(False)
 
 
 class SplitEvaluator(DatasetEvaluator):

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pycocotools.coco import COCO
 
-from .average_precision import within_cap
-from .coco_files import read_coco
 from .matching import UNMATCHED, Matcher
 
 WITHOUT_HITS = 0.5  # a confidence to report at, where none is better than another
@@ -96,12 +93,3 @@ class Matches:
 
     def _hit_scores(self) -> np.ndarray:
         return np.sort(np.concatenate([matches.hits for matches in self.classes]))[::-1]
-
-
-def match_detections(truth: COCO, results: list[dict[str, Any]], max_detections: int) -> Matches:
-    """Match COCO's list of results, with at most `max_detections` of a class in an image."""
-    whole = read_coco(truth.dataset, results).matcher
-    groups = whole.found.images * len(truth.cats) + whole.found.classes
-    kept = within_cap(groups, whole.scores, max_detections)
-    matcher = Matcher(whole.truth, whole.crowd, whole.found[kept], whole.scores[kept])
-    return Matches.of(matcher, len(truth.cats), len(truth.imgs))

@@ -78,8 +78,8 @@ def _draw_detections(axes: Axes, letter: str, view: View) -> None:
         _outline(axes, np.array(view.window), _WINDOW)
     counts = {outcome: len(marks) for outcome, marks in view.marks.items()}
     axes.set_title(
-        f"{letter}: {view.label}\n"
-        f"found: {counts['found']}, missed: {counts['missed']}, false alarms: {counts['false alarm']}"
+        f"{letter}: {view.label}\n{f'{view.verdict.upper()}. ' if view.verdict else ''}"
+        f"Found: {counts['found']}, missed: {counts['missed']}, false alarms: {counts['false alarm']}"
     )
     axes.set_axis_off()
 

@@ -43,6 +43,7 @@ class View:
         window: the part of the image that the maps cover, and `crop` its pixels.
         marks: pixel corners and text, by outcome.
         maps: h×w values, by the map's name and then by kind.
+        verdict: what the checkpoint's rule makes of the detections, if it has one.
     """
 
     label: str
@@ -52,6 +53,7 @@ class View:
     marks: Marks
     maps: dict[str, dict[str, np.ndarray]]
     crop: np.ndarray | None = None
+    verdict: str = ""
 
 
 class Probe:
@@ -102,6 +104,7 @@ class Probe:
             marks=mark_outcomes(record, categories, verdict.defects),
             maps=self._maps(crop, (record.boxes - np.tile(window[:2], 2)) * zoom, maps),
             crop=crop,
+            verdict=verdict.outcome.value if self.checkpoint.default_rule else "",
         )
 
     def _window(self, record: ImageRecord, centre: np.ndarray | None) -> Window:

@@ -28,6 +28,7 @@ def test_on_simulated_scores_the_bound_fails_at_most_one_time_in_twenty(count, w
     thresholds = np.sort(samples)[:, rank : rank + 2]
     assert [bounding_score(sample, wanted) for sample in samples[:20]] == thresholds[:20, 0].tolist()
     failures, with_the_next_score = (scores.cdf(thresholds) > wanted).mean(0)
+    print(f"{count} parts, {wanted:.0%} wanted: the bound fails in {failures:.1%} of {trials} trials")
     # The exact chance is known, and the simulation must agree with it to three standard errors.
     exact = stats.beta(rank + 1, count - rank).sf(wanted)
     assert exact <= 0.05 < with_the_next_score
