@@ -1,7 +1,7 @@
 """Turning the convolutions of an ONNX graph to 8-bit integers, by onnxruntime's static quantisation."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -43,7 +43,20 @@ def quantise(source: Path, inputs: Iterable[tuple[np.ndarray, np.ndarray]], scra
         )
     finally:
         logging.disable(logging.NOTSET)
-    return onnx.load(scratch / "quantised.onnx")
+    model = onnx.load(scratch / "quantised.onnx")
+    # The limits of a ReLU6 are left over, and onnxruntime would warn of each at every start.
+    used = set(_inputs(model.graph))
+    for index, node in reversed(list(enumerate(model.graph.node))):
+        if node.op_type == "Constant" and node.output[0] not in used:
+            del model.graph.node[index]
+    return model
+
+
+def _inputs(graph: Any) -> Iterator[str]:
+    for node in graph.node:
+        yield from node.input
+        for attribute in node.attribute:
+            yield from _inputs(attribute.g)
 
 
 def _convolutional_body(nodes: Sequence[Any]) -> list[str]:

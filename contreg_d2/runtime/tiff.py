@@ -39,7 +39,9 @@ class TiffPage:
         """H×W×1 or H×W×3 as stored, with higher values brighter. `notes` is told of dropped bands."""
         page = self._page
         if not self._decodable:
-            raise ImportError(f"its compression, {page.compression!r}, is unknown or needs imagecodecs")
+            raise ImportError(
+                f"its compression, {getattr(page.compression, 'name', 'unknown')}, needs imagecodecs"
+            )
         ends = np.add(page.dataoffsets, page.databytecounts)
         if not all(page.databytecounts) or ends.max() > page.parent.filehandle.size:
             raise OSError("part of its data is missing")  # tifffile would fill it with zeros
