@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 # docs/install.md says how to test the lowest versions.
 EXTRAS = {
-    "yolo": ["ultralytics-opencv-headless>=8.4.104,<8.5"],
+    "yolo": ["ultralytics-opencv-headless>=8.4.138,<8.5"],
     "transformers": ["transformers>=5.16,<6"],
     "onnx": ["onnx", "onnxruntime"],
     "slurm": ["submitit"],

@@ -27,6 +27,7 @@ def take_through(family, device, data, folder):
         "MODEL.DEVICE": device,
         "MODEL.WEIGHTS": "",
         "MODEL.NUM_CLASSES": 0,
+        "MODEL.RETINANET.SCORE_THRESH_TEST": 0.0,
         "INPUT.SIZE": 96,  # on a CPU, PyTorch's bfloat16 convolution of a 1 × 1 map has a wrong gradient
         "DATASETS.PATH": data,
         "OUTPUT_DIR": folder,

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -10,7 +11,7 @@ import pytest
 
 from contreg_d2.commands import main
 from contreg_d2.runs.folder import RunFolder
-from contreg_d2.study.executors import SlurmExecutor
+from contreg_d2.study.executors import SlurmExecutor, _RequeuedRun
 from contreg_d2.study.plan import Plan
 from contreg_d2.study.running import train_all
 from contreg_d2.study.spec import load_study
@@ -40,6 +41,14 @@ def test_a_run_saves_on_the_warning_is_requeued_and_resumes(surfaces, tmp_path):
     saved_at = log.split("saved at iteration ")[1].split(".")[0]
     assert f"from iteration {saved_at}," in log
     assert run.read_summary().iterations == 30
+
+
+def test_a_run_that_cannot_save_in_time_is_requeued_all_the_same():
+    run, command = _RequeuedRun([], seconds_to_save=0.1), ["sh", "-c", "trap '' TERM; echo; exec sleep 600"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as run._process:
+        run._process.stdout.readline()
+        assert run.checkpoint("the job").args == ("the job",)
+    assert run._process.returncode == -signal.SIGKILL
 
 
 @pytest.fixture
