@@ -37,7 +37,8 @@ def part_section(results: Results) -> PartSection | None:
         return PartSection([], part_findings(parts, split), [], [], None)
     rule = [rule_text(parts.rule), *stored_rule_findings(results[split], split)]
     rows = [
-        [name, str(own.images), str(own.escapes), str(own.rejects)] for name, own in parts.per_class.items()
+        [name, str(own.images), str(own.escapes), str(own.rejects) if parts.good.images else ABSENT]
+        for name, own in parts.per_class.items()
     ]
     classes = Table(
         f"By class, on {split}",

@@ -17,7 +17,7 @@ from contreg_d2.runtime.drawing import draw_boxes
 from contreg_d2.runtime.images import read_image
 
 _SIDE = 300  # pixels on the page
-_LEAST_CROP = 160  # pixels of the image
+_LEAST_CROP = 48  # pixels of the image
 _CONTEXT = 3  # a crop's side, in sides of what it is about
 _LABEL, _DETECTION, _NEIGHBOUR = (240, 228, 66), (255, 90, 54), (86, 180, 233)
 
@@ -53,12 +53,14 @@ def gallery_cards(folder: RunFolder) -> dict[str, list[Card]]:
 
 def _card(picture: Picture, read: Callable[[str], np.ndarray], seen: str) -> Card:
     label, detection = picture.label, picture.detection
-    detail = [f"Labelled {label.name}." if label else "", f"{seen} {_tag(detection)}." if detection else ""]
+    detail = [f"Labelled {label.name}, {_size(label)}."] if label else []
+    if detection:
+        detail.append(f"{seen} {detection.name}, score {detection.score:.2g}, {_size(detection)}.")
     try:
         jpeg = _draw(picture, read(picture.path))
     except (UserError, OSError):
         jpeg = ""
-    text = " ".join([detail[0], detail[1] or "Nothing detected."]).strip()
+    text = " ".join(detail if detection else [*detail, "Nothing detected."])
     return Card(jpeg, picture.finding.capitalize(), text, f"{picture.split}: {picture.name}")
 
 
@@ -83,5 +85,7 @@ def _draw(picture: Picture, pixels: np.ndarray) -> str:
     return base64.b64encode(stream.getvalue()).decode()
 
 
-def _tag(mark: Mark) -> str:
-    return f"{mark.name}, {mark.score:.2g}"
+def _size(mark: Mark) -> str:
+    """Each picture has a scale of its own, so the caption tells the size."""
+    x0, y0, x1, y1 = mark.corners
+    return f"{x1 - x0:.0f} × {y1 - y0:.0f} px"
