@@ -11,6 +11,7 @@ import numpy as np
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
+from contreg_d2.evaluation.parts import Prediction
 from contreg_d2.inference.export import save_onnx
 from contreg_d2.inference.int8 import quantise
 from contreg_d2.runtime.acceptance import AcceptanceRule, Outcome
@@ -25,6 +26,7 @@ from .labelled import config_for, load_splits, with_model_classes
 from .scoring import Scorer
 
 _MEASURED_IMAGES = 64
+_FACTORS = [percent / 100 for percent in range(100, 49, -1)]
 
 
 @dataclass(frozen=True)
@@ -34,22 +36,27 @@ class Int8Check:
     Attributes:
         split, images: the name of the split that both ran on, and the count of its images and good parts.
         float_ap, int8_ap: from 0 to 100.
+        factor: by which the INT8 model's thresholds were lowered, or 1.
+        escapes, rejects: the defective images that pass and the good ones that do not, in float and in INT8.
         changed: the images whose verdict differs.
-        newly_passed: those among them that have a labelled defect and now pass.
     """
 
     split: str
     images: int
     float_ap: float
     int8_ap: float
+    factor: float
+    escapes: tuple[int, int]
+    rejects: tuple[int, int]
     changed: int
-    newly_passed: int
 
     def __str__(self) -> str:
+        lowered = f"With its thresholds lowered to {self.factor:.0%}, " if self.factor < 1 else ""
         return (
             f"On {self.images} {self.split} images, AP is {self.int8_ap:.1f} in INT8 and {self.float_ap:.1f} "
-            f"in float. Verdicts that change: {self.changed}; defective parts that pass only in INT8: "
-            f"{self.newly_passed}."
+            f"in float. {lowered}INT8 passes {self.escapes[1]} defective parts (float: {self.escapes[0]}) "
+            f"and stops {self.rejects[1]} good ones (float: {self.rejects[0]}). "
+            f"Verdicts that differ: {self.changed}."
         )
 
 
@@ -84,8 +91,15 @@ def write_int8(source: Path, output: Path, weights: Path, data: Path | None, max
         raise UserError(
             f"{check} INT8 loses more than --max-ap-loss {max_ap_loss:g}, so nothing was written."
         )
+    if check.escapes[1] > check.escapes[0]:
+        raise UserError(f"{check} INT8 lets more defective parts pass, so nothing was written.")
     basis = f"{rule.basis} It was chosen for the float model, and this one is in INT8. {check}".strip()
-    save_onnx(model, metadata | {"rule": json.dumps(replace(rule, basis=basis).to_json())}, output)
+    stored_now = {
+        "rule": replace(_lowered(rule, check.factor), basis=basis).to_json(),
+        "threshold": original.threshold and original.threshold * check.factor,
+        "recall_threshold": original.recall_threshold and original.recall_threshold * check.factor,
+    }
+    save_onnx(model, metadata | {key: json.dumps(value) for key, value in stored_now.items()}, output)
     return check
 
 
@@ -104,14 +118,34 @@ def _network_inputs(
 def _compare(
     original: Inspector, int8: Inspector, rule: AcceptanceRule, dataset: Dataset, split: str
 ) -> Int8Check:
-    scores, outcomes = [], []
+    """Rounding moves scores even where AP stays, so thresholds go down until no more defects escape."""
+    scores, predictions = [], []
     for own in (original, int8):
         scorer = Scorer(detector=own.model, pipeline=own.pipeline, rule=rule, frames=own.frames)
         matched, judged = scorer.score(dataset, split, "")
         assert judged is not None
         scores.append(matched.average_precision.AP or 0.0)
-        outcomes.append(np.array([verdict.outcome for verdict in judged.verdicts]))
-        defective = np.array([len(prediction.record.boxes) > 0 for prediction in judged.predictions])
-    changed = outcomes[0] != outcomes[1]
-    newly_passed = changed & defective & (outcomes[1] == Outcome.PASS)
-    return Int8Check(split, len(changed), scores[0], scores[1], int(changed.sum()), int(newly_passed.sum()))
+        predictions.append(judged.predictions)
+    defective = np.array([prediction.defective for prediction in predictions[0]])
+    before = _outcomes(predictions[0], rule)
+    for factor in _FACTORS:
+        after = _outcomes(predictions[1], _lowered(rule, factor))
+        passed = np.array([before, after]) == Outcome.PASS
+        escapes, rejects = (passed & defective).sum(1).tolist(), (~passed & ~defective).sum(1).tolist()
+        if escapes[1] <= escapes[0]:
+            break
+    changed = int((before != after).sum())
+    return Int8Check(split, len(after), scores[0], scores[1], factor, tuple(escapes), tuple(rejects), changed)
+
+
+def _outcomes(predictions: Sequence[Prediction], rule: AcceptanceRule) -> np.ndarray:
+    return np.array([rule.judge(prediction.found, prediction.fault).outcome for prediction in predictions])
+
+
+def _lowered(rule: AcceptanceRule, factor: float) -> AcceptanceRule:
+    return replace(
+        rule,
+        threshold=rule.threshold * factor,
+        class_thresholds={name: value * factor for name, value in rule.class_thresholds.items()},
+        review_threshold=rule.review_threshold and rule.review_threshold * factor,
+    )

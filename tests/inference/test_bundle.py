@@ -13,7 +13,10 @@ import torch
 from PIL import Image
 
 from contreg_d2.commands import main
+from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.engine import quantising
+from contreg_d2.inference.export import save_onnx
+from contreg_d2.inference.int8 import quantise
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runtime import AcceptanceRule, Inspector
 
@@ -107,6 +110,30 @@ def test_int8_is_checked_on_validation_and_finds_much_the_same(surfaces, bundle,
     assert "INT8" in int8.rule.basis
     for path in surfaces.glob("images/test/*"):
         assert int8.judge(path).top_score == pytest.approx(floats.judge(path).top_score, abs=0.1)
+
+
+def test_int8_passes_no_more_defective_parts_than_float(surfaces, bundle, tmp_path, monkeypatch):
+    def scoring_lower(*arguments):
+        model = quantise(*arguments)
+        next(node for node in model.graph.node if "scores" in node.output).output[0] = "unscaled"
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0.7), "factor"))
+        model.graph.node.append(onnx.helper.make_node("Mul", ["unscaled", "factor"], ["scores"]))
+        return model
+
+    floats = Inspector(bundle)
+    defective = [record.path for record in load_dataset(surfaces).splits["val"] if len(record.boxes)]
+    # A threshold that the clearest defect just reaches.
+    rule = AcceptanceRule(0.95 * max(floats.judge(path).top_score for path in defective))
+    model = onnx.load(bundle / "model.onnx")
+    save_onnx(
+        model, replace(floats.model.description, rule=rule).to_metadata({"iou": 0.5}), tmp_path / "a.onnx"
+    )
+    monkeypatch.setattr(quantising, "quantise", scoring_lower)
+    assert export(tmp_path / "a.onnx", "--output", tmp_path / "b.onnx", "--int8", "--max-ap-loss", 3) == 0
+    before, after = Inspector(tmp_path / "a.onnx"), Inspector(tmp_path / "b.onnx")
+    assert 0.5 < after.rule.threshold / rule.threshold < 0.9
+    escapes = [sum(own.judge(path).passed for path in defective) for own in (before, after)]
+    assert escapes[1] <= escapes[0] < len(defective)
 
 
 def test_int8_that_costs_too_much_is_not_written(bundle, tmp_path, monkeypatch, capsys):
