@@ -18,7 +18,7 @@ from contreg_d2.evaluation.operating_point import WITHOUT_HITS
 from contreg_d2.evaluation.paired import Difference, Evaluated, ap_differences, rate_differences
 from contreg_d2.evaluation.results import results_to_json
 from contreg_d2.evaluation.splits import Thresholds
-from contreg_d2.evaluation.wording import DIFFERENCE_HEADER, difference_rows, results_text
+from contreg_d2.evaluation.wording import DIFFERENCE_HEADER, difference_rows, part_cautions, results_text
 from contreg_d2.files import write_json
 from contreg_d2.inference import Predictor
 from contreg_d2.runs.folder import FORMAT_VERSION, SCORED_SPLITS, RunFolder
@@ -37,6 +37,11 @@ from .labelled import (
 from .scoring import ScoredSplit, Scorer
 
 logger = logging.getLogger(__name__)
+
+_ALIKE = (
+    "Many images are near-identical. Unless DATASETS.GROUP_PATTERN groups them, "
+    "the intervals of the difference are too narrow."
+)
 
 
 def evaluate_models(
@@ -94,6 +99,9 @@ def evaluate_models(
         pattern = cfg.DATASETS.GROUP_PATTERN
         differences = {split: _compare(scored[0][split], scored[1][split], pattern) for split in chosen}
         _report_differences(differences, weights, folder)
+        if any(judged and part_cautions(judged.parts, split) for split, (_, judged) in scored[0].items()):
+            cautions.append(_ALIKE)
+            logger.warning(_ALIKE)
     models = [(path, place.path) for path, place in zip(weights, folders, strict=True)]
     return Evaluated(dataset.root, folder.path, models, differences, cautions)
 

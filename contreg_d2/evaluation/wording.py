@@ -98,7 +98,9 @@ def _recall_text(results: Results, split: str) -> str:
         results["val"].operating_point.recall if "val" in results else None,
     )
     aim = f"{wanted:g} % recall on val"
-    if reached is not None and reached < wanted - 1e-6:
+    if reached is None:
+        aim += ", or as near as the model came"
+    elif reached < wanted - 1e-6:
         aim = f"the most recall on val, {reached:.1f} % (short of the wanted {wanted:g} %)"
     return (
         f"For {aim}, the confidence is {point.confidence:.4g}. On {split} that gives "

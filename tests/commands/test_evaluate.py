@@ -147,6 +147,17 @@ def test_two_models_get_a_paired_difference_and_onnx_scores_as_its_checkpoint(we
     assert not (output / "results.json").exists()
 
 
+def test_a_difference_on_near_identical_images_comes_with_a_warning(weights, tmp_path):
+    (tmp_path / "good").mkdir()
+    surface = np.random.default_rng(0).integers(100, 150, (64, 64), np.uint8)
+    for exposure in range(8):
+        Image.fromarray(surface + exposure).save(tmp_path / f"good/{exposure}.png")
+    assert evaluate_models([weights] * 2, tmp_path / "a", splits=["test"]).cautions == []
+    keys = ["DATASETS.GOOD", tmp_path / "good"]
+    [caution] = evaluate_models([weights] * 2, tmp_path / "b", splits=["test"], overrides=keys).cautions
+    assert "intervals of the difference are too narrow" in caution
+
+
 def test_other_data_is_scored_at_the_stored_rule_too_and_on_the_shared_classes(
     finished_run, weights, surfaces, tmp_path
 ):
