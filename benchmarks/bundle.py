@@ -46,7 +46,7 @@ def megabytes(folder: Path) -> float:
 def run_bundle(python: Path, bundle: Path, images: Path, output: Path) -> float:
     """The seconds that predict.py takes from start to exit, with its default pictures."""
     started = time.perf_counter()
-    command = [python, "-E", bundle / "predict.py", "--input", images, "--output", output]
+    command: list[str | Path] = [python, "-E", bundle / "predict.py", "--input", images, "--output", output]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode not in (0, 3):
         sys.exit(result.stderr)
