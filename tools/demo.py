@@ -4,12 +4,18 @@
 import sys
 from pathlib import Path
 
+import torch
+from matplotlib import colormaps
+from PIL import Image
 from tabulate import tabulate
 
 from contreg_d2.commands import log_to_console
 from contreg_d2.config import load_config
+from contreg_d2.continuity import region_weights
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.synthetic import write_surface_dataset
+from contreg_d2.data.records import ImageRecord
+from contreg_d2.data.sampling.augment import touches
 from contreg_d2.engine import train
 from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
@@ -19,31 +25,51 @@ from contreg_d2.runtime.drawing import class_colour, contact_sheet, draw_boxes
 OUTPUT = Path("output/demo")
 ARMS = ("baseline", "mc", "diff")
 COLUMNS = ("AP", "AP50", "precision", "recall")
-SHOWN_IMAGES = 5
+SHOWN_IMAGES, SIDE = 5, 288
 
 
-def draw_detections(data: Path, path: Path) -> None:
-    """A row of true boxes on test images, then a row for each arm."""
-    dataset = load_dataset(data)
-    records = dataset.splits["test"][:SHOWN_IMAGES]
+def draw_truth(record: ImageRecord, predictor: Predictor) -> Image.Image:
+    """An image with its labels."""
+    names = [predictor.categories[label].name for label in record.classes]
+    colours = list(map(class_colour, record.classes))
+    return draw_boxes(predictor.read(record.path), record.boxes, names, colours, SIDE)
+
+
+def draw_found(record: ImageRecord, predictor: Predictor) -> Image.Image:
+    """An image with its detections."""
+    image = predictor.read(record.path)
+    found = predictor(image)
+    texts = [f"{name} {score:.2f}" for name, score in zip(found.names, found.scores, strict=True)]
+    return draw_boxes(image, found.boxes, texts, list(map(class_colour, found.labels)), SIDE)
+
+
+def draw_weights(record: ImageRecord) -> Image.Image:
+    """The regulariser's weight map for an image, at stride 8."""
+    size, cells = (record.height, record.width), (record.height // 8, record.width // 8)
+    weights = region_weights([torch.tensor(record.boxes, dtype=torch.float32)], size, cells, gamma=0.3)
+    colours = colormaps["cividis"](weights[0].numpy(), bytes=True)[..., :3]
+    return Image.fromarray(colours).resize((SIDE, SIDE), Image.Resampling.NEAREST)
+
+
+def draw_pictures(data: Path) -> None:
+    """detections.png has a row of labels and a row for each arm. overview.png is the README's picture."""
+    records = load_dataset(data).splits["test"]
     predictors = {arm: Predictor(OUTPUT / arm / "model_best.pth") for arm in ARMS}
-    images = [predictors["baseline"].read(record.path) for record in records]
-    rows = {"truth": [(r.boxes, r.classes, [dataset.categories[c].name for c in r.classes]) for r in records]}
-    for arm, predictor in predictors.items():
-        rows[arm] = [
-            (
-                found.boxes,
-                found.labels,
-                [f"{n} {s:.2f}" for n, s in zip(found.names, found.scores, strict=True)],
-            )
-            for found in map(predictor, images)
-        ]
-    pictures = [
-        draw_boxes(image, boxes, texts, [class_colour(label) for label in labels], longest_side=288)
-        for row in rows.values()
-        for image, (boxes, labels, texts) in zip(images, row, strict=True)
-    ]
-    contact_sheet(pictures, [name for name in rows for _ in images], columns=len(images)).save(path)
+    shown, model = records[:SHOWN_IMAGES], predictors["diff"]
+    pictures = [draw_truth(record, model) for record in shown]
+    pictures += [draw_found(record, predictors[arm]) for arm in ARMS for record in shown]
+    captions = [name for name in ("truth", *ARMS) for _ in shown]
+    contact_sheet(pictures, captions, columns=len(shown)).save(OUTPUT / "detections.png")
+
+    def is_legible(record: ImageRecord) -> bool:
+        return len(set(record.classes)) == 3 and all(
+            touches(record.boxes, b).sum() == 1 for b in record.boxes
+        )
+
+    record = next(filter(is_legible, records))
+    pictures = [draw_truth(record, model), draw_weights(record), draw_found(record, model)]
+    captions = ["Labels", "Weight map: normal surface counts most", "Detections"]
+    contact_sheet(pictures, captions, columns=3).save(OUTPUT / "overview.png")
 
 
 def main() -> None:
@@ -56,7 +82,7 @@ def main() -> None:
         cfg = load_config(f"quick/{arm}.yaml", ["DATASETS.PATH", data, "OUTPUT_DIR", OUTPUT / arm])
         test = train(cfg, resume=True)["test"]
         table.append([arm, *(test[column] for column in COLUMNS)])
-    draw_detections(data, OUTPUT / "detections.png")
+    draw_pictures(data)
     report = write_comparison({arm: [OUTPUT / arm] for arm in ARMS}, OUTPUT, baseline="baseline")
     print("\n" + tabulate(table, ["on test", *COLUMNS], floatfmt=".1f"))
     print("\nOne seed cannot tell these arms apart. `contreg ablate` can: see docs/studies.md.")
