@@ -24,7 +24,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only", nargs="+", choices=[*_SUITES, "accuracy"], default=_SUITES, help="default: all but accuracy"
     )
-    parser.add_argument("--minutes", type=float, default=10, help="for accuracy: each tool's (default 10)")
+    parser.add_argument(
+        "--minutes",
+        type=float,
+        nargs="+",
+        default=[10],
+        help="for accuracy: a run of each length (default 10)",
+    )
+    parser.add_argument(
+        "--yolo-weights", type=Path, metavar="FILE", help="for accuracy: a yolo11n.pt to start from"
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="for accuracy: an SVG of AP50 against minutes"
+    )
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cpu", help="CUDA_VISIBLE_DEVICES chooses among GPUs"
     )
@@ -36,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Run the chosen suites and print their figures."""
-    if min(args.batch, args.rounds, args.minutes) <= 0:
+    if min(args.batch, args.rounds, *args.minutes) <= 0:
         raise UserError("--batch, --rounds and --minutes must be above 0")
     if not all(map(importlib.util.find_spec, ("transformers", "ultralytics"))):
         raise UserError('the benchmark needs its peers: pip install "contreg_d2[yolo,transformers]"')
@@ -44,10 +56,10 @@ def run(args: argparse.Namespace) -> None:
     import torch
 
     from contreg_d2.data.dataset.folder import load_dataset
-    from contreg_d2.files import write_json
+    from contreg_d2.files import replacing, write_json
     from contreg_d2.modeling.build import resolve_device
 
-    from .accuracy import accuracy
+    from .accuracy import accuracy, plot_accuracy
     from .own import Conditions
     from .suites import SUITES
 
@@ -67,24 +79,30 @@ def run(args: argparse.Namespace) -> None:
             "batch": args.batch,
             "images": count,
             "threads": threads,
-            "minutes": args.minutes,
+            "minutes": max(args.minutes),
         },
     }
-    print(f"{device_name}, {args.size} px, batch {args.batch}, float32, {threads} threads.", end=" ")
-    print("Medians, with their quartiles.")
+    print(f"{device_name}, {threads} threads.")
+    if set(args.only) != {"accuracy"}:
+        print(f"Times at {args.size} px, batch {args.batch} and float32: medians, with their quartiles.")
     for name in dict.fromkeys(args.only):
         with tempfile.TemporaryDirectory() as scratch:
             conditions = Conditions(
                 dataset, records, args.size, args.batch, threads, Path(scratch), args.device
             )
             if name == "accuracy":
-                found = {name: accuracy(args.data, dataset, 60 * args.minutes, Path(scratch), args.device)}
+                budgets = [60 * minutes for minutes in args.minutes]
+                tools = accuracy(args.data, dataset, budgets, Path(scratch), args.device, args.yolo_weights)
+                found = {name: tools}
             else:
                 found = SUITES[name](conditions, args.rounds)
         _show(found)
         figures |= found
         if args.json:
             write_json(args.json, figures, indent=1)
+    if args.plot and "accuracy" in figures:
+        with replacing(args.plot) as file:
+            file.write((plot_accuracy(figures["accuracy"]) or "").encode())
 
 
 def _show(figures: dict[str, Any]) -> None:
@@ -96,9 +114,8 @@ def _show(figures: dict[str, Any]) -> None:
             print(f"{key}: {with_spread(figures, key)}")
         elif key == "accuracy":
             for name, own in value.items():
-                start = f"pretrained on {own['pretrained_on']}" if own["pretrained_on"] else "from scratch"
-                score = "no model yet" if own["AP50"] is None else f"test AP50 {own['AP50']:.1f}"
-                print(f"{name} with its own defaults ({own['model']}, {start}): {score}")
+                scores = ", ".join("{AP50:.1f} in {minutes:g} min".format(**point) for point in own["curve"])
+                print(f"{name} ({own['model']}, from {own['pretrained_on']}): test AP50 {scores}")
         elif isinstance(value, dict):
             for name, own in value.items():
                 wait = f", {own['data_share']:.1%} waiting for data" if key.endswith("epoch") else ""

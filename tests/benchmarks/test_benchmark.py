@@ -6,8 +6,11 @@ import sys
 import pytest
 import torch
 
+from benchmarks.accuracy import whole_image_size
 from benchmarks.race import race
 from contreg_d2.commands import run_command
+from contreg_d2.data.dataset.folder import load_dataset
+from contreg_d2.data.dataset.synthetic import write_surface_dataset
 from contreg_d2.errors import UserError
 from tests.tiny import read_json
 
@@ -27,18 +30,25 @@ def test_the_speedup_is_the_peers_epoch_over_ours(surfaces, tmp_path, capsys, de
     assert f"yolo_train_speedup: {figures['yolo_train_speedup']:.3f}" in capsys.readouterr().out
 
 
-def test_each_tool_is_scored_or_said_to_have_no_model_when_time_is_up(surfaces, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    flags = ["--data", surfaces, "--json", tmp_path / "b.json", "--only=accuracy", "--minutes=0.001"]
+def test_each_tool_is_scored_at_our_input_size(tmp_path):
+    write_surface_dataset(tmp_path / "data", (8, 2, 4), size=64)
+    outputs = ["--json", tmp_path / "b.json", "--plot", tmp_path / "b.svg"]
+    flags = ["--data", tmp_path / "data", "--only=accuracy", "--minutes=0.001", *outputs]
     # A process of its own, since Ultralytics patches torch and OpenCV for good.
     done = subprocess.run([sys.executable, "tools/benchmark.py", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = read_json(tmp_path / "b.json")["accuracy"]
-    assert found["contreg"]["AP50"] is None
-    assert 0 <= found["ultralytics"]["AP50"] <= 100 and 0 <= found["transformers"]["AP50"] <= 100
-    assert found["transformers"]["threads"] == read_json(tmp_path / "b.json")["conditions"]["threads"]
-    assert "pretrained on ImageNet): no model yet" in done.stdout
-    assert "(YOLO11n, from scratch): test AP50" in done.stdout
+    assert list(found) == ["contreg", "ultralytics", "transformers"]
+    assert found["ultralytics"]["size"] == found["transformers"]["size"] == 160
+    for name, own in found.items():
+        assert [(point["minutes"], point["AP50"]) for point in own["curve"]] == [(0.001, own["AP50"])]
+        assert f"test AP50 {own['AP50']:.1f} in 0.001 min" in done.stdout
+        assert f"{name}: {own['model']}" in (tmp_path / "b.svg").read_text()
+
+
+def test_a_peer_gets_whole_images_at_the_scale_of_our_crops(tmp_path):
+    write_surface_dataset(tmp_path, (8, 2, 2), size=640, defect_sides=(28, 28))
+    assert whole_image_size(load_dataset(tmp_path)) == 320  # which leaves each defect 14 px
 
 
 def test_a_contestant_that_fails_is_named():

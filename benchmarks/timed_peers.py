@@ -1,0 +1,177 @@
+"""The other tools, each trained for a set time with its schedule fitted to it, and scored as we are."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+import yaml
+from PIL import Image
+
+from contreg_d2.data.records import Dataset, ImageRecord
+from contreg_d2.engine.precision import scoring_autocast
+from contreg_d2.errors import UserError
+from contreg_d2.evaluation.coco import SplitEvaluator
+from contreg_d2.modeling.detectors.yolo.weights import read_ultralytics_weights
+
+from .peers import offline_yolo, ultralytics_device, write_yolo_folder
+
+_DETR = "facebook/detr-resnet-50"
+_BATCH = 8
+# YOLO11n's neck and head, on the backbone that dense/r18 starts from.
+_RESNET_YOLO = {
+    "backbone": [
+        [-1, 1, "TorchVision", [512, "resnet18", None, True, 2, True]],
+        [0, 1, "Index", [128, 6]],
+        [0, 1, "Index", [256, 7]],
+        [0, 1, "Index", [512, 8]],
+        [-1, 1, "SPPF", [256, 5]],
+        [-1, 1, "C2PSA", [256]],
+    ],
+    "head": [
+        [-1, 1, "nn.Upsample", [None, 2, "nearest"]],
+        [[-1, 2], 1, "Concat", [1]],
+        [-1, 1, "C3k2", [128, False]],
+        [-1, 1, "nn.Upsample", [None, 2, "nearest"]],
+        [[-1, 1], 1, "Concat", [1]],
+        [-1, 1, "C3k2", [64, False]],
+        [-1, 1, "Conv", [64, 3, 2]],
+        [[-1, 8], 1, "Concat", [1]],
+        [-1, 1, "C3k2", [128, False]],
+        [-1, 1, "Conv", [128, 3, 2]],
+        [[-1, 5], 1, "Concat", [1]],
+        [-1, 1, "C3k2", [256, True]],
+        [[11, 14, 17], 1, "Detect", ["nc"]],
+    ],
+}
+
+
+@dataclass(frozen=True)
+class PeerRun:
+    """One run of one tool. `size` is the longer side of its input."""
+
+    dataset: Dataset
+    size: int
+    seconds: float
+    folder: Path
+    device: str = "cpu"
+
+    def score(self, found: list[Any]) -> dict[str, Any]:
+        """AP and its kin, from the corners, scores and class indices of each test image."""
+        evaluator = SplitEvaluator(self.dataset.splits["test"], self.dataset.categories, self.folder, 100)
+        for record, fields in zip(self.dataset.splits["test"], found, strict=True):
+            evaluator.add(record, *(field.cpu().numpy() for field in fields))
+        return evaluator.score()[0]
+
+
+def train_ultralytics(run: PeerRun, weights: Path | None = None) -> dict[str, Any]:
+    """YOLO11n from an Ultralytics file, or else its neck and head on an ImageNet ResNet-18.
+
+    Its defaults suit long runs. So it gets our batch with an update for each, a short warm-up, our flips,
+    no mosaic, and one validation at the end.
+    """
+    names = [category.name for category in run.dataset.categories]
+    data, threads = write_yolo_folder(run.dataset.splits, names, run.folder), torch.get_num_threads()
+    layout = run.folder / "resnet_yolo.yaml"
+    layout.write_text(yaml.safe_dump({"nc": len(names), **_RESNET_YOLO}))
+    model = offline_yolo("yolo11n.yaml" if weights else str(layout), run.folder)
+    start = read_ultralytics_weights(weights) if weights else _imagenet_backbone()
+
+    def prepare(trainer: Any) -> None:
+        torch.set_num_threads(threads)  # it takes one away from the whole process
+        own = trainer.model.state_dict()
+        fitting = {name: t for name, t in start.items() if name in own and own[name].shape == t.shape}
+        if len(fitting) < 0.9 * len(start):
+            raise UserError(f"{weights}: these are not the weights of a YOLO11n")
+        for network in (trainer.model, trainer.ema.ema):
+            network.load_state_dict(fitting, strict=False)
+
+    model.add_callback("on_pretrain_routine_end", prepare)
+    model.train(
+        data=str(data),
+        project=str(run.folder),
+        device=ultralytics_device(run.device),
+        time=run.seconds / 3600,
+        imgsz=run.size,
+        batch=_BATCH,
+        nbs=_BATCH,
+        warmup_epochs=0.5,
+        flipud=0.5,
+        mosaic=0.0,
+        scale=0.2,
+        cache="ram",
+        **dict.fromkeys(("deterministic", "val", "plots"), False),
+    )
+    found = []
+    for record in run.dataset.splits["test"]:
+        boxes = model.predict(record.path, conf=0.001, verbose=False)[0].boxes  # its validator's confidence
+        found.append((boxes.xyxy, boxes.conf, boxes.cls.long()))
+    torch.set_num_threads(threads)
+    return run.score(found)
+
+
+def train_transformers(run: PeerRun) -> dict[str, Any]:
+    """DETR from COCO, with the rates, decay and clipping of its paper, our flips, and our precision."""
+    from transformers import AutoImageProcessor, DetrForObjectDetection
+
+    torch.manual_seed(0)
+    rng, train = np.random.default_rng(0), run.dataset.splits["train"]
+    processor = AutoImageProcessor.from_pretrained(
+        _DETR, size={"max_height": run.size, "max_width": run.size}
+    )
+    model = DetrForObjectDetection.from_pretrained(
+        _DETR, num_labels=len(run.dataset.categories), ignore_mismatched_sizes=True
+    )
+    model.to(run.device).train()
+    backbone, rest = (
+        [p for n, p in model.named_parameters() if ("backbone" in n) == b] for b in (True, False)
+    )
+    optimizer = torch.optim.AdamW([{"params": backbone}, {"params": rest}], weight_decay=1e-4, fused=True)
+    started = time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < run.seconds:
+        for group, rate in zip(optimizer.param_groups, (1e-5, 1e-4), strict=True):
+            group["lr"] = rate * (1 - elapsed / run.seconds)
+        chosen = rng.permutation(len(train))[:_BATCH]
+        images, annotations = zip(*(_flipped(train[index], rng) for index in chosen), strict=True)
+        inputs = processor(list(images), annotations=list(annotations), return_tensors="pt")
+        targets = [target.to(run.device) for target in inputs.pop("labels")]
+        optimizer.zero_grad()
+        with scoring_autocast(torch.device(run.device), enabled=True):
+            loss = model(**inputs.to(run.device), labels=targets).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    model.eval()
+    found = []
+    for record in run.dataset.splits["test"]:
+        with torch.no_grad():
+            outputs = model(
+                **processor(Image.open(record.path).convert("RGB"), return_tensors="pt").to(run.device)
+            )
+        result = processor.post_process_object_detection(outputs, 0, [(record.height, record.width)])[0]
+        found.append((result["boxes"], result["scores"], result["labels"]))
+    return run.score(found)
+
+
+def _imagenet_backbone() -> dict[str, torch.Tensor]:
+    """Under the names that Ultralytics' TorchVision layer gives a ResNet's parts."""
+    network = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    parts = list(network.children())[:8]
+    return {f"model.0.m.{name}": t for name, t in torch.nn.Sequential(*parts).state_dict().items()}
+
+
+def _flipped(record: ImageRecord, rng: np.random.Generator) -> tuple[Image.Image, dict[str, Any]]:
+    """The image and its COCO annotations, mirrored at random in each direction."""
+    image, boxes = Image.open(record.path).convert("RGB"), record.boxes.copy()
+    for axis, flip in enumerate((Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM)):
+        if rng.random() < 0.5:
+            image = image.transpose(flip)
+            boxes[:, [axis, axis + 2]] = image.size[axis] - boxes[:, [axis + 2, axis]]
+    annotations = [
+        {"bbox": [x0, y0, x1 - x0, y1 - y0], "area": (x1 - x0) * (y1 - y0), "category_id": int(label)}
+        for (x0, y0, x1, y1), label in zip(boxes.tolist(), record.classes, strict=True)
+    ]
+    return image, {"image_id": 0, "annotations": annotations}
