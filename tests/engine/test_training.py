@@ -11,7 +11,6 @@ from pycocotools.cocoeval import COCOeval
 from contreg_d2.commands import main
 from contreg_d2.config import load_config
 from contreg_d2.engine import evaluate
-from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
 from contreg_d2.runs.checkpoint import load_checkpoint
 from tests.tiny import CONFIG, final_weights, logged, read_json, same_tensors, tiny_overrides, tiny_run
@@ -110,7 +109,9 @@ def test_a_fraction_leaves_val_and_test_alone(surfaces, finished_run, tmp_path):
         assert read_json(tmp_path / name) == read_json(finished_run / name)
 
 
-def test_weights_of_other_classes_fine_tune_but_do_not_evaluate(surfaces, finished_run, tmp_path, caplog):
+def test_weights_of_other_classes_fine_tune_by_name_and_score_on_the_shared_ones(
+    surfaces, finished_run, tmp_path, caplog
+):
     data, weights = shutil.copytree(surfaces, tmp_path / "data"), finished_run / "model_best.pth"
     for path in data.glob("annotations/*.json"):
         path.write_text(path.read_text().replace('"pit"', '"dent"'))
@@ -121,8 +122,10 @@ def test_weights_of_other_classes_fine_tune_but_do_not_evaluate(surfaces, finish
     rows = zip(*(weights["head.class_branches.0.2.weight"] for weights in (before, after)), strict=True)
     assert [torch.allclose(old, new, atol=1e-6) for old, new in rows] == [True, False, True]
 
-    with pytest.raises(UserError, match="trained on scratch, pit, stain; the data has dent"):
-        evaluate(weights, tmp_path / "scored", ["DATASETS.PATH", data])
+    scored = evaluate(weights, tmp_path / "scored", ["DATASETS.PATH", data])["test"]["per_class"]
+    own = read_json(finished_run / "results.json")["test"]["per_class"]
+    assert "dent" not in scored
+    assert all(scored[name]["AP50"] == own[name]["AP50"] for name in ("scratch", "stain"))
 
 
 def test_registered_sets_train_as_their_folder_does(surfaces, tmp_path):
