@@ -14,6 +14,7 @@ from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput
 from contreg_d2.modeling.heads.dense_loss import dense_losses
 from contreg_d2.modeling.heads.pyramid import Pyramid
 from contreg_d2.modeling.ops.selection import Suppression
+from contreg_d2.modeling.weights.hub import load_detr_backbone
 
 from . import config
 
@@ -62,6 +63,9 @@ class DenseDetector(Detector):
             "flip_averaging": cfg.MODEL.DENSE.FLIP_AVERAGING,
             "input_spec": InputSpec.from_config(cfg),
         }
+
+    def load_pretrained(self, source: str) -> None:
+        load_detr_backbone(getattr(self.backbone, "network", self.backbone), source)
 
     def feature_maps(self) -> dict[str, FeatureMap]:
         return named_outputs(self.backbone) | named_outputs(self.pyramid)

@@ -2,13 +2,11 @@
 
 import logging
 import re
-from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
 from contreg_d2.errors import UserError
+from contreg_d2.modeling.weights.hub import read_detr_weights
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +39,7 @@ _RENAMES = [
 
 def load_transformers_weights(model: nn.Module, source: str) -> None:
     """`source` is a name on the Hugging Face hub, a folder with model.safetensors, or such a file."""
-    loaded = {_rename(name): tensor for name, tensor in _read(source).items()}
+    loaded = {_rename(name): tensor for name, tensor in read_detr_weights(source).items()}
     state = model.state_dict()
     for name, own in state.items():
         given = loaded.get(name)
@@ -63,21 +61,3 @@ def _rename(name: str) -> str:
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
     return name
-
-
-def _read(source: str) -> dict[str, Tensor]:
-    from huggingface_hub import hf_hub_download  # slow to import
-
-    path = Path(source)
-    if not path.exists() and path.suffix in (".pth", ".pt", ".safetensors"):
-        raise UserError(f"MODEL.WEIGHTS {source}: no such file")
-    try:
-        if not path.exists():
-            path = Path(hf_hub_download(source, "model.safetensors"))
-        return load_file(path / "model.safetensors" if path.is_dir() else path)
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(
-            f"MODEL.WEIGHTS {source}: neither a contreg_d2 checkpoint nor DETR weights in safetensors "
-            f"({cause})"
-        ) from error
