@@ -6,5 +6,7 @@ MODEL:
     NAME: resnet50
     PRETRAINED: False
     FREEZE_NORM: True
+  DENSE:
+    FLIP_AVERAGING: True
 SOLVER:
   BACKBONE_LR_FACTOR: 0.05
