@@ -18,7 +18,7 @@ _SIZE, _BATCH, _ROUNDS = 160, 8, 9
 _CONFIGS = {"detr/r50_paper_baseline.yaml": ["MODEL.DETR.NUM_QUERIES", 100], "dense/r18_baseline.yaml": []}
 
 
-def measure(config: str) -> None:
+def measure(config: str, precision: torch.dtype) -> None:
     overrides = [
         "MODEL.DEVICE",
         "cpu",
@@ -42,18 +42,18 @@ def measure(config: str) -> None:
         for column, model in enumerate(models.values()):
             model.train().zero_grad()
             start = time.process_time()
-            torch.autograd.backward([*model(batch).values()])
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision == torch.bfloat16):
+                losses = model(batch)
+            torch.autograd.backward([*losses.values()])
             row[column] = time.process_time() - start
     for name, own in zip(models, seconds[1:].T, strict=True):  # the first round warms up
-        speedup = np.percentile(seconds[1:, 0] / own, [50, 25, 75])
-        print(
-            f"{config}, {name}: {np.median(own):.2f} s, speed-up {{:.2f}} ({{:.2f}} to {{:.2f}})".format(
-                *speedup
-            )
-        )
+        median, low, high = np.percentile(seconds[1:, 0] / own, [50, 25, 75])
+        speedup = f"{median:.2f} ({low:.2f} to {high:.2f})"
+        print(f"{config}, {precision}, {name}: {np.median(own):.2f} s, speed-up {speedup}")
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for name in _CONFIGS:
-        measure(name)
+        for precision in (torch.float32, torch.bfloat16):
+            measure(name, precision)
