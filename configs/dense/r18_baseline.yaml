@@ -3,3 +3,15 @@ MODEL:
   CONTINUITY:
     DETECTOR: DenseDetector
     SOURCES: [p3, p4, p5]
+  TIMM:
+    DROP_PATH: 0.15
+# Muon fits a few hundred images sooner than AdamW, so it gains from the stronger augmentation.
+INPUT:
+  AUGMENT:
+    STRETCH: 0.35
+    BRIGHTNESS: 0.35
+    CONTRAST: 0.4
+SOLVER:
+  OPTIMIZER: muon
+  MUON_LR_FACTOR: 2.0
+  MIN_ITER: 1500

@@ -19,6 +19,15 @@ RECIPE_CHANGES: dict[str, dict[str, tuple[Any, Any]]] = {
         "MODEL.DENSE_HEAD.ASSIGNMENT": ("centre", "auto"),
         "MODEL.DENSE_HEAD.LEVELS": ("given", "auto"),
     },
+    "dense/r18_baseline.yaml": {
+        "MODEL.TIMM.DROP_PATH": (0.0, 0.15),
+        "INPUT.AUGMENT.STRETCH": (0.0, 0.35),
+        "INPUT.AUGMENT.BRIGHTNESS": (0.2, 0.35),
+        "INPUT.AUGMENT.CONTRAST": (0.2, 0.4),
+        "SOLVER.OPTIMIZER": ("adamw", "muon"),
+        "SOLVER.MUON_LR_FACTOR": (1.0, 2.0),
+        "SOLVER.MIN_ITER": (900, 1500),
+    },
     "base/yolo.yaml": {"TEST.DETECTIONS_PER_IMAGE": (300, 100)},
     "base/yolo_paper.yaml": {"INPUT.AUGMENT.COPY_PASTE": (0.4, 0.0), "SOLVER.NOMINAL_BATCH": (0, 64)},
 }

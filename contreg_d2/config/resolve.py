@@ -13,6 +13,7 @@ from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
 
+from .keys.data import DATA_FOLDERS
 from .keys.model import IMAGENET_MEAN, IMAGENET_STD, detector_class
 from .migration import for_resuming
 from .stored import undo_derived
@@ -22,7 +23,6 @@ from .values import flatten, with_values
 logger = logging.getLogger(__name__)
 
 _WINDOW = 1024
-_FOLDERS = ("PATH", "GOOD")  # under DATASETS
 
 
 def checked_copy(cfg: CfgNode) -> CfgNode:
@@ -50,11 +50,7 @@ def resolve(
     if saved is None:
         return with_values(resolved, {})
     given, stored = dict(flatten(cfg)), dict(flatten(saved))
-    chosen = [
-        key
-        for key, value in flatten(resolved)
-        if value != given[key] and key.removeprefix("DATASETS.") not in _FOLDERS
-    ]
+    chosen = [key for key, value in flatten(resolved) if value != given[key] and key not in DATA_FOLDERS]
     return for_resuming(with_values(resolved, {key: stored[key] for key in chosen}), saved)
 
 
@@ -73,7 +69,7 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         )
         kept = earlier.INPUT.INTENSITY_RANGE if measured and earlier is not None else ()
         cfg.INPUT.INTENSITY_RANGE = [float(value) for value in kept or measured or ()]
-    for folder in filter(cfg.DATASETS.get, _FOLDERS):
+    for folder in filter(cfg.DATASETS.get, (key.removeprefix("DATASETS.") for key in DATA_FOLDERS)):
         cfg.DATASETS[folder] = str(Path(cfg.DATASETS[folder]).expanduser().resolve())
     if cfg.MODEL.CONTINUITY.REGIONS == "outline" and not any(r.outlines for r in dataset.splits["train"]):
         logger.warning(

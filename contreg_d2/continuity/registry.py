@@ -47,6 +47,17 @@ class ContinuityMethod(nn.Module):
         raise NotImplementedError
 
 
+class TaughtMethod(ContinuityMethod):
+    """A regulariser whose target is a teacher's view of what was hidden. Subclasses write `against`.
+
+    Their `Options` include `hidden_share` and `block`.
+    """
+
+    def against(self, z: Tensor, target: Tensor, weights: Tensor, valid: Tensor) -> dict[str, Term]:
+        """As `ContinuityMethod.forward`. `target` is like `z`. `weights` is 0 where nothing is hidden."""
+        raise NotImplementedError
+
+
 Method = TypeVar("Method", bound=type[ContinuityMethod])
 METHOD_REGISTRY: dict[str, type[ContinuityMethod]] = {}
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .projection import build_projection, spatial_moments
-from .registry import METHOD_REGISTRY
+from .registry import METHOD_REGISTRY, TaughtMethod
 from .settings import ContinuitySettings
 from .terms import EPSILON, Term
 from .weights import border_share, box_coverage, edge_excess
@@ -22,6 +22,13 @@ class SourceResult(NamedTuple):
     spread: Tensor  # B×D: each channel's standard deviation over its image
 
 
+class TeacherView(NamedTuple):
+    """What a `TaughtMethod` learns from."""
+
+    maps: Mapping[str, Tensor]  # the teacher's, of the images with nothing hidden
+    hidden: Tensor  # B×H×W bool: the pixels that the student did not see
+
+
 class ContinuityRegularizer(nn.Module):
     """The continuity losses of some feature maps. It holds a projection and a method for each source.
 
@@ -32,6 +39,7 @@ class ContinuityRegularizer(nn.Module):
 
     Attributes:
         progress: the share of training done. Keep it up to date if `settings.schedule` is not constant.
+        taught: whether the method needs a teacher.
         embedding_scales: each source's spatial spread in the last batch. Near 0, Z has collapsed.
     """
 
@@ -56,6 +64,12 @@ class ContinuityRegularizer(nn.Module):
                 self.projections.append(build_projection(settings.projection, width, settings.dim))
                 dim = width if settings.projection == "none" else settings.dim
                 self.predictors.append(METHOD_REGISTRY[settings.method](dim, settings))
+            self.taught = isinstance(self.predictors[0], TaughtMethod) if channels else False
+            # Nothing trains these, so the loss has no way to shrink its target.
+            kind = "none" if settings.projection == "none" else "frozen"
+            self.target_projections = nn.ModuleList(
+                build_projection(kind, width, settings.dim) for width in channels.values() if self.taught
+            )
 
     def forward(
         self,
@@ -65,6 +79,7 @@ class ContinuityRegularizer(nn.Module):
         *,
         valid: Tensor | None = None,
         regions: Tensor | None = None,
+        teacher: TeacherView | None = None,
     ) -> dict[str, Tensor]:
         """The `loss_continuity_*` terms, each summed over the sources and multiplied by λ.
 
@@ -74,10 +89,15 @@ class ContinuityRegularizer(nn.Module):
             boxes: for each image, N×4 pixel corners.
             valid: the B×H×W padding mask, false on padding.
             regions: B×H×W bool, true on defects. It takes the place of the boxes in the weight map.
+            teacher: for a method that is `taught`.
         """
         settings = self.settings
+        if self.taught and teacher is None:
+            raise ValueError(
+                f"the method {settings.method} needs a teacher, which ContinuityDetector provides"
+            )
         losses: dict[str, Tensor] = {}
-        results = self.analyse(maps, images, boxes, valid=valid, regions=regions)
+        results = self.analyse(maps, images, boxes, valid=valid, regions=regions, teacher=teacher)
         for method, (source, result) in zip(self.predictors, results.items(), strict=True):
             coefficients = method.coefficients
             parts = {name: coefficients.get(name, 1.0) * t.aggregate() for name, t in result.terms.items()}
@@ -97,8 +117,12 @@ class ContinuityRegularizer(nn.Module):
         *,
         valid: Tensor | None = None,
         regions: Tensor | None = None,
+        teacher: TeacherView | None = None,
     ) -> dict[str, SourceResult]:
-        """Each source's weight and discrepancy maps, for the arguments of `forward`."""
+        """Each source's weight and discrepancy maps, for the arguments of `forward`.
+
+        Without a `teacher`, a taught method is scored at every cell against the maps themselves.
+        """
         if valid is None:
             valid = torch.ones_like(images[:, 0], dtype=torch.bool)
         results = {}
@@ -113,10 +137,26 @@ class ContinuityRegularizer(nn.Module):
                 if self.settings.normalize:
                     z = (z - mean) * (variance + EPSILON).rsqrt()
                 spread = (variance + EPSILON**2).sqrt().flatten(1)
-                results[source] = SourceResult(
-                    weights, self.predictors[index](z, weights, valid_cells), spread
-                )
+                if self.taught:
+                    target = self._target(index, (teacher.maps if teacher else maps)[source], valid_cells)
+                    share = self._cell_shares(source, teacher.hidden, valid_cells.shape[1:]) if teacher else 1
+                    terms = self.predictors[index].against(z, target, weights * share, valid_cells)
+                else:
+                    terms = self.predictors[index](z, weights, valid_cells)
+                results[source] = SourceResult(weights, terms, spread)
         return results
+
+    def _target(self, index: int, features: Tensor, valid: Tensor) -> Tensor:
+        """With each channel's mean and spread taken out, so that no constant can match it."""
+        target = self.target_projections[index](features.detach().float())
+        mean, variance = spatial_moments(target, valid)
+        return (target - mean) * (variance + EPSILON).rsqrt()
+
+    def _cell_shares(self, source: str, mask: Tensor, cells: Sequence[int]) -> Tensor:
+        """B×h×w: how much of each cell a B×H×W mask covers."""
+        if stride := self._strides.get(source):
+            mask = F.pad(mask, (0, cells[1] * stride - mask.shape[2], 0, cells[0] * stride - mask.shape[1]))
+        return F.adaptive_avg_pool2d(mask.float(), (cells[0], cells[1]))
 
     def _weights(
         self,
@@ -133,15 +173,14 @@ class ContinuityRegularizer(nn.Module):
         # On the stride's own grid, a cell covers the same pixels however far the batch is padded.
         span = (cells[0] * stride, cells[1] * stride) if stride else (images.shape[2], images.shape[3])
         overhang = (0, span[1] - images.shape[3], 0, span[0] - images.shape[2])
-        valid = F.pad(valid, overhang)
-        valid_share = F.adaptive_avg_pool2d(valid.float(), cells)
+        valid_share, valid = self._cell_shares(source, valid, cells), F.pad(valid, overhang)
         valid_cells = valid_share > 0
         if not self.predictors[0].weighted:
             return valid_cells.float(), valid_cells
         if regions is None:
             inside = box_coverage(boxes, span, cells, mask_scale=settings.mask_scale)
         else:
-            inside = F.adaptive_avg_pool2d(F.pad(regions, overhang).float(), cells)
+            inside = self._cell_shares(source, regions, cells)
         weights = 1 - (1 - settings.gamma) * (inside / valid_share.clamp(min=EPSILON)).clamp(max=1)
         if settings.border_discount:
             weights *= 1 - settings.border_discount * border_share(boxes, span, cells, settings.mask_scale)

@@ -52,6 +52,7 @@ class Dataset:
         good: the defect-free parts of DATASETS.GOOD for each split, or {} without that folder. They are
             not in `splits`. Their names and ids are those of their own folder, and may recur in `splits`.
         defect_free: for each image in `splits` that has no box, by name, the evidence that it is good.
+        unlabelled: the images of DATASETS.UNLABELLED. They have no boxes, but may have defects.
     """
 
     root: Path
@@ -62,3 +63,4 @@ class Dataset:
     split_origin: str = ""
     good: dict[str, list[ImageRecord]] = field(default_factory=dict)
     defect_free: dict[str, str] = field(default_factory=dict)
+    unlabelled: list[ImageRecord] = field(default_factory=list)

@@ -9,6 +9,7 @@ from contreg_d2.config.keys.data import chosen_fold, read_options
 from contreg_d2.data.dataset.catalog import load_registered
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.good import with_good_parts
+from contreg_d2.data.dataset.unlabelled import with_unlabelled
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
@@ -16,8 +17,13 @@ from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
 logger = logging.getLogger(__name__)
 
 
-def load_data(cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None, *, quiet: bool = False) -> Dataset:
-    """The data that a config names, with its good parts. `saved_splits` is as for `load_dataset`."""
+def load_data(
+    cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None, *, quiet: bool = False, training: bool = False
+) -> Dataset:
+    """The data that a config names, with its good parts and, for `training`, its unlabelled images.
+
+    `saved_splits` is as for `load_dataset`.
+    """
     keys = cfg.DATASETS
     max_pixels = keys.MAX_PIXELS or DEFAULT_MAX_PIXELS
     if bool(keys.PATH) == bool(keys.TRAIN or keys.TEST):
@@ -39,6 +45,8 @@ def load_data(cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None, *, qui
         dataset = load_registered(keys.TRAIN, keys.TEST, max_pixels, keys.CROWD_AS_TARGETS)
         if keys.GOOD:
             dataset = with_good_parts(dataset, keys.GOOD, keys.GROUP_PATTERN, max_pixels)
+    if training and keys.UNLABELLED:
+        dataset = with_unlabelled(dataset, keys.UNLABELLED, keys.GROUP_PATTERN, max_pixels)
     if quiet:
         return dataset
     counts = ", ".join(f"{split} {len(records)}" for split, records in dataset.splits.items())
@@ -46,6 +54,8 @@ def load_data(cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None, *, qui
     if dataset.good:
         counts = ", ".join(f"{split} {len(records)}" for split, records in dataset.good.items())
         logger.info(f"Good parts: {counts}.")
+    if dataset.unlabelled:
+        logger.info(f"Unlabelled images: {len(dataset.unlabelled)}.")
     for note in dataset.notes:
         logger.info(f"  {note}")
     return dataset

@@ -82,3 +82,9 @@ def process_group(device_name: str) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+
+
+def share_buffers(detector: torch.nn.Module) -> None:
+    """Batch-norm statistics drift apart between ranks, and the first rank's are the ones saved."""
+    for buffer in detector.buffers() if dist.is_initialized() else ():
+        dist.broadcast(buffer, src=0)

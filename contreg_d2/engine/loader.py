@@ -1,8 +1,8 @@
 """Batches of the training stream, shared among ranks and workers."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from detectron2.utils import comm
 from torch.utils.data import DataLoader, Dataset
 
 from contreg_d2.data.records import ImageRecord
-from contreg_d2.files import naming_errors
+from contreg_d2.data.sampling.stream import TrainingStream
 from contreg_d2.inference.pipeline import Pipeline
 
 from .clock import Clock
@@ -48,11 +48,27 @@ def build_loader(
         )
         for i in (count(iterations.start) if timed else iterations)
     )
-    workers, on_gpu = cfg.DATALOADER.NUM_WORKERS, device.type == "cuda"
+    return _serve(cfg, build_stream(cfg, records, pipeline, iterations.stop * size, good), requests, device)
+
+
+def build_extra_loader(cfg: CfgNode, stream: TrainingStream, start: int, device: torch.device) -> DataLoader:
+    """Like `build_loader`, the samples that join each batch from the step `start` on, without end."""
+    size, rank, ranks = extra_batch_size(cfg), comm.get_rank(), comm.get_world_size()
+    requests = ((range(i * size + rank, (i + 1) * size, ranks), math.inf) for i in count(start))
+    return _serve(cfg, stream, requests, device)
+
+
+def extra_batch_size(cfg: CfgNode) -> int:
+    """The samples that join a batch, on all ranks together."""
+    return cfg.TEACHER.IMS_PER_BATCH or cfg.SOLVER.IMS_PER_BATCH
+
+
+def _serve(
+    cfg: CfgNode, stream: TrainingStream, requests: Iterable[tuple[range, float]], device: torch.device
+) -> DataLoader:
+    workers, on_gpu, batches = cfg.DATALOADER.NUM_WORKERS, device.type == "cuda", _Batches(stream)
     if workers < 0:
         workers = 4 if on_gpu else 0
-    with naming_errors(Path(cfg.DATALOADER.CACHE_DIR or cfg.OUTPUT_DIR)):
-        batches = _Batches(build_stream(cfg, records, pipeline, iterations.stop * size, good))
     if not (workers or on_gpu):
         return DataLoader(batches, batch_size=None, sampler=requests, collate_fn=list)
     return _PackedLoader(

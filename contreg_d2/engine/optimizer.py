@@ -7,35 +7,49 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from contreg_d2.modeling import ContinuityDetector
 
+from .adamw import FusedAdamW
+from .muon import Muon, hidden_convolutions
+from .precision import training_dtype
+
 
 def build_optimizer(cfg: CfgNode, model: ContinuityDetector) -> torch.optim.Optimizer:
-    """AdamW or SGD over `model`. The trainer multiplies each group's `base_lr` by the schedule's factor."""
+    """SOLVER.OPTIMIZER over `model`. The schedule multiplies each group's `base_lr`."""
     solver = cfg.SOLVER
     pretrained = {id(parameter) for parameter in _pretrained_parameters(model.detector)}
     # As in Ultralytics: the decay keeps its ratio to a gradient that sums more or fewer images than nominal.
     share = solver.IMS_PER_BATCH * batches_per_update(cfg) / (solver.NOMINAL_BATCH or solver.IMS_PER_BATCH)
+    hidden = set(map(id, hidden_convolutions(model.detector))) if solver.OPTIMIZER == "muon" else set()
     members = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             rate = solver.BASE_LR * (solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1)
             decays = parameter.dim() > 1 and not name.endswith("bias")
-            members[rate, share * (solver.WEIGHT_DECAY if decays else solver.WEIGHT_DECAY_NORM)].append(
-                parameter
-            )
+            decay = share * (solver.WEIGHT_DECAY if decays else solver.WEIGHT_DECAY_NORM)
+            members[rate, decay, id(parameter) in hidden].append(parameter)
     groups = [
-        {"params": group, "base_lr": rate, "weight_decay": decay} for (rate, decay), group in members.items()
+        {
+            "params": group,
+            "base_lr": rate * (solver.MUON_LR_FACTOR if muon else 1),
+            "weight_decay": decay,
+            "muon": muon,
+        }
+        for (rate, decay, muon), group in members.items()
     ]
     if solver.OPTIMIZER == "sgd":
         # Not fused: that kernel leaves the momentum unset when float16 overflows in the first step.
         return torch.optim.SGD(
             groups, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, foreach=True
         )
-    return FusedAdamW(groups, lr=solver.BASE_LR, betas=(solver.MOMENTUM, 0.999))
+    settings = {"lr": solver.BASE_LR, "betas": (solver.MOMENTUM, 0.999)}
+    if solver.OPTIMIZER == "adamw":
+        return FusedAdamW(groups, **settings)
+    halved = solver.AMP.ENABLED and training_dtype(next(model.parameters()).device) == torch.bfloat16
+    return Muon(groups, torch.bfloat16 if halved else torch.float32, **settings)
 
 
 def batches_per_update(cfg: CfgNode) -> int:
@@ -49,35 +63,6 @@ def _pretrained_parameters(detector: nn.Module) -> Iterable[nn.Parameter]:
         # A pyramid that Detectron2 counts as backbone starts untrained, like the head.
         backbone = getattr(backbone, "bottom_up", backbone)
     return getattr(backbone, "pretrained_parameters", backbone.parameters)()
-
-
-class FusedAdamW(torch.optim.AdamW):
-    """AdamW that steps contiguous views of the parameters.
-
-    PyTorch's fused kernel for CPUs copies each channels-last gradient, which took a sixth of a step.
-    """
-
-    def __init__(self, groups: list[dict[str, Any]], **settings: Any) -> None:
-        self._views = {p: _channels_last_view(p.detach()) for group in groups for p in group["params"]}
-        viewed = [group | {"params": [self._views[p] for p in group["params"]]} for group in groups]
-        super().__init__(viewed, fused=True, **settings)
-
-    def view_gradients(self) -> None:
-        """Give the views their parameters' gradients, in the same memory."""
-        for parameter, view in self._views.items():
-            view.grad = None if parameter.grad is None else _channels_last_view(parameter.grad)
-
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        self.view_gradients()
-        super().step()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter, view in self._views.items():
-            parameter.grad = view.grad = None
-
-
-def _channels_last_view(tensor: Tensor) -> Tensor:
-    return tensor.permute(0, 2, 3, 1) if tensor.dim() == 4 else tensor
 
 
 def clip_gradients(model: ContinuityDetector, keys: CfgNode) -> None:

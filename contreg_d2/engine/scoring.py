@@ -1,7 +1,7 @@
 """Running a detector over labelled images, shared among the ranks, and scoring what it finds."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -64,7 +64,7 @@ class Scorer:
         nothing = Detections(np.empty((0, 4)), np.empty(0), np.empty(0, int), pipeline.categories)
 
         def to_detect() -> Iterator[tuple[int, np.ndarray]]:
-            for index in _own_share(len(records)):
+            for index in own_share(len(records)):
                 try:
                     pixels, fault = pipeline.frame(records[index].path, self.frames)
                 except UserError as error:
@@ -121,10 +121,16 @@ def detect_split(
     detector: Any, pipeline: runtime.Pipeline, records: list[ImageRecord], amp: bool = False
 ) -> list[Detections]:
     """The detections in each record, on the first rank. The others get an empty list."""
-    images = ((index, pipeline.read(records[index].path)) for index in _own_share(len(records)))
+    images = ((index, pipeline.read(records[index].path)) for index in own_share(len(records)))
+    return _in_order(comm.gather(detect_images(detector, pipeline, images, amp)))
+
+
+def detect_images(
+    detector: Any, pipeline: runtime.Pipeline, images: Iterable[tuple[int, np.ndarray]], amp: bool
+) -> dict[int, Detections]:
+    """The detections in each of the numbered H×W×C images."""
     with _inference(detector, amp):
-        found = dict(pipeline.detect(detector, images))
-    return _in_order(comm.gather(found))
+        return dict(pipeline.detect(detector, images))
 
 
 def score_dataset(
@@ -171,10 +177,11 @@ def log_results(results: dict[str, Any]) -> None:
     logger.info(results_text(results_from_json(results)))
 
 
-def _own_share(count: int) -> Iterator[int]:
+def own_share(count: int, job: str = "evaluating") -> Iterator[int]:
+    """The indices below `count` that fall to this rank, under a progress bar."""
     share = range(comm.get_rank(), count, comm.get_world_size())
     hidden = None if comm.is_main_process() else True
-    yield from tqdm(share, desc="evaluating", unit="image", delay=2, leave=False, disable=hidden)
+    yield from tqdm(share, desc=job, unit="image", delay=2, leave=False, disable=hidden)
 
 
 def _in_order(shares: list[dict[int, _Item]]) -> list[_Item]:

@@ -1,8 +1,8 @@
 """One training step, and the loop around it."""
 
 import time
-from collections.abc import Generator, Iterable
-from contextlib import closing, nullcontext
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ class Trainer(TrainerBase):
         model: what a step calls: `wrapper`, inside DistributedDataParallel if there are several ranks.
         converged: set by a hook, to stop early.
         interrupted: true after the step in which any rank was told to stop.
-        seconds: the time of all steps, without validation.
+        seconds: the time of all steps and surveys, without validation.
         frames: the summary of the training images that goes into each checkpoint.
         reads_every_step: whether `storage` gets each loss at once. If not, it gets them when `log_due`.
     """
@@ -67,7 +67,9 @@ class Trainer(TrainerBase):
         self.reads_every_step = self.device.type == "cpu"
         self.converged = self.interrupted = self._signalled = False
         self.seconds, self._step_ended = 0.0, time.perf_counter()
-        self._batches = _lazily(loader)
+        self._batches, self._extras = _lazily(loader), _lazily(())
+        if self.average:
+            model.learn_from(self.average.detector)
 
     @property
     def done(self) -> int:
@@ -124,12 +126,28 @@ class Trainer(TrainerBase):
             except FloatingPointError as error:  # Detectron2's proposal generator checks for itself
                 raise Diverged(self.iter, str(error).rstrip(".")) from error
             finally:
+                self._extras.close()
                 self.after_train()
+
+    def add_to_batches(self, loader: Iterable[list[dict[str, Any]]] | None) -> None:
+        """From the next step on, each batch is joined by one of `loader`, in place of any earlier one's."""
+        self._extras.close()
+        self._extras = _lazily(() if loader is None else loader)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For rare work between steps. It uses up the time budget, but says nothing of a step's time."""
+        started = time.perf_counter()
+        yield
+        seconds = comm.all_gather(time.perf_counter() - started)[0]
+        self.clock.spent += seconds
+        self.seconds += seconds
+        self._step_ended += seconds
 
     def run_step(self) -> None:
         """Learn from one batch, then agree with the other ranks on the time and on stopping."""
         started = time.perf_counter()
-        batch = next(self._batches)
+        batch = [*next(self._batches), *next(self._extras, ())]
         waited = time.perf_counter() - started
         seeds = np.random.SeedSequence([self.cfg.SEED, self.iter, comm.get_rank()])
         torch.manual_seed(int(seeds.generate_state(1)[0]))

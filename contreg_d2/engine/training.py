@@ -11,6 +11,8 @@ from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
+from contreg_d2.config.checks import value_of
+from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.config.resolve import checked_copy, resolve
 from contreg_d2.config.stored import for_detectron2
 from contreg_d2.config.values import with_values
@@ -34,6 +36,7 @@ from .loss_log import Diverged
 from .precision import mixed_precision_pays
 from .resuming import latest_resume_point, refuse_changed_data
 from .scoring import log_results, score_dataset
+from .teacher import Teacher
 from .trainer import Trainer
 from .user_hooks import UserHooks
 from .validation import Validation
@@ -54,15 +57,16 @@ def train(cfg: CfgNode, resume: bool = False, hooks: Sequence[HookBase | None] =
     """
     cfg = checked_copy(cfg)
     device, folder = training_device(cfg.MODEL.DEVICE), _folder_for(cfg)
-    if cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
-        raise UserError(f"SOLVER.IMS_PER_BATCH must be a multiple of the {comm.get_world_size()} processes")
+    for key in ("SOLVER.IMS_PER_BATCH", "TEACHER.IMS_PER_BATCH"):
+        if value_of(cfg, key) % comm.get_world_size():
+            raise UserError(f"{key} must be a multiple of the {comm.get_world_size()} processes")
     with folder.claim() if comm.is_main_process() else nullcontext():
         resuming = folder.holds_a_run()
         if resuming and not resume:
             raise UserError(f"{folder.path} already holds a run: choose another OUTPUT_DIR, or pass --resume")
         saved = folder.saved_config() if resuming else None
         cfg = _with_seed_and_precision(cfg, device, saved)
-        dataset = load_data(cfg, folder.saved_splits() if resuming else None)
+        dataset = load_data(cfg, folder.saved_splits() if resuming else None, training=True)
         require_boxes(dataset.splits["train"], "training split")
         require_boxes(dataset.splits["val"], "validation split")
         cfg, digests = (
@@ -85,7 +89,7 @@ def _folder_for(cfg: CfgNode) -> RunFolder:
     if not cfg.OUTPUT_DIR:
         raise UserError("set OUTPUT_DIR to a folder for the run")
     folder = RunFolder(cfg.OUTPUT_DIR)
-    for data in filter(None, (cfg.DATASETS.PATH, cfg.DATASETS.GOOD)):
+    for data in filter(None, (value_of(cfg, key) for key in DATA_FOLDERS)):
         refuse_inside_data(folder.path, Path(data))
     refuse_foreign_files(folder)
     return folder
@@ -110,7 +114,8 @@ def _train_and_score(
     trainer = build_trainer(cfg, dataset, records, pipeline, latest)
     validation, watch = Validation(folder, pipeline, dataset.splits["val"]), CollapseWatch()
     forecast = Forecast(pipeline, dataset.splits["val"])
-    trainer.register_hooks([forecast, validation, watch, UnassignedWatch(), hooks])
+    teacher = Teacher(cfg, dataset, records, pipeline)
+    trainer.register_hooks([forecast, teacher, validation, watch, UnassignedWatch(), hooks])
     trainer.reads_every_step |= bool(hooks.hooks)
     if comm.is_main_process():
         seen = [record.path for record in (*dataset.splits["train"], *dataset.good.get("train", ()))]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from contreg_d2.modeling import ContinuityDetector
 
-from .optimizer import FusedAdamW, WeightAverage, batches_per_update, build_optimizer, clip_gradients
+from .adamw import FusedAdamW
+from .optimizer import WeightAverage, batches_per_update, build_optimizer, clip_gradients
 
 
 class Updates:

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-import torch.distributed as dist
 from detectron2.utils import comm
 
 from contreg_d2.data.records import ImageRecord
@@ -18,6 +17,7 @@ from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.detections import Detections
 
+from .distributed import share_buffers
 from .hooks import StatefulHook
 from .scoring import detect_split
 
@@ -52,10 +52,7 @@ class Validation(StatefulHook):
         trainer, state = self.trainer, self.state
         if not trainer.validation_due:
             return
-        if comm.get_world_size() > 1:
-            # Batch-norm statistics drift apart between ranks, and the first rank's are the ones saved.
-            for buffer in trainer.final_detector.buffers():
-                dist.broadcast(buffer, src=0)
+        share_buffers(trainer.final_detector)
         found = detect_split(trainer.final_detector, self._pipeline, self._records, trainer.cfg.TEST.AMP)
         scored = self._score(found) if comm.is_main_process() else None
         ap, ap50, state["thresholds"], state["rule"] = comm.all_gather(scored)[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
+from detectron2.evaluation import inference_context
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.utils import comm
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from contreg_d2.config.keys.model import continuity_settings, registered_detecto
 from contreg_d2.config.stored import class_counts
 from contreg_d2.config.values import with_values
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
+from contreg_d2.continuity.hiding import hidden_pixels
+from contreg_d2.continuity.regularizer import TeacherView
 from contreg_d2.errors import UserError
 
 from .detector import FeatureMap, named_outputs, stack_padded
@@ -29,7 +32,7 @@ class ContinuityDetector(nn.Module):
     With no `settings`, and in evaluation, it runs exactly the bare detector. Beyond Detectron2's keys, a
     training input may hold `valid` (the H×W padding mask, false on fill pixels), `region_boxes` (K×4: all
     that lowers the weight map, where that is more than the target boxes) and `region_mask` (H×W bool: the
-    defects' own pixels, in place of the boxes).
+    defects' own pixels, in place of the boxes). One whose `labelled` is False feeds the regulariser alone.
 
     Args:
         detector: any of Detectron2's meta-architectures, or a `Detector`.
@@ -51,6 +54,7 @@ class ContinuityDetector(nn.Module):
         self.detector, self._stock_inputs = detector, stock_inputs
         self.register_load_state_dict_pre_hook(_accept_bare_weights)
         self.regularizer = None
+        self._teachers = [detector]  # in a list, so that it is not one of this module's children
         if settings is not None:
             maps = _trainable_maps(detector, sources)
             self.regularizer = ContinuityRegularizer(
@@ -68,32 +72,79 @@ class ContinuityDetector(nn.Module):
             "stock_inputs": StockInputs.from_config(cfg),
         }
 
+    def learn_from(self, teacher: nn.Module) -> None:
+        """Take the targets of a taught method from this copy of the detector, and not from itself."""
+        self._teachers = [teacher]
+
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
         if not self.training and self._stock_inputs:
             batched_inputs = [self._stock_inputs(item) for item in batched_inputs]
-        if not self.training or self.regularizer is None:
+        if not self.training:
             return self.detector(batched_inputs)
+        labelled = [item for item in batched_inputs if item.get("labelled", True)]
+        if self.regularizer is None:
+            return self.detector(labelled)
+        losses, terms = self._regularised(self.regularizer, labelled)
+        if unlabelled := [item for item in batched_inputs if not item.get("labelled", True)]:
+            share = len(unlabelled) / len(batched_inputs)
+            more = self._regularised(self.regularizer, unlabelled)[1]
+            terms = {name: term.lerp(more[name], share) for name, term in terms.items()}
+        # The ratio of the two losses must not depend on the batch size.
+        summed = getattr(self.detector, "sums_over_batch", False)
+        scale = len(labelled) * comm.get_world_size() if summed else 1
+        return {**losses, **{name: term * scale for name, term in terms.items()}}
+
+    def _regularised(
+        self, regularizer: ContinuityRegularizer, items: list[dict[str, Any]]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The detector's losses and the regulariser's."""
+        boxes = [item.get("region_boxes", item["instances"].gt_boxes.tensor) for item in items]
+        shown, hidden = (
+            hide_blocks(items, boxes, regularizer.settings) if regularizer.taught else (items, None)
+        )
+        seen = teacher_maps(self._teachers[0], regularizer.sources, items) if regularizer.taught else {}
         offered = offered_maps(self.detector)
-        with recording({name: offered[name] for name in self.regularizer.sources}) as maps:
-            losses = self.detector(batched_inputs)
+        with recording({name: offered[name] for name in regularizer.sources}) as maps:
+            losses = self.detector(shown)
 
         device = next(iter(maps.values())).device
-        images = stack_padded([item["image"] for item in batched_inputs], 0)
-        valid = stack_padded([_valid_pixels(item) for item in batched_inputs], 0)
-        boxes = [item.get("region_boxes", item["instances"].gt_boxes.tensor) for item in batched_inputs]
-        inputs = {"valid": valid}
-        if all("region_mask" in item for item in batched_inputs):
-            inputs["regions"] = stack_padded([item["region_mask"] for item in batched_inputs], 0)
-        terms = self.regularizer(
+        images = stack_padded([item["image"] for item in items], 0)
+        masks = {"valid": stack_padded([_valid_pixels(item) for item in items], 0)}
+        if all("region_mask" in item for item in items):
+            masks["regions"] = stack_padded([item["region_mask"] for item in items], 0)
+        return losses, regularizer(
             maps,
             images.to(device, non_blocking=True),
             [corners.to(device, non_blocking=True) for corners in boxes],
-            **{name: mask.to(device, non_blocking=True) for name, mask in inputs.items()},
+            **{name: mask.to(device, non_blocking=True) for name, mask in masks.items()},
+            teacher=None if hidden is None else TeacherView(seen, hidden.to(device, non_blocking=True)),
         )
-        # The ratio of the two losses must not depend on the batch size.
-        summed = getattr(self.detector, "sums_over_batch", False)
-        scale = len(batched_inputs) * comm.get_world_size() if summed else 1
-        return {**losses, **{name: term * scale for name, term in terms.items()}}
+
+
+@torch.no_grad()
+def teacher_maps(
+    teacher: nn.Module, sources: Sequence[str], items: list[dict[str, Any]]
+) -> dict[str, Tensor]:
+    """The teacher's maps of these inputs, in evaluation mode."""
+    offered = offered_maps(teacher)
+    with inference_context(teacher), recording({name: offered[name] for name in sources}) as maps:
+        teacher([{"image": item["image"]} for item in items])
+    return maps
+
+
+def hide_blocks(
+    items: list[dict[str, Any]], boxes: list[Tensor], settings: ContinuitySettings
+) -> tuple[list[dict[str, Any]], Tensor]:
+    """The inputs with blocks set to their image's mean, and the B×H×W mask of those."""
+    shown, masks = [], []
+    for item, corners in zip(items, boxes, strict=True):
+        image = item["image"]
+        masks.append(
+            hidden_pixels(image.shape[1], image.shape[2], corners, settings.block, settings.hidden_share)
+        )
+        mean = image.float().mean((1, 2), keepdim=True).to(image.dtype)
+        shown.append(item | {"image": torch.where(masks[-1], mean, image)})
+    return shown, stack_padded(masks, 0)
 
 
 def build_detector(cfg: CfgNode, name: str) -> nn.Module:

@@ -12,6 +12,7 @@ from typing import Any
 from detectron2.config import CfgNode
 from filelock import FileLock, Timeout
 
+from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.config.stored import dump_config
 from contreg_d2.config.values import flatten
@@ -26,8 +27,7 @@ SCORED_SPLITS = ("val", "test")
 _FREE_KEYS = (
     "OUTPUT_DIR",
     "MODEL.DEVICE",
-    "DATASETS.PATH",
-    "DATASETS.GOOD",
+    *DATA_FOLDERS,
     "DATALOADER.",
     "SOLVER.CHECKPOINT_PERIOD",
     "SOLVER.KEEP_CHECKPOINTS",

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
+from contreg_d2.config.checks import value_of
+from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.data.records import SPLITS
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.examples import Example, Mark, worst_false_alarms, worst_misses
@@ -60,9 +62,8 @@ def scoring_folder(output: Path, cfg: CfgNode) -> RunFolder:
     is_run = given.splits.exists() or given.summary.exists() or any(given.path.glob("*.pth"))
     folder = RunFolder(given.evaluation) if is_run else given
     written = [own.detections(split).resolve() for own in (folder, *sides(folder)) for split in SPLITS]
-    for data in (
-        Path(path).expanduser().resolve() for path in (cfg.DATASETS.PATH, cfg.DATASETS.GOOD) if path
-    ):
+    inputs = (value_of(cfg, key) for key in DATA_FOLDERS)
+    for data in (Path(path).expanduser().resolve() for path in inputs if path):
         # The readers of data sets skip a training run's folder, but no other.
         skipped = given.splits.exists() and data in given.path.resolve().parents
         if not skipped and any(path.is_relative_to(data) for path in written):

@@ -6,11 +6,10 @@ from pathlib import Path
 from detectron2.config import CfgNode
 
 from contreg_d2.config.defaults import default_config
+from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.errors import UserError
 
 from .jobs import Request
-
-DATA_FOLDERS = ("DATASETS.PATH", "DATASETS.GOOD")
 
 
 def require_network(cfg: CfgNode) -> None:

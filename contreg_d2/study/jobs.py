@@ -11,6 +11,7 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from contreg_d2.config.defaults import default_config
+from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.config.migration import CORRECTIONS
 from contreg_d2.config.stored import portable_config
 from contreg_d2.config.values import flatten, with_values
@@ -148,7 +149,8 @@ class Folders:
         keys = [key for key in request if key.startswith("DATASETS.") and key != "DATASETS.TRAIN_FRACTION"]
         source = json.dumps([request[key] for key in keys])
         if source not in self._fingerprints:
-            present = request["DATASETS.PATH"] and Path(request["DATASETS.PATH"]).exists()
-            dataset = load_data(as_config(request), None, quiet=True) if present else None
+            folders = [Path(request[key]) for key in DATA_FOLDERS if request.get(key)]
+            present = request["DATASETS.PATH"] and all(folder.exists() for folder in folders)
+            dataset = load_data(as_config(request), None, quiet=True, training=True) if present else None
             self._fingerprints[source] = fingerprint(dataset) if dataset else None
         return self._fingerprints[source]

@@ -10,13 +10,14 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from contreg_d2.config import load_config
+from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.config.loading import find_config, load_released_config
 from contreg_d2.config.stored import portable_config
 from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import Condition, settings_text
 from contreg_d2.runs.folder import RunFolder
 
-from .checks import DATA_FOLDERS, require_network
+from .checks import require_network
 from .design import ArmSpec, Grid, Study, is_placeholder
 from .jobs import Folders, Job, Request, as_request, began_with_version_1
 

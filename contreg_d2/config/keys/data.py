@@ -10,11 +10,15 @@ from contreg_d2.data.formats import format_names
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.errors import UserError
 
+DATA_FOLDERS = ("DATASETS.PATH", "DATASETS.GOOD", "DATASETS.UNLABELLED")
+
 
 def add_keys(cfg: CfgNode) -> None:
     """Add this project's keys under DATASETS, with their defaults."""
     cfg.DATASETS.PATH = ""
     cfg.DATASETS.GOOD = ""
+    cfg.DATASETS.UNLABELLED = ""
+    cfg.DATASETS.REST_UNLABELLED = False  # whether the images that TRAIN_FRACTION drops join them
     cfg.DATASETS.FORMAT = "auto"
     cfg.DATASETS.GROUP_PATTERN = ""
     cfg.DATASETS.FOLDS = 0  # no cross-validation

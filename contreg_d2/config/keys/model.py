@@ -5,7 +5,7 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
 
-from contreg_d2.config.checks import NOT_NEGATIVE, POSITIVE, Rule, are_numbers, one_of, require
+from contreg_d2.config.checks import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule, are_numbers, one_of, require
 from contreg_d2.continuity import ContinuitySettings
 from contreg_d2.continuity.settings import default_settings
 from contreg_d2.errors import UserError
@@ -41,6 +41,7 @@ def add_keys(cfg: CfgNode) -> None:
     model.TIMM.PRETRAINED = True
     model.TIMM.OUT_FEATURES = ["res3", "res4", "res5"]
     model.TIMM.FREEZE_NORM = False
+    model.TIMM.DROP_PATH = 0.0
     model.TIMM.VERSION = 2
 
 
@@ -53,6 +54,7 @@ def check(cfg: CfgNode) -> None:
     require(cfg, "MODEL.BACKBONE", "FREEZE_AT", NOT_NEGATIVE)
     require(cfg, "MODEL.DENSE_HEAD", "ASSIGNMENT", one_of(["auto", "centre", "overlap"]))
     require(cfg, "MODEL.DENSE_HEAD", "LEVELS", one_of(["auto", "given"]))
+    require(cfg, "MODEL.TIMM", "DROP_PATH", BELOW_ONE)
     require(cfg, "MODEL.TIMM", "VERSION", one_of([1, 2]))
     require(cfg, "MODEL.RESNETS", "DEPTH", one_of([18, 34, 50, 101, 152]))
     require(cfg, "MODEL.RESNETS", "NUM_GROUPS WIDTH_PER_GROUP STEM_OUT_CHANNELS RES2_OUT_CHANNELS", POSITIVE)

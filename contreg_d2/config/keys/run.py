@@ -27,6 +27,7 @@ def add_keys(cfg: CfgNode) -> None:
     solver.OPTIMIZER = "adamw"
     solver.BASE_LR = 1e-4
     solver.BACKBONE_LR_FACTOR = 1.0
+    solver.MUON_LR_FACTOR = 1.0
     solver.MAX_ITER = 0  # from EPOCHS and MIN_ITER
     solver.EPOCHS = 50.0
     solver.MIN_ITER = 0
@@ -53,11 +54,11 @@ def check(cfg: CfgNode) -> None:
     require(cfg, "SOLVER", "BASE_LR IMS_PER_BATCH EPOCHS CHECKPOINT_PERIOD KEEP_CHECKPOINTS GAMMA", POSITIVE)
     require(cfg, "SOLVER", "MAX_ITER MIN_ITER WARMUP_ITERS WARMUP_EPOCHS PATIENCE_EPOCHS", NOT_NEGATIVE)
     require(cfg, "SOLVER", "MAX_MINUTES NOMINAL_BATCH", NOT_NEGATIVE)
-    require(cfg, "SOLVER", "BACKBONE_LR_FACTOR WEIGHT_DECAY WEIGHT_DECAY_NORM", NOT_NEGATIVE)
+    require(cfg, "SOLVER", "BACKBONE_LR_FACTOR MUON_LR_FACTOR WEIGHT_DECAY WEIGHT_DECAY_NORM", NOT_NEGATIVE)
     require(cfg, "SOLVER", "FINAL_LR_FACTOR WARMUP_FACTOR", SHARE)
     require(cfg, "SOLVER", "EMA_DECAY MOMENTUM", BELOW_ONE)
     require(cfg, "SOLVER", "STEPS STEP_EPOCHS", Rule("a list of numbers", are_numbers))
-    require(cfg, "SOLVER", "OPTIMIZER", one_of(["adamw", "sgd"]))
+    require(cfg, "SOLVER", "OPTIMIZER", one_of(["adamw", "muon", "sgd"]))
     require(
         cfg, "SOLVER", "LR_SCHEDULER_NAME", one_of(["WarmupCosineLR", "WarmupLinearLR", "WarmupMultiStepLR"])
     )

@@ -36,10 +36,13 @@ def add_keys(cfg: CfgNode) -> None:
     augment.VERTICAL_FLIP = 0.0
     augment.QUARTER_TURN = 0.0
     augment.SCALE = [1.0, 1.0]
+    augment.STRETCH = 0.0  # one side is shrunk by up to this share
     augment.CROP = 0.0
     augment.CROP_MIN_SIDE = 0.6
     augment.BRIGHTNESS = 0.0
     augment.CONTRAST = 0.0
+    augment.NOISE = 0.0
+    augment.BLEND = 0.0
     augment.MOSAIC = 0.0
     augment.MIXUP = 0.0
     augment.COPY_PASTE = 0.0
@@ -68,5 +71,6 @@ def check(cfg: CfgNode) -> None:
     require(
         cfg, "INPUT.AUGMENT", "HORIZONTAL_FLIP VERTICAL_FLIP QUARTER_TURN CROP BRIGHTNESS CONTRAST", SHARE
     )
-    require(cfg, "INPUT.AUGMENT", "MOSAIC MIXUP COPY_PASTE CLOSE_MOSAIC", SHARE)
+    require(cfg, "INPUT.AUGMENT", "NOISE BLEND MOSAIC MIXUP COPY_PASTE CLOSE_MOSAIC", SHARE)
+    require(cfg, "INPUT.AUGMENT", "STRETCH", BELOW_ONE)
     require(cfg, "INPUT.AUGMENT", "SCALE", _ZOOMS)

@@ -24,11 +24,13 @@ class Fingerprint:
         images: of the bytes of each split's image files, in order.
         labels: of the classes, and of each image's boxes and outlines to a thousandth of a pixel.
         good: of `sample_digest` of each file of DATASETS.GOOD, by split.
+        unlabelled: likewise, of DATASETS.UNLABELLED.
     """
 
     images: str
     labels: str
     good: str
+    unlabelled: str
 
     def differences(self, other: "Fingerprint") -> list[str]:
         """The names of the fields in which two fingerprints differ."""
@@ -44,7 +46,8 @@ def fingerprint(dataset: Dataset) -> Fingerprint:
             marks = [split, _rounded(record.boxes), record.classes.tolist(), record.crowd.tolist(), outlines]
             labels.update(json.dumps(marks).encode())
     images, good = _of_files(dataset.splits, file_digest), _of_files(dataset.good, sample_digest)
-    return Fingerprint(images, labels.hexdigest(), good)
+    unlabelled = _of_files({"train": dataset.unlabelled}, sample_digest)
+    return Fingerprint(images, labels.hexdigest(), good, unlabelled)
 
 
 def file_digest(path: Path) -> bytes:

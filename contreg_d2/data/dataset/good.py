@@ -2,23 +2,16 @@
 
 import hashlib
 import posixpath
-from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from tqdm import tqdm
-
-from contreg_d2.data.dataset.fingerprint import file_digest, sample_digest
+from contreg_d2.data.dataset.bare import copy_test, label_files, list_bare_images
 from contreg_d2.data.dataset.folds import Fold
 from contreg_d2.data.dataset.groups import compile_pattern, group_key
 from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.masks.pairing import pair_masks
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import SPLITS, Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.decoding import BadImage, read_header
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
 
 _KEY = "DATASETS.GOOD"
@@ -44,37 +37,22 @@ def with_good_parts(
     tree, findings, pattern = Tree(root), Findings(), compile_pattern(group_pattern)
     if not tree.images:
         raise UserError(f"{_KEY} (--good): {root} holds no images")
-    masks = pair_masks(tree).images
     labelled = [(split, record) for split, records in dataset.splits.items() for record in records]
-    is_labelled = _is_among([record.path for _, record in labelled])
+    is_labelled = copy_test(record for _, record in labelled)
     split_of_group = {group_key(record.name, pattern): split for split, record in reversed(labelled)}
-    nothing = np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0, bool)
     good: dict[str, list[ImageRecord]] = {split: [] for split in SPLITS}
-    for number, name in enumerate(
-        tqdm(tree.images, "Listing good parts", leave=False, disable=None, delay=2), 1
-    ):
-        if name in masks:
-            findings.note(f"images of {_KEY} left out because they are named like masks", name)
-            continue
-        try:
-            header = read_header(root / name, max_pixels)
-        except BadImage as error:
-            findings.problem(name, error.cause)
-            continue
-        if is_labelled(root / name):
+    for record in list_bare_images(root, tree, _KEY, max_pixels, findings):
+        name = record.name
+        if is_labelled(record.path):
             findings.note(f"images of {_KEY} left out because the labelled data has them too", name)
             continue
         if (key := group_key(name, pattern)) is None:
             split = _dealt(posixpath.splitext(name)[0], fold)
         else:
             split = split_of_group.get(key) or _dealt(key, fold)
-        good[split].append(ImageRecord(number, root / name, name, header.width, header.height, *nothing))
-    findings.raise_problems(root)
-    for file in tree.ending(".txt", ".xml", ".json"):
-        if tree.has_image_for(file):
-            findings.note(
-                f"label files in {_KEY} that are not read, since all its images count as good", file
-            )
+        good[split].append(record)
+    for file in label_files(tree):
+        findings.note(f"label files in {_KEY} that are not read, since all its images count as good", file)
     for split in SPLITS:
         if not good[split]:
             findings.note(f"splits that get no image from {_KEY}", split)
@@ -84,17 +62,3 @@ def with_good_parts(
 def _dealt(key: object, fold: Fold | None) -> str:
     number = int.from_bytes(hashlib.sha256(ascii(key).encode()).digest())
     return fold.split_of(number) if fold else _FIFTHS[number % len(_FIFTHS)]
-
-
-def _is_among(paths: list[Path]) -> Callable[[Path], bool]:
-    """A test of whether a file has the bytes of one of `paths`, which reads whole files only if it may."""
-    sizes = {path.stat().st_size for path in paths}
-    by_sample = defaultdict(list)
-    for path in paths:
-        by_sample[sample_digest(path)].append(path)
-
-    def is_among(path: Path) -> bool:
-        alike = by_sample.get(sample_digest(path)) if path.stat().st_size in sizes else None
-        return alike is not None and file_digest(path) in map(file_digest, alike)
-
-    return is_among

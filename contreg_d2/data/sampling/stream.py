@@ -33,6 +33,7 @@ class Augmentation:
     vertical_flip: float = 0.0
     quarter_turn: float = 0.0
     scale: Sequence[float] = (1.0, 1.0)
+    stretch: float = 0.0
     crop: float = 0.0
     crop_min_side: float = 0.6
     brightness: float = 0.0
@@ -41,6 +42,8 @@ class Augmentation:
     mixup: float = 0.0
     copy_paste: float = 0.0
     close_mosaic: float = 0.0
+    noise: float = 0.0
+    blend: float = 0.0
 
     @property
     def largest_zoom(self) -> float:
@@ -94,24 +97,30 @@ class TrainingStream:
     outlines: bool = False  # whether samples have a `region_mask`
     scale: float = 1.0  # of the images that tiles are cut from
     good: Sequence[ImageRecord] = ()
+    labelled: bool = True  # False if the images may hold defects that have no box
 
     def __post_init__(self) -> None:
         self._epoch, self._order = -1, np.empty(0, int)
         areas = np.array([record.width * record.height for record in self.records], float)
         self._area_shares = areas / areas.sum()
+        self._defective = [
+            s for s in self.subjects if s.image is not None and len(self.records[s.image].boxes)
+        ]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """One input in Detectron2's form, with the wrapper's `valid` and `region_boxes`."""
         sample = self._compose(index)
         boxes, targets = torch.tensor(sample.boxes, dtype=torch.float32), sample.targets(self.min_visible)
         classes = torch.tensor(sample.classes[targets], dtype=torch.int64)
-        regions = {} if sample.regions is None else {"region_mask": torch.from_numpy(sample.regions.copy())}
-        return regions | {
+        item: dict[str, Any] = {
             "image": torch.from_numpy(network_pixels(sample.pixels, self.bgr)),
             "instances": Instances(sample.valid.shape, gt_boxes=Boxes(boxes[targets]), gt_classes=classes),
             "region_boxes": boxes,
             "valid": torch.from_numpy(sample.valid.copy()),
         }
+        if sample.regions is not None:
+            item["region_mask"] = torch.from_numpy(sample.regions.copy())
+        return item if self.labelled else item | {"labelled": False}
 
     def _compose(self, index: int) -> Sample:
         epoch, position = divmod(index, len(self.subjects))
@@ -120,6 +129,11 @@ class TrainingStream:
             self._order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.subjects))
         rng, chances = np.random.default_rng([self.seed, 1, index]), self.augmentation
         sample = self._view(self.subjects[self._order[position]], rng)
+        if chances.blend and not len(sample.boxes) and rng.random() < chances.blend:
+            donor = self._view(self._defective[int(rng.integers(len(self._defective)))], rng)
+            sample = augment.blend(sample, donor)
+        if chances.noise:
+            sample = augment.roughen(sample, chances.noise, rng)
         if index >= self.length * (1 - chances.close_mosaic):
             return sample
 
@@ -139,6 +153,9 @@ class TrainingStream:
         """One image or tile: scaled, cropped, turned and relit."""
         chances = self.augmentation
         sample = self._cut(source, rng)
+        if chances.stretch:
+            factor = 1 - rng.uniform(0, chances.stretch)
+            sample = augment.squeeze(sample, factor, axis=int(rng.random() >= 0.5))
         if rng.random() < chances.horizontal_flip:
             sample = augment.flip_horizontally(sample)
         if rng.random() < chances.vertical_flip:

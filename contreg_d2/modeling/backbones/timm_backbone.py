@@ -21,6 +21,7 @@ class TimmBackbone(Backbone):
         freeze_at: as in Detectron2, 1 freezes the stem, and n everything up to res<n>.
         freeze_norm: keeps all batch norms as they were pretrained.
         size: the input's side in pixels, for networks that are built for one size.
+        drop_path: the chance that training skips the last residual block. Earlier ones have less.
         version: 1 builds all stages, and freezes no stem that lacks a map of its own.
     """
 
@@ -34,6 +35,7 @@ class TimmBackbone(Backbone):
         freeze_norm: bool,
         size: int = 0,
         version: int = 2,
+        drop_path: float = 0.0,
     ) -> None:
         super().__init__()
         options = {"img_size": size} if size and _has_fixed_size(name) else {}
@@ -46,7 +48,10 @@ class TimmBackbone(Backbone):
             )
         self._indices = {feature: offered[feature] for feature in out_features}
         count = max(self._indices.values()) + 1 if version > 1 else len(stages.reduction())
-        self.network = _create(name, pretrained=pretrained, out_indices=stages.out_indices[:count], **options)
+        skips = {"drop_path_rate": drop_path} if drop_path else {}
+        self.network = _create(
+            name, pretrained=pretrained, out_indices=stages.out_indices[:count], **options, **skips
+        )
         self._drop_blocks_after(stages.module_name()[count - 1])
         self._shapes = {
             feature: ShapeSpec(channels=stages.channels()[i], stride=stages.reduction()[i])
@@ -185,4 +190,5 @@ def build_timm_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> TimmBackbone:
         freeze_norm=keys.FREEZE_NORM,
         size=cfg.INPUT.SIZE,
         version=keys.VERSION,
+        drop_path=keys.DROP_PATH,
     )

@@ -75,6 +75,7 @@ AUGMENTATIONS = [
     {"quarter_turn": 0.7},
     {"scale": (0.5, 2.0)},
     {"crop": 1.0},
+    {"stretch": 0.5},
     {"brightness": 0.2},
     {"contrast": 0.2},
     {"mosaic": 1.0},
@@ -172,3 +173,28 @@ def test_the_region_mask_follows_the_outline(stream, augmentation):
         assert not (mask & ~ndimage.binary_dilation(boxes, np.ones((3, 3)), 2)).any()
         inside, boxed = inside + mask.sum(), boxed + boxes.sum()
     assert 0.4 < inside / boxed < 0.75
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_blending_puts_labelled_defects_into_empty_samples_alone(stream, tiled):
+    extent = (150, 100) if tiled else (64, 48)
+    samples, plain = stream(extent=extent, tiled=tiled, blend=1.0), stream(extent=extent, tiled=tiled)
+    empty = [index for index in range(20) if not len(plain[index]["region_boxes"])]
+    assert empty
+    for index in range(20):
+        item = samples[index]
+        if index not in empty:
+            assert torch.equal(item["image"], plain[index]["image"])
+            continue
+        pixels, boxed = item["image"].numpy().astype(int), mask_of(item["region_boxes"], item["valid"].shape)
+        assert boxed.any() and np.array_equal((pixels[:2] - pixels[2] > 40).any(0), boxed)
+
+
+def test_noise_changes_the_pixels_and_leaves_the_defects_to_be_seen(stream):
+    samples, plain = stream(noise=1.0), stream()
+    for index in range(12):
+        item, before = samples[index], plain[index]
+        assert not torch.equal(item["image"], before["image"])
+        assert torch.equal(item["region_boxes"], before["region_boxes"])
+        pixels, boxed = item["image"].numpy().astype(int), mask_of(item["region_boxes"], item["valid"].shape)
+        assert (pixels[:2] - pixels[2] > 40).any(0)[ndimage.binary_erosion(boxed, iterations=2)].all()

@@ -1,0 +1,4 @@
+# Learns from DATASETS.UNLABELLED and DATASETS.GOOD, with the model's own running average as the teacher.
+TEACHER:
+  SURVEYS: [0.4, 0.7]
+  NOISE: 0.7

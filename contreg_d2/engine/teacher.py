@@ -1,0 +1,171 @@
+"""Adds samples to each batch: those of a teacher's latest lesson, or unlabelled ones for the regulariser."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from detectron2.config import CfgNode
+
+from contreg_d2.config.values import with_values
+from contreg_d2.data.dataset.bare import without_labels
+from contreg_d2.data.records import Dataset, ImageRecord
+from contreg_d2.data.sampling.lessons import build_lesson, false_alarms, pseudo_labelled
+from contreg_d2.errors import UserError
+from contreg_d2.inference.pipeline import Pipeline
+from contreg_d2.inference.predictor import restore_model
+from contreg_d2.runs.checkpoint import load_checkpoint
+
+from .distributed import share_buffers
+from .hooks import StatefulHook
+from .loader import build_extra_loader, extra_batch_size
+from .sampling import lesson_stream, unlabelled_stream
+from .survey import Surveyor
+
+logger = logging.getLogger(__name__)
+
+# Predicting costs a third of training, so a survey of this share of a run's samples costs a sixth of the run.
+_SURVEYED_SHARE, _FEWEST_SURVEYED = 0.5, 200
+_DRIFT_RATIO = 4
+
+
+class Teacher(StatefulHook):
+    """Surveys the images at each of TEACHER.SURVEYS. What it found is stored, so a run resumes exactly.
+
+    Args:
+        labelled: the images of the training split that the run learns from.
+    """
+
+    def __init__(
+        self, cfg: CfgNode, dataset: Dataset, labelled: list[ImageRecord], pipeline: Pipeline
+    ) -> None:
+        self._cfg, self._dataset, self._labelled, self._pipeline = cfg, dataset, labelled, pipeline
+        self._unlabelled = list(dataset.unlabelled)
+        if cfg.DATASETS.REST_UNLABELLED:
+            used = set(labelled)
+            self._unlabelled += [without_labels(r) for r in dataset.splits["train"] if r not in used]
+        # A whole image with a defect is shown often enough as it is.
+        known = [record for record in labelled if pipeline.tiled or not len(record.boxes)]
+        self._known = [*known, *dataset.good.get("train", ())] if cfg.TEACHER.MINING else []
+        self.state = {"surveys": 0, "most_per_image": 0.0, "taught": [], "alarms": []}
+
+    def before_train(self) -> None:
+        """Refuse what cannot work before any time is spent, and take up the latest lesson."""
+        keys, regularised = self._cfg.TEACHER, self.trainer.wrapper.regularizer is not None
+        if self._unlabelled and not (keys.SURVEYS or regularised) and self._cfg.DATASETS.UNLABELLED:
+            logger.warning("Nothing learns from DATASETS.UNLABELLED: use a _teacher.yaml config.")
+        if keys.SURVEYS and not (self._unlabelled or self._known):
+            logger.warning("The teacher has nothing to survey: set DATASETS.UNLABELLED or DATASETS.GOOD.")
+        if keys.WEIGHTS and self.state["surveys"] < len(keys.SURVEYS):
+            self._stored_teacher()
+        if self.state["surveys"]:
+            self._teach()
+        elif regularised and self._unlabelled and not keys.SURVEYS:
+            stream = unlabelled_stream(self._cfg, self._unlabelled, self._pipeline)
+            self.trainer.add_to_batches(
+                build_extra_loader(self._cfg, stream, self.trainer.done, self.trainer.device)
+            )
+
+    def before_step(self) -> None:
+        """Survey, if it is time to."""
+        due = sum(share <= self.trainer.progress for share in self._cfg.TEACHER.SURVEYS)
+        if due > self.state["surveys"] and (self._unlabelled or self._known):
+            self.state["surveys"] = due
+            with self.trainer.aside(), self._surveyor() as surveyor:
+                self._survey(surveyor)
+                self._teach()
+
+    def _survey(self, surveyor: Surveyor) -> None:
+        trainer, state = self.trainer, self.state
+        state.update(taught=[], alarms=[])
+        thresholds = surveyor.thresholds(self._dataset.splits["val"])
+        if thresholds is None:
+            logger.warning(
+                "The teacher sees only background: it finds no defect in val, so it teaches nothing for now. "
+                "Train for longer, or put TEACHER.SURVEYS later."
+            )
+            return
+        count = max(
+            round(_SURVEYED_SHARE * trainer.clock.length * extra_batch_size(self._cfg)), _FEWEST_SURVEYED
+        )
+        seed = (self._cfg.SEED, 2, state["surveys"])
+        for index, found in surveyor.look_at(self._unlabelled, count, seed).items():
+            record = pseudo_labelled(self._unlabelled[index], found, thresholds)
+            state["taught"].append(
+                [index, *(a.tolist() for a in (record.boxes, record.classes, record.crowd))]
+            )
+        alarms = [
+            (score, index, box)
+            for index, found in surveyor.look_at(self._known, count // 2, seed).items()
+            for own in [false_alarms(self._known[index], found, thresholds)]
+            for score, box in zip(own.scores.tolist(), own.boxes.tolist(), strict=True)
+        ]
+        state["alarms"] = [[index, box] for _, index, box in sorted(alarms, reverse=True)]
+        self._report()
+
+    def _report(self) -> None:
+        state, images = self.state, len(self.state["taught"])
+        boxes = sum(crowd.count(False) for *_, crowd in state["taught"])
+        found = [f"{boxes} defects in {images} unlabelled images"] * bool(self._unlabelled)
+        found += [f"{len(state['alarms'])} false alarms"] * bool(self._known)
+        logger.info(f"Iteration {self.trainer.done}: the teacher finds {', and '.join(found)}.")
+        if not images:
+            return
+        self.trainer.storage.put_scalar("teacher/boxes_per_image", boxes / images, smoothing_hint=False)
+        if (most := state["most_per_image"]) >= _DRIFT_RATIO * boxes / images and most:
+            logger.warning(
+                f"The teacher is drifting to background: it finds {boxes / images:.2g} defects in an image, "
+                f"where it found {most:.2g}. Compare the run's escape rate with the baseline's."
+            )
+        elif not boxes:
+            logger.warning(
+                "The teacher sees only background in the unlabelled images, so it learns nothing from them. "
+                "If they are all good, give them as DATASETS.GOOD."
+            )
+        state["most_per_image"] = max(most, boxes / images)
+
+    def _teach(self) -> None:
+        taught = [
+            replace(
+                self._unlabelled[index],
+                boxes=np.reshape(boxes, (-1, 4)),
+                classes=np.array(classes, np.int64),
+                crowd=np.array(crowd, bool),
+            )
+            for index, boxes, classes, crowd in self.state["taught"]
+        ]
+        alarms = [(self._known[index], np.array(box)) for index, box in self.state["alarms"]]
+        if alarms and all(record.crowd.all() for record in taught):
+            taught = self._labelled  # false alarms alone would teach it to find nothing
+        cfg, trainer = self._cfg, self.trainer
+        records, subjects = build_lesson(taught, alarms, self._pipeline.tiled, cfg.INPUT.TILING.EMPTY_SHARE)
+        stream = lesson_stream(cfg, records, subjects, self._pipeline) if subjects else None
+        trainer.add_to_batches(
+            build_extra_loader(cfg, stream, trainer.done, trainer.device) if stream else None
+        )
+
+    @contextmanager
+    def _surveyor(self) -> Iterator[Surveyor]:
+        if self._cfg.TEACHER.WEIGHTS:
+            yield self._stored_teacher()
+            return
+        detector = self.trainer.final_detector
+        share_buffers(detector)
+        # The mirror image is a second opinion, which the student does not get.
+        flips = getattr(detector, "flip_averaging", None)
+        vars(detector).update({} if flips is None else {"flip_averaging": True})
+        yield Surveyor(detector, self._pipeline, self._dataset.categories, self._cfg.SOLVER.AMP.ENABLED)
+        vars(detector).update({} if flips is None else {"flip_averaging": flips})
+
+    def _stored_teacher(self) -> Surveyor:
+        path = Path(self._cfg.TEACHER.WEIGHTS).expanduser()
+        stored = load_checkpoint(path)
+        known = {category.name for category in stored.categories}
+        if missing := [each.name for each in self._dataset.categories if each.name not in known]:
+            raise UserError(f"TEACHER.WEIGHTS {path} does not know the classes {', '.join(missing)}")
+        cfg = with_values(stored.cfg, {"MODEL.DEVICE": str(self.trainer.device)})
+        model = restore_model(replace(stored, cfg=cfg), path)
+        pipeline = Pipeline.from_config(cfg, stored.categories)
+        return Surveyor(model, pipeline, self._dataset.categories, self._cfg.SOLVER.AMP.ENABLED)
