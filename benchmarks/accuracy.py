@@ -28,6 +28,7 @@ def accuracy(
     scratch: Path,
     device: str = "cpu",
     yolo_weights: Path | None = None,
+    backbone: str = "",
 ) -> dict[str, Figures]:
     """For each tool, a `curve` of one run for each budget in `seconds`, and the longest run's `AP50`."""
     if not dataset.splits["test"]:
@@ -36,8 +37,10 @@ def accuracy(
     for index, budget in enumerate(sorted(seconds) if isinstance(seconds, Sequence) else [seconds]):
         folder = scratch / str(index)
         runs = {
-            "contreg": contreg(data, budget, folder / "contreg", device),
-            "ultralytics": ultralytics(dataset, budget, folder / "ultralytics", device, yolo_weights),
+            "contreg": contreg(data, budget, folder / "contreg", device, backbone),
+            "ultralytics": ultralytics(
+                dataset, budget, folder / "ultralytics", device, yolo_weights, backbone
+            ),
             "transformers": transformers(dataset, budget, folder / "transformers", device),
         }
         for name, run in runs.items():
@@ -46,20 +49,27 @@ def accuracy(
     return tools
 
 
-def contreg(data: Path, seconds: float, folder: Path, device: str = "cpu") -> Figures:
+def contreg(data: Path, seconds: float, folder: Path, device: str = "cpu", backbone: str = "") -> Figures:
     """One run of the README's recipe, under a time budget."""
     settings = ["DATASETS.PATH", data, "OUTPUT_DIR", folder, "MODEL.DEVICE", device]
+    settings += ["MODEL.TIMM.NAME", backbone] if backbone else []
     scores = train(load_config(_CONFIG, [*settings, "SOLVER.MAX_MINUTES", seconds / 60]))["test"]
     return _figures("dense/r18", "ImageNet", scores)
 
 
 def ultralytics(
-    dataset: Dataset, seconds: float, folder: Path, device: str = "cpu", weights: Path | None = None
+    dataset: Dataset,
+    seconds: float,
+    folder: Path,
+    device: str = "cpu",
+    weights: Path | None = None,
+    backbone: str = "",
 ) -> Figures:
     """One run of Ultralytics' trainer."""
     run = PeerRun(dataset, whole_image_size(dataset), seconds, folder, device)
     model, start = ("YOLO11n", weights.name) if weights else ("YOLO11n on ResNet-18", "ImageNet")
-    return _figures(model, start, train_ultralytics(run, weights)) | {"size": run.size}
+    scores = train_ultralytics(run, weights, backbone or load_config(_CONFIG).MODEL.TIMM.NAME)
+    return _figures(model, start, scores) | {"size": run.size}
 
 
 def transformers(dataset: Dataset, seconds: float, folder: Path, device: str = "cpu") -> Figures:

@@ -32,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for accuracy: a run of each length (default 10)",
     )
     parser.add_argument(
+        "--backbone",
+        default="",
+        metavar="NAME",
+        help="for accuracy: other weights of timm's ResNet-18, for us and for Ultralytics",
+    )
+    parser.add_argument(
         "--yolo-weights", type=Path, metavar="FILE", help="for accuracy: a yolo11n.pt to start from"
     )
     parser.add_argument(
@@ -92,7 +98,9 @@ def run(args: argparse.Namespace) -> None:
             )
             if name == "accuracy":
                 budgets = [60 * minutes for minutes in args.minutes]
-                tools = accuracy(args.data, dataset, budgets, Path(scratch), args.device, args.yolo_weights)
+                tools = accuracy(
+                    args.data, dataset, budgets, Path(scratch), args.device, args.yolo_weights, args.backbone
+                )
                 found = {name: tools}
             else:
                 found = SUITES[name](conditions, args.rounds)

@@ -59,26 +59,26 @@ class PeerRun:
     folder: Path
     device: str = "cpu"
 
-    def score(self, found: list[Any]) -> dict[str, Any]:
-        """AP and its kin, from the corners, scores and class indices of each test image."""
-        evaluator = SplitEvaluator(self.dataset.splits["test"], self.dataset.categories, self.folder, 100)
-        for record, fields in zip(self.dataset.splits["test"], found, strict=True):
+    def score(self, found: list[Any], split: str = "test") -> dict[str, Any]:
+        """AP and its kin, from the corners, scores and class indices of each image of the split."""
+        evaluator = SplitEvaluator(self.dataset.splits[split], self.dataset.categories, self.folder, 100)
+        for record, fields in zip(self.dataset.splits[split], found, strict=True):
             evaluator.add(record, *(field.cpu().numpy() for field in fields))
         return evaluator.score()[0]
 
 
-def train_ultralytics(run: PeerRun, weights: Path | None = None) -> dict[str, Any]:
-    """YOLO11n from an Ultralytics file, or else its neck and head on an ImageNet ResNet-18.
+def train_ultralytics(run: PeerRun, weights: Path | None = None, backbone: str = "") -> dict[str, Any]:
+    """YOLO11n from an Ultralytics file, or else its neck and head on timm's ResNet-18 `backbone`.
 
     Its defaults suit long runs. So it gets our batch with an update for each, a short warm-up, our flips,
-    no mosaic, and one validation at the end.
+    no mosaic, and one validation at the end. It predicts with its own augmentation if that wins on val.
     """
     names = [category.name for category in run.dataset.categories]
     data, threads = write_yolo_folder(run.dataset.splits, names, run.folder), torch.get_num_threads()
     layout = run.folder / "resnet_yolo.yaml"
     layout.write_text(yaml.safe_dump({"nc": len(names), **_RESNET_YOLO}))
     model = offline_yolo("yolo11n.yaml" if weights else str(layout), run.folder)
-    start = read_ultralytics_weights(weights) if weights else _imagenet_backbone()
+    start = read_ultralytics_weights(weights) if weights else _imagenet_backbone(backbone)
 
     def prepare(trainer: Any) -> None:
         torch.set_num_threads(threads)  # it takes one away from the whole process
@@ -105,12 +105,17 @@ def train_ultralytics(run: PeerRun, weights: Path | None = None) -> dict[str, An
         cache="ram",
         **dict.fromkeys(("deterministic", "val", "plots"), False),
     )
-    found = []
-    for record in run.dataset.splits["test"]:
-        boxes = model.predict(record.path, conf=0.001, verbose=False)[0].boxes  # its validator's confidence
-        found.append((boxes.xyxy, boxes.conf, boxes.cls.long()))
-    torch.set_num_threads(threads)
-    return run.score(found)
+
+    def scores(split: str, augment: bool) -> dict[str, Any]:
+        found = []
+        for record in run.dataset.splits[split]:
+            # The confidence is its validator's.
+            boxes = model.predict(record.path, conf=0.001, augment=augment, verbose=False)[0].boxes
+            found.append((boxes.xyxy, boxes.conf, boxes.cls.long()))
+        torch.set_num_threads(threads)
+        return run.score(found, split)
+
+    return scores("test", max((False, True), key=lambda augment: scores("val", augment)["AP"]))
 
 
 def train_transformers(run: PeerRun) -> dict[str, Any]:
@@ -156,11 +161,11 @@ def train_transformers(run: PeerRun) -> dict[str, Any]:
     return run.score(found)
 
 
-def _imagenet_backbone() -> dict[str, torch.Tensor]:
+def _imagenet_backbone(name: str) -> dict[str, torch.Tensor]:
     """Under the names that Ultralytics' TorchVision layer gives a ResNet's parts."""
-    network = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    network = timm.create_model(name, pretrained=True)
     parts = list(network.children())[:8]
-    return {f"model.0.m.{name}": t for name, t in torch.nn.Sequential(*parts).state_dict().items()}
+    return {f"model.0.m.{key}": t for key, t in torch.nn.Sequential(*parts).state_dict().items()}
 
 
 def _flipped(record: ImageRecord, rng: np.random.Generator) -> tuple[Image.Image, dict[str, Any]]:

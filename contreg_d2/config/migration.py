@@ -20,6 +20,10 @@ RECIPE_CHANGES: dict[str, dict[str, tuple[Any, Any]]] = {
         "MODEL.DENSE_HEAD.LEVELS": ("given", "auto"),
     },
     "dense/r18_baseline.yaml": {
+        "MODEL.DENSE.FLIP_AVERAGING": ("off", "auto"),
+        "MODEL.TIMM.NAME": ("resnet18.a1_in1k", "resnet18.tv_in1k"),
+        "SOLVER.BACKBONE_LR_FACTOR": (0.5, 0.12),
+        "INPUT.AUGMENT.QUARTER_TURN": (0.0, -1.0),
         "MODEL.TIMM.DROP_PATH": (0.0, 0.15),
         "INPUT.AUGMENT.STRETCH": (0.0, 0.35),
         "INPUT.AUGMENT.BRIGHTNESS": (0.2, 0.35),

@@ -7,7 +7,7 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY
 
-from contreg_d2.data.dataset.advice import Advice, advise
+from contreg_d2.data.dataset.advice import Advice, advise, direction_tells_classes
 from contreg_d2.data.dataset.intensity import measure_intensity_range
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
@@ -23,6 +23,7 @@ from .values import flatten, with_values
 logger = logging.getLogger(__name__)
 
 _WINDOW = 1024
+_QUARTER_TURN = 0.25
 
 
 def checked_copy(cfg: CfgNode) -> CfgNode:
@@ -63,6 +64,9 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
     if earlier is not None:
         _keep_input_of(earlier, cfg)
     advice = _choose_input(cfg, dataset.splits["train"])
+    if cfg.INPUT.AUGMENT.QUARTER_TURN < 0:
+        directed = direction_tells_classes(dataset.splits["train"])
+        cfg.INPUT.AUGMENT.QUARTER_TURN = 0.0 if directed else _QUARTER_TURN
     if not cfg.INPUT.INTENSITY_RANGE:
         measured = measure_intensity_range(
             dataset.splits["train"], cfg.DATASETS.MAX_PIXELS or DEFAULT_MAX_PIXELS

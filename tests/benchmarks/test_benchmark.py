@@ -34,6 +34,7 @@ def test_each_tool_is_scored_at_our_input_size(tmp_path):
     write_surface_dataset(tmp_path / "data", (8, 2, 4), size=64)
     outputs = ["--json", tmp_path / "b.json", "--plot", tmp_path / "b.svg"]
     flags = ["--data", tmp_path / "data", "--only=accuracy", "--minutes=0.001", *outputs]
+    flags += ["--backbone", "resnet18.a1_in1k"]
     # A process of its own, since Ultralytics patches torch and OpenCV for good.
     done = subprocess.run([sys.executable, "tools/benchmark.py", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -100,3 +101,26 @@ def test_a_kept_scale_at_which_the_new_defects_vanish_is_warned_of(data, caplog)
     assert "under 2 px" not in caplog.text
     resolve(cfg, data(4000, 20), start=start)
     assert "under 2 px" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("image", "overrides", "expected"),
+    [
+        (200, "", "on"),
+        (640, "", "off"),
+        (640, "MODEL.DENSE.FLIP_AVERAGING on", "on"),
+        (200, "INPUT.SIZE 320", "off"),
+        (200, "INPUT.AUGMENT.HORIZONTAL_FLIP 0", "off"),
+    ],
+)
+def test_flips_are_averaged_where_that_is_cheap(data, image, overrides, expected):
+    cfg = resolve(load_config("dense/r18_baseline.yaml", overrides.split()), data(image, 30))
+    assert expected == cfg.MODEL.DENSE.FLIP_AVERAGING
+
+
+@pytest.mark.parametrize(("classes", "expected"), [([0, 0, 1, 1], 0), ([0, 1, 0, 1], 0.25)])
+def test_images_are_turned_unless_direction_tells_the_classes_apart(data, classes, expected):
+    dataset = data(200, 30, count=4)
+    boxes = np.array([[0, 0, 90, 30.0]] * 2 + [[0, 0, 30, 90]] * 2)
+    dataset.splits["train"][0] = replace(dataset.splits["train"][0], boxes=boxes, classes=np.array(classes))
+    assert expected == resolve(load_config("dense/r18_baseline.yaml"), dataset).INPUT.AUGMENT.QUARTER_TURN

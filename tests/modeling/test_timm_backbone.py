@@ -70,3 +70,9 @@ def test_a_network_gets_the_mean_that_it_was_pretrained_with(name, overrides, me
     cfg = small_config("dense", overrides=["MODEL.TIMM.NAME", name, *overrides])
     adapt_config(cfg)
     assert mean == cfg.MODEL.PIXEL_MEAN
+
+
+@pytest.mark.parametrize(("name", "skips"), [("test_resnet", True), ("dla46_c", False)])
+def test_blocks_are_skipped_in_the_networks_that_can(name, skips):
+    model = dense_on(name, "MODEL.TIMM.DROP_PATH", 0.5)
+    assert any(getattr(module, "drop_prob", 0) == 0.5 for module in model.modules()) == skips

@@ -68,9 +68,9 @@ def check(cfg: CfgNode) -> None:
     require(cfg, "INPUT.TILING", "MODE", one_of(["auto", "on", "off"]))
     require(cfg, "INPUT.TILING", "OVERLAP EMPTY_SHARE", BELOW_ONE)
     require(cfg, "INPUT", "TILING.MIN_VISIBLE AUGMENT.CROP_MIN_SIDE", POSITIVE_SHARE)
-    require(
-        cfg, "INPUT.AUGMENT", "HORIZONTAL_FLIP VERTICAL_FLIP QUARTER_TURN CROP BRIGHTNESS CONTRAST", SHARE
-    )
+    require(cfg, "INPUT.AUGMENT", "HORIZONTAL_FLIP VERTICAL_FLIP CROP BRIGHTNESS CONTRAST", SHARE)
     require(cfg, "INPUT.AUGMENT", "NOISE BLEND MOSAIC MIXUP COPY_PASTE CLOSE_MOSAIC", SHARE)
     require(cfg, "INPUT.AUGMENT", "STRETCH", BELOW_ONE)
     require(cfg, "INPUT.AUGMENT", "SCALE", _ZOOMS)
+    turn = Rule("from 0 to 1, or -1 to follow the data", lambda v: v == -1 or 0 <= v <= 1)
+    require(cfg, "INPUT.AUGMENT", "QUARTER_TURN", turn)

@@ -16,6 +16,7 @@ _LARGEST_CROP = 256
 _NATIVE_TILES = (192, 640)
 _LARGEST_WHOLE = 512  # where the other choice is tiles at a given scale
 _SCALE_STEPS = 16
+_ELONGATED = 1.5  # the ratio of sides from which a box has a direction
 _FEWEST_QUERIES = 20
 
 
@@ -103,6 +104,17 @@ def advise(
         strides=(*[4] * fine, 8, 16, *[32] * coarse),
         boxes_fit=bool(np.percentile(longer, 95) <= size),
         boxes_vanish=-_ninetieth(-shrunk, classes) < 2,
+    )
+
+
+def direction_tells_classes(records: list[ImageRecord]) -> bool:
+    """Whether one class mostly lies and another mostly stands, so that a turn could swap the two."""
+    boxes = np.concatenate([np.zeros((0, 4)), *(record.boxes for record in records)])
+    classes = np.concatenate([np.zeros(0), *(record.classes for record in records)])
+    widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
+    return all(
+        any(np.mean(directed[classes == label]) >= 0.75 for label in np.unique(classes))
+        for directed in (widths >= _ELONGATED * heights, heights >= _ELONGATED * widths)
     )
 
 

@@ -48,7 +48,7 @@ class TimmBackbone(Backbone):
             )
         self._indices = {feature: offered[feature] for feature in out_features}
         count = max(self._indices.values()) + 1 if version > 1 else len(stages.reduction())
-        skips = {"drop_path_rate": drop_path} if drop_path else {}
+        skips = {"drop_path_rate": drop_path} if drop_path and _can_skip_blocks(name) else {}
         self.network = _create(
             name, pretrained=pretrained, out_indices=stages.out_indices[:count], **options, **skips
         )
@@ -154,6 +154,16 @@ def _published_config(name: str) -> Any:
         return timm.get_pretrained_cfg(name)
     except RuntimeError:  # building the network will say what is wrong with the name
         return None
+
+
+def _can_skip_blocks(name: str) -> bool:
+    """timm tells only by refusing to build the network."""
+    try:
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            _create(name, pretrained=False, drop_path_rate=0.1)
+    except UserError:
+        return False
+    return True
 
 
 def _has_fixed_size(name: str) -> bool:

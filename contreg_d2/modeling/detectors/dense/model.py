@@ -9,7 +9,6 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
-from contreg_d2.modeling.heads import config as head_config
 from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput
 from contreg_d2.modeling.heads.dense_loss import dense_losses
 from contreg_d2.modeling.heads.pyramid import Pyramid
@@ -28,8 +27,8 @@ class DenseDetector(Detector):
 
     add_config = staticmethod(config.add_config)
     check_config = staticmethod(config.check_config)
-    inherit_config = staticmethod(head_config.inherit_config)
-    adapt_config = staticmethod(head_config.adapt_config)
+    inherit_config = staticmethod(config.inherit_config)
+    adapt_config = staticmethod(config.adapt_config)
 
     @configurable
     def __init__(
@@ -60,7 +59,7 @@ class DenseDetector(Detector):
                 cfg.MODEL.DENSE_HEAD.ASSIGNMENT,
             ),
             "suppression": Suppression(cfg.MODEL.DENSE.NMS_IOU, cfg.MODEL.DENSE.NMS_SIGMA),
-            "flip_averaging": cfg.MODEL.DENSE.FLIP_AVERAGING,
+            "flip_averaging": cfg.MODEL.DENSE.FLIP_AVERAGING == "on",
             "input_spec": InputSpec.from_config(cfg),
         }
 
