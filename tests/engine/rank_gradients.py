@@ -20,7 +20,7 @@ def gradients(family):
         image_with([(10, 8, 52, 44)], [1], seed=2),
         image_with([], [], seed=3),
     ]
-    model = small_model(family, "mc")
+    model = small_model(family, "mc", overrides=["MODEL.TIMM.DROP_PATH", 0.0])  # each rank draws its own
     take_statistics(model, lambda: model(batch))
     for norm in model.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):

@@ -42,7 +42,8 @@ def test_rates_are_pytorchs_times_a_warm_up(name, reference):
 
 def test_the_backbone_has_its_own_rate_and_biases_do_not_decay():
     model = small_model("dense", "mc")
-    groups = build_optimizer(load_config("dense/r18_mc.yaml"), model).param_groups
+    cfg = load_config("dense/r18_mc.yaml", ["SOLVER.OPTIMIZER", "adamw", "SOLVER.BACKBONE_LR_FACTOR", 0.5])
+    groups = build_optimizer(cfg, model).param_groups
     given = {
         p.data_ptr(): (group["base_lr"], group["weight_decay"]) for group in groups for p in group["params"]
     }
@@ -52,7 +53,8 @@ def test_the_backbone_has_its_own_rate_and_biases_do_not_decay():
 
 
 def test_adamw_takes_the_steps_of_pytorchs_plain_one():
-    cfg = load_config("dense/r18_mc.yaml", ["SOLVER.BACKBONE_LR_FACTOR", 1, "SOLVER.WEIGHT_DECAY_NORM", 0.05])
+    plain = ["SOLVER.OPTIMIZER", "adamw", "SOLVER.BACKBONE_LR_FACTOR", 1, "SOLVER.WEIGHT_DECAY_NORM", 0.05]
+    cfg = load_config("dense/r18_mc.yaml", plain)
     ours, theirs = small_model("dense", "mc"), small_model("dense", "mc")
     optimizers = [
         build_optimizer(cfg, ours),

@@ -50,6 +50,7 @@ def test_a_float16_run_that_stops_between_two_updates_resumes_exactly(
     with pytest.raises(KeyboardInterrupt):
         tiny_run(surfaces, tmp_path / "run", changes, hooks=[StopAt(20)])
     state = torch.load(tmp_path / "run/checkpoint_0000020.pth")["training"]
-    assert state["updates"]["pending"] == 1 and state["optimizer"]["state"][0]["step"] > 0
+    assert state["updates"]["pending"] == 1
+    assert any(own["step"] > 0 for own in state["optimizer"]["state"].values())
     tiny_run(surfaces, tmp_path / "run", changes, resume=True)
     assert same_tensors(final_weights(tmp_path / "unbroken"), final_weights(tmp_path / "run"))

@@ -40,7 +40,7 @@ def test_onnx_scores_a_padded_image_as_pytorch_does(tmp_path, family):
     assert actual.categories == expected.categories
 
 
-@pytest.mark.parametrize("flips", [False, True])
+@pytest.mark.parametrize("flips", ["off", "on"])
 def test_a_model_with_a_window_takes_inputs_of_any_shape(tmp_path, flips):
     keys = {f"INPUT.TILING.{key}": value for key, value in {"MODE": "on", "SCALE": 1, "WINDOW": 192}.items()}
     keys["MODEL.DENSE.FLIP_AVERAGING"] = flips
