@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _WINDOW = 1024
 _QUARTER_TURN = 0.25
+_FEW_BOXES = 1000  # with more, a turn costs more than it teaches, since direction is a clue too
 
 
 def checked_copy(cfg: CfgNode) -> CfgNode:
@@ -56,7 +57,7 @@ def resolve(
 
 
 def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = None) -> None:
-    """`resolve`, in place. The whole training split decides, so that all fractions of it agree."""
+    """`resolve`, in place. The whole training split decides the input, so all fractions of it agree."""
     own_normalisation = (list(cfg.MODEL.PIXEL_MEAN), list(cfg.MODEL.PIXEL_STD)) != (
         IMAGENET_MEAN,
         IMAGENET_STD,
@@ -65,8 +66,11 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         _keep_input_of(earlier, cfg)
     advice = _choose_input(cfg, dataset.splits["train"])
     if cfg.INPUT.AUGMENT.QUARTER_TURN < 0:
-        directed = direction_tells_classes(dataset.splits["train"])
-        cfg.INPUT.AUGMENT.QUARTER_TURN = 0.0 if directed else _QUARTER_TURN
+        records = dataset.splits["train"]
+        few = cfg.DATASETS.TRAIN_FRACTION * sum(len(record.boxes) for record in records) < _FEW_BOXES
+        cfg.INPUT.AUGMENT.QUARTER_TURN = (
+            _QUARTER_TURN if few and not direction_tells_classes(records) else 0.0
+        )
     if not cfg.INPUT.INTENSITY_RANGE:
         measured = measure_intensity_range(
             dataset.splits["train"], cfg.DATASETS.MAX_PIXELS or DEFAULT_MAX_PIXELS

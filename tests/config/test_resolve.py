@@ -124,3 +124,9 @@ def test_images_are_turned_unless_direction_tells_the_classes_apart(data, classe
     boxes = np.array([[0, 0, 90, 30.0]] * 2 + [[0, 0, 30, 90]] * 2)
     dataset.splits["train"][0] = replace(dataset.splits["train"][0], boxes=boxes, classes=np.array(classes))
     assert expected == resolve(load_config("dense/r18_baseline.yaml"), dataset).INPUT.AUGMENT.QUARTER_TURN
+
+
+@pytest.mark.parametrize(("fraction", "expected"), [(1, 0), (0.5, 0.25)])
+def test_images_are_turned_only_where_boxes_are_few(data, fraction, expected):
+    cfg = load_config("dense/r18_baseline.yaml", ["DATASETS.TRAIN_FRACTION", fraction])
+    assert expected == resolve(cfg, data(200, 30, count=1200)).INPUT.AUGMENT.QUARTER_TURN
