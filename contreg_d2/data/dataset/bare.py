@@ -12,13 +12,20 @@ from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.masks.pairing import pair_masks
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import ImageRecord
+from contreg_d2.errors import UserError
 from contreg_d2.runtime.decoding import BadImage, read_header
 
 
-def list_bare_images(
-    root: Path, tree: Tree, key: str, max_pixels: int, findings: Findings
-) -> list[ImageRecord]:
-    """A record without boxes for each image in the folder that the config's `key` names."""
+def list_bare_images(path: str | Path, key: str, max_pixels: int, findings: Findings) -> list[ImageRecord]:
+    """A record without boxes for each image in the folder `path`, which the config's `key` names."""
+    root = Path(path).expanduser().absolute()
+    if not root.is_dir():
+        raise UserError(f"{key} must be a folder of images, but {path} is no folder")
+    tree = Tree(root)
+    if not tree.images:
+        raise UserError(f"{key}: {root} holds no images")
+    for file in filter(tree.has_image_for, tree.ending(".txt", ".xml", ".json")):
+        findings.note(f"label files in {key} that are not read", file)
     masks, records = pair_masks(tree).images, []
     for number, name in enumerate(tqdm(tree.images, f"Listing {key}", leave=False, disable=None, delay=2), 1):
         if name in masks:
@@ -37,11 +44,6 @@ def list_bare_images(
 def without_labels(record: ImageRecord) -> ImageRecord:
     """The same image, with nothing known of its defects."""
     return ImageRecord(record.id, record.path, record.name, record.width, record.height, *_NO_BOXES)
-
-
-def label_files(tree: Tree) -> list[str]:
-    """The files that look like the labels of one of the folder's images."""
-    return [file for file in tree.ending(".txt", ".xml", ".json") if tree.has_image_for(file)]
 
 
 def copy_test(records: Iterable[ImageRecord]) -> Callable[[Path], bool]:

@@ -5,13 +5,11 @@ import posixpath
 from dataclasses import replace
 from pathlib import Path
 
-from contreg_d2.data.dataset.bare import copy_test, label_files, list_bare_images
+from contreg_d2.data.dataset.bare import copy_test, list_bare_images
 from contreg_d2.data.dataset.folds import Fold
 from contreg_d2.data.dataset.groups import compile_pattern, group_key
 from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import SPLITS, Dataset, ImageRecord
-from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
 
 _KEY = "DATASETS.GOOD"
@@ -31,17 +29,13 @@ def with_good_parts(
     files move no old ones. A group that the labelled data has too goes to the same split as there.
     With a `fold`, the hash deals the images to folds instead, which take turns as the labelled ones do.
     """
-    root = Path(path).expanduser().absolute()
-    if not root.is_dir():
-        raise UserError(f"{_KEY} (--good) must be a folder of defect-free images, but {path} is no folder")
-    tree, findings, pattern = Tree(root), Findings(), compile_pattern(group_pattern)
-    if not tree.images:
-        raise UserError(f"{_KEY} (--good): {root} holds no images")
+    findings, pattern = Findings(), compile_pattern(group_pattern)
+    listed = list_bare_images(path, _KEY, max_pixels, findings)
     labelled = [(split, record) for split, records in dataset.splits.items() for record in records]
     is_labelled = copy_test(record for _, record in labelled)
     split_of_group = {group_key(record.name, pattern): split for split, record in reversed(labelled)}
     good: dict[str, list[ImageRecord]] = {split: [] for split in SPLITS}
-    for record in list_bare_images(root, tree, _KEY, max_pixels, findings):
+    for record in listed:
         name = record.name
         if is_labelled(record.path):
             findings.note(f"images of {_KEY} left out because the labelled data has them too", name)
@@ -51,8 +45,6 @@ def with_good_parts(
         else:
             split = split_of_group.get(key) or _dealt(key, fold)
         good[split].append(record)
-    for file in label_files(tree):
-        findings.note(f"label files in {_KEY} that are not read, since all its images count as good", file)
     for split in SPLITS:
         if not good[split]:
             findings.note(f"splits that get no image from {_KEY}", split)

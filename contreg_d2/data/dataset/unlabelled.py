@@ -3,10 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from contreg_d2.data.dataset.bare import copy_test, label_files, list_bare_images
+from contreg_d2.data.dataset.bare import copy_test, list_bare_images
 from contreg_d2.data.dataset.groups import compile_pattern, group_key
 from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
@@ -21,18 +20,14 @@ def with_unlabelled(
 
     A copy of a labelled image or of a good part is left out, and so is a picture of a part in val or test.
     """
-    root = Path(path).expanduser().absolute()
-    if not root.is_dir():
-        raise UserError(f"{_KEY} must be a folder of images, but {path} is no folder")
-    tree, findings, pattern = Tree(root), Findings(), compile_pattern(group_pattern)
-    if not tree.images:
-        raise UserError(f"{_KEY}: {root} holds no images")
+    findings, pattern = Findings(), compile_pattern(group_pattern)
+    listed = list_bare_images(path, _KEY, max_pixels, findings)
     scored = held_out(dataset)
     is_scored = copy_test(scored)
     is_known = copy_test([*dataset.splits["train"], *dataset.good.get("train", ())])
     scored_parts = {group_key(record.name, pattern) for record in scored} - {None}
     kept = []
-    for record in list_bare_images(root, tree, _KEY, max_pixels, findings):
+    for record in listed:
         if is_scored(record.path):
             findings.note(f"images of {_KEY} left out because val or test has them too", record.name)
         elif group_key(record.name, pattern) in scored_parts:
@@ -42,9 +37,7 @@ def with_unlabelled(
         else:
             kept.append(record)
     if not kept:
-        raise UserError(f"{_KEY}: no image of {root} is left to learn from: {'; '.join(findings.notes())}")
-    for file in label_files(tree):
-        findings.note(f"label files in {_KEY} that are not read", file)
+        raise UserError(f"{_KEY}: no image of {path} is left to learn from: {'; '.join(findings.notes())}")
     return replace(dataset, unlabelled=kept, notes=dataset.notes + findings.notes())
 
 
