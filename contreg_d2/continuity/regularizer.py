@@ -135,7 +135,7 @@ class ContinuityRegularizer(nn.Module):
                 )
                 mean, variance = spatial_moments(z, valid_cells)
                 if self.settings.normalize:
-                    z = (z - mean) * (variance + EPSILON).rsqrt()
+                    z = _standardised(z, mean, variance)
                 spread = (variance + EPSILON**2).sqrt().flatten(1)
                 if self.taught:
                     target = self._target(index, (teacher.maps if teacher else maps)[source], valid_cells)
@@ -149,14 +149,18 @@ class ContinuityRegularizer(nn.Module):
     def _target(self, index: int, features: Tensor, valid: Tensor) -> Tensor:
         """With each channel's mean and spread taken out, so that no constant can match it."""
         target = self.target_projections[index](features.detach().float())
-        mean, variance = spatial_moments(target, valid)
-        return (target - mean) * (variance + EPSILON).rsqrt()
+        return _standardised(target, *spatial_moments(target, valid))
 
     def _cell_shares(self, source: str, mask: Tensor, cells: Sequence[int]) -> Tensor:
         """B×h×w: how much of each cell a B×H×W mask covers."""
-        if stride := self._strides.get(source):
-            mask = F.pad(mask, (0, cells[1] * stride - mask.shape[2], 0, cells[0] * stride - mask.shape[1]))
-        return F.adaptive_avg_pool2d(mask.float(), (cells[0], cells[1]))
+        return F.adaptive_avg_pool2d(self._on_grid(source, mask, cells).float(), (cells[0], cells[1]))
+
+    def _on_grid(self, source: str, pixels: Tensor, cells: Sequence[int]) -> Tensor:
+        """Padded to the stride's own grid, where a cell covers the same pixels in a batch of any size."""
+        if not (stride := self._strides.get(source)):
+            return pixels
+        height, width = pixels.shape[-2:]
+        return F.pad(pixels, (0, cells[1] * stride - width, 0, cells[0] * stride - height))
 
     def _weights(
         self,
@@ -169,11 +173,8 @@ class ContinuityRegularizer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """W and the cells that hold any pixel that is not padding, both B×h×w."""
         settings = self.settings
-        stride = self._strides.get(source)
-        # On the stride's own grid, a cell covers the same pixels however far the batch is padded.
-        span = (cells[0] * stride, cells[1] * stride) if stride else (images.shape[2], images.shape[3])
-        overhang = (0, span[1] - images.shape[3], 0, span[0] - images.shape[2])
-        valid_share, valid = self._cell_shares(source, valid, cells), F.pad(valid, overhang)
+        valid_share, valid = self._cell_shares(source, valid, cells), self._on_grid(source, valid, cells)
+        span = (valid.shape[1], valid.shape[2])
         valid_cells = valid_share > 0
         if not self.predictors[0].weighted:
             return valid_cells.float(), valid_cells
@@ -185,5 +186,10 @@ class ContinuityRegularizer(nn.Module):
         if settings.border_discount:
             weights *= 1 - settings.border_discount * border_share(boxes, span, cells, settings.mask_scale)
         if settings.edge_discount:
-            weights *= torch.exp(-settings.edge_discount * edge_excess(F.pad(images, overhang), valid, cells))
+            edges = edge_excess(self._on_grid(source, images, cells), valid, cells)
+            weights *= torch.exp(-settings.edge_discount * edges)
         return weights * valid_cells, valid_cells
+
+
+def _standardised(z: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    return (z - mean) * (variance + EPSILON).rsqrt()
