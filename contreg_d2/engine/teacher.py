@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -153,11 +154,8 @@ class Teacher(StatefulHook):
             return
         detector = self.trainer.final_detector
         share_buffers(detector)
-        # The mirror image is a second opinion, which the student does not get.
-        flips = getattr(detector, "flip_averaging", None)
-        vars(detector).update({} if flips is None else {"flip_averaging": True})
-        yield Surveyor(detector, self._pipeline, self._dataset.categories, self._cfg.SOLVER.AMP.ENABLED)
-        vars(detector).update({} if flips is None else {"flip_averaging": flips})
+        with _averaging_flips(detector):
+            yield Surveyor(detector, self._pipeline, self._dataset.categories, self._cfg.SOLVER.AMP.ENABLED)
 
     def _stored_teacher(self) -> Surveyor:
         path = Path(self._cfg.TEACHER.WEIGHTS).expanduser()
@@ -169,3 +167,16 @@ class Teacher(StatefulHook):
         model = restore_model(replace(stored, cfg=cfg), path)
         pipeline = Pipeline.from_config(cfg, stored.categories)
         return Surveyor(model, pipeline, self._dataset.categories, self._cfg.SOLVER.AMP.ENABLED)
+
+
+@contextmanager
+def _averaging_flips(detector: Any) -> Iterator[None]:
+    """The mirror image is a second opinion, which the student does not get."""
+    if not hasattr(detector, "flip_averaging"):
+        yield
+        return
+    before, detector.flip_averaging = detector.flip_averaging, True
+    try:
+        yield
+    finally:
+        detector.flip_averaging = before
