@@ -180,16 +180,18 @@ def test_other_data_is_scored_at_the_stored_rule_too_and_on_the_shared_classes(
 
 def test_a_wrong_class_heads_the_suspect_labels(weights, surfaces, tmp_path):
     data = renamed(surfaces, tmp_path / "data", {"stain": "scratch", "scratch": "stain"})
-    assert (
-        contreg(
-            "evaluate", "--weights", weights, "--data", data, "--split", "train", "--output", tmp_path / "o"
-        )
-        == 0
-    )
-    first = rows(tmp_path / "o/suspect_labels.csv")[:5]
-    assert {(row["split"], row["problem"]) for row in first} == {("train", "wrong class")}
-    # The tiny model has a few confusions of its own.
-    assert sum({row["labelled"], row["detected"]} == {"scratch", "stain"} for row in first) >= 3
+    for folder, output in ((surfaces, tmp_path / "clean"), (data, tmp_path / "o")):
+        flags = ["--weights", weights, "--data", folder, "--split", "train", "--output", output]
+        assert contreg("evaluate", *flags) == 0
+
+    def places(output):
+        listed = rows(tmp_path / output / "suspect_labels.csv")
+        return {(row["image"], row["x0"], row["y0"]): row for row in listed}
+
+    own_mistakes = places("clean")  # the tiny model makes a few
+    first = [row for place, row in places("o").items() if place not in own_mistakes][:5]
+    assert [(row["split"], row["problem"]) for row in first] == [("train", "wrong class")] * 5
+    assert all({row["labelled"], row["detected"]} == {"scratch", "stain"} for row in first)
     listed = {row["problem"] for row in rows(tmp_path / "o/suspect_labels.csv")}
     assert {shown["finding"] for shown in read_json(tmp_path / "o/examples.json")["suspects"]} == listed
 
