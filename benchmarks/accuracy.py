@@ -33,6 +33,7 @@ def accuracy(
     """For each tool, a `curve` of one run for each budget in `seconds`, and the longest run's `AP50`."""
     if not dataset.splits["test"]:
         raise UserError(f"{data}: comparing accuracy needs a test split")
+    backbone = backbone or load_config(_CONFIG).MODEL.TIMM.NAME
     tools: dict[str, Figures] = {}
     for index, budget in enumerate(sorted(seconds) if isinstance(seconds, Sequence) else [seconds]):
         folder = scratch / str(index)
@@ -49,26 +50,21 @@ def accuracy(
     return tools
 
 
-def contreg(data: Path, seconds: float, folder: Path, device: str = "cpu", backbone: str = "") -> Figures:
+def contreg(data: Path, seconds: float, folder: Path, device: str, backbone: str) -> Figures:
     """One run of the README's recipe, under a time budget."""
     settings = ["DATASETS.PATH", data, "OUTPUT_DIR", folder, "MODEL.DEVICE", device]
-    settings += ["MODEL.TIMM.NAME", backbone] if backbone else []
-    scores = train(load_config(_CONFIG, [*settings, "SOLVER.MAX_MINUTES", seconds / 60]))["test"]
+    settings += ["MODEL.TIMM.NAME", backbone, "SOLVER.MAX_MINUTES", seconds / 60]
+    scores = train(load_config(_CONFIG, settings))["test"]
     return _figures("dense/r18", "ImageNet", scores)
 
 
 def ultralytics(
-    dataset: Dataset,
-    seconds: float,
-    folder: Path,
-    device: str = "cpu",
-    weights: Path | None = None,
-    backbone: str = "",
+    dataset: Dataset, seconds: float, folder: Path, device: str, weights: Path | None, backbone: str
 ) -> Figures:
     """One run of Ultralytics' trainer."""
     run = PeerRun(dataset, whole_image_size(dataset), seconds, folder, device)
     model, start = ("YOLO11n", weights.name) if weights else ("YOLO11n on ResNet-18", "ImageNet")
-    scores = train_ultralytics(run, weights, backbone or load_config(_CONFIG).MODEL.TIMM.NAME)
+    scores = train_ultralytics(run, weights, backbone)
     return _figures(model, start, scores) | {"size": run.size}
 
 

@@ -10,6 +10,7 @@ import timm
 import torch
 import yaml
 from PIL import Image
+from torch.utils._pytree import tree_map_only
 
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.engine.precision import scoring_autocast
@@ -67,11 +68,12 @@ class PeerRun:
         return evaluator.score()[0]
 
 
-def train_ultralytics(run: PeerRun, weights: Path | None = None, backbone: str = "") -> dict[str, Any]:
+def train_ultralytics(run: PeerRun, weights: Path | None, backbone: str) -> dict[str, Any]:
     """YOLO11n from an Ultralytics file, or else its neck and head on timm's ResNet-18 `backbone`.
 
     Its defaults suit long runs. So it gets our batch with an update for each, a short warm-up, our flips,
     no mosaic, and one validation at the end. It predicts with its own augmentation if that wins on val.
+    On a CPU it is also lent our precision and memory layout, which it offers on GPUs alone.
     """
     names = [category.name for category in run.dataset.categories]
     data, threads = write_yolo_folder(run.dataset.splits, names, run.folder), torch.get_num_threads()
@@ -88,6 +90,8 @@ def train_ultralytics(run: PeerRun, weights: Path | None = None, backbone: str =
             raise UserError(f"{weights}: these are not the weights of a YOLO11n")
         for network in (trainer.model, trainer.ema.ema):
             network.load_state_dict(fitting, strict=False)
+        if run.device == "cpu":
+            _lend_mixed_precision(trainer.model)
 
     model.add_callback("on_pretrain_routine_end", prepare)
     model.train(
@@ -99,6 +103,11 @@ def train_ultralytics(run: PeerRun, weights: Path | None = None, backbone: str =
         batch=_BATCH,
         nbs=_BATCH,
         warmup_epochs=0.5,
+        # Its choice for a short run. Given a time, it would assume a long one and take the slower MuSGD.
+        optimizer="AdamW",
+        lr0=0.001,
+        momentum=0.9,
+        warmup_bias_lr=0.0,
         flipud=0.5,
         mosaic=0.0,
         scale=0.2,
@@ -159,6 +168,18 @@ def train_transformers(run: PeerRun) -> dict[str, Any]:
         result = processor.post_process_object_detection(outputs, 0, [(record.height, record.width)])[0]
         found.append((result["boxes"], result["scores"], result["labels"]))
     return run.score(found)
+
+
+def _lend_mixed_precision(network: Any) -> None:
+    """Its loss stays in float32, as ours does."""
+    predict = network.to(memory_format=torch.channels_last).predict
+
+    def mixed(images: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        with scoring_autocast(images.device, enabled=True):
+            outputs = predict(images.contiguous(memory_format=torch.channels_last), *args, **kwargs)
+        return tree_map_only(torch.Tensor, torch.Tensor.float, outputs)
+
+    network.predict = mixed
 
 
 def _imagenet_backbone(name: str) -> dict[str, torch.Tensor]:
