@@ -21,6 +21,7 @@ RECIPE_CHANGES: dict[str, dict[str, tuple[Any, Any]]] = {
     },
     "dense/r18_baseline.yaml": {
         "MODEL.DENSE.FLIP_AVERAGING": ("off", "auto"),
+        "MODEL.DENSE.VOTE_IOU": (0.0, 0.6),
         "MODEL.TIMM.NAME": ("resnet18.a1_in1k", "resnet18.tv_in1k"),
         "SOLVER.BACKBONE_LR_FACTOR": (0.5, 0.12),
         "INPUT.AUGMENT.QUARTER_TURN": (0.0, -1.0),

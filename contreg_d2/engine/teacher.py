@@ -171,7 +171,7 @@ class Teacher(StatefulHook):
 
 @contextmanager
 def _averaging_flips(detector: Any) -> Iterator[None]:
-    """The mirror image is a second opinion, which the student does not get."""
+    """The flipped views are a second opinion, which the student does not get."""
     if not hasattr(detector, "flip_averaging"):
         yield
         return

@@ -61,7 +61,7 @@ class _Candidates(CandidateNetwork):
 
     def __init__(self, detector: Detector) -> None:
         rule = detector.suppression
-        super().__init__(detector.input_spec.size, *((rule.iou, rule.sigma) if rule else ()))
+        super().__init__(detector.input_spec.size, *((rule.iou, rule.sigma, rule.vote) if rule else ()))
         self._detector = detector
 
     @torch.no_grad()

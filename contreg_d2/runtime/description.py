@@ -34,7 +34,7 @@ class Description:
     config_text: str
 
     def to_metadata(self, suppression: Mapping[str, float] | None) -> dict[str, str]:
-        """An ONNX file's metadata, each value in JSON. `suppression` holds `select`'s `iou` and `sigma`."""
+        """An ONNX file's metadata, each value in JSON. `suppression` holds arguments of `select`."""
         pipeline = self.pipeline
         values = {
             "contreg_format_version": FORMAT_VERSION,

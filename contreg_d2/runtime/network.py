@@ -34,11 +34,11 @@ class CandidateNetwork(Network):
 
     Args:
         size: inputs are padded to at least this side.
-        iou, sigma: how duplicates go, as in `select`.
+        iou, sigma, vote: how duplicates go, as in `select`.
     """
 
-    def __init__(self, size: int, iou: float | None = None, sigma: float = 0.0) -> None:
-        self._size, self._iou, self._sigma = size, iou, sigma
+    def __init__(self, size: int, iou: float | None = None, sigma: float = 0.0, vote: float = 0.0) -> None:
+        self._size, self._suppression = size, (iou, sigma, vote)
 
     @abstractmethod
     def candidates(self, images: np.ndarray, sizes: np.ndarray) -> Sequence[np.ndarray]:
@@ -51,7 +51,7 @@ class CandidateNetwork(Network):
                 "the model's scores are not numbers: its weights are damaged, or its training diverged"
             )
         return [
-            _in_window(select(own_boxes, own_scores, cap, self._iou, self._sigma), view)
+            _in_window(select(own_boxes, own_scores, cap, *self._suppression), view)
             for view, own_boxes, own_scores in zip(views, boxes, scores, strict=True)
         ]
 

@@ -34,7 +34,9 @@ class Cap:
         return max(self.count, int(np.count_nonzero(scores >= self.keep_above)))
 
 
-def select(boxes: np.ndarray, scores: np.ndarray, cap: Cap, iou: float | None, sigma: float = 0.0) -> Found:
+def select(
+    boxes: np.ndarray, scores: np.ndarray, cap: Cap, iou: float | None, sigma: float = 0.0, vote: float = 0.0
+) -> Found:
     """The best (box, class) pairs of one window.
 
     Args:
@@ -43,6 +45,7 @@ def select(boxes: np.ndarray, scores: np.ndarray, cap: Cap, iou: float | None, s
         cap: how many to keep.
         iou: a box goes if it overlaps a better one of its class by more. None keeps duplicates.
         sigma: above 0, the boxes that stay are scored down for their overlaps. See `suppress`.
+        vote: above 0, each of them moves to the mean, by score, of the pairs that overlap it by more.
     """
     classes, flat = scores.shape[1], scores.ravel()
     pairs = np.flatnonzero(flat > MIN_SCORE)
@@ -55,7 +58,8 @@ def select(boxes: np.ndarray, scores: np.ndarray, cap: Cap, iou: float | None, s
         return found
     strong = int(np.count_nonzero(found.scores >= cap.keep_above))
     kept, decay = suppress(found.boxes, found.labels, iou, sigma, cap.count, strong)
-    found = Found(found.boxes[kept], found.scores[kept] * decay, found.labels[kept])
+    boxes = _voted(found, kept, vote) if vote else found.boxes[kept]
+    found = Found(boxes, found.scores[kept] * decay, found.labels[kept])
     order = np.argsort(-found.scores, kind="stable")
     return found.take(order[found.scores[order] > MIN_SCORE])
 
@@ -107,6 +111,17 @@ def box_overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     shared = np.maximum(np.minimum(ax1, bx1) - np.maximum(ax0, bx0), 0)
     shared *= np.maximum(np.minimum(ay1, by1) - np.maximum(ay0, by0), 0)
     return shared / np.maximum((ax1 - ax0) * (ay1 - ay0) + (bx1 - bx0) * (by1 - by0) - shared, 1e-9)
+
+
+def _voted(found: Found, kept: np.ndarray, iou: float) -> np.ndarray:
+    """Box voting (Gidaris and Komodakis, 2015) for the boxes at the positions `kept`."""
+    boxes, voters = found.boxes[kept], np.arange(len(found.boxes))
+    for start in range(0, len(kept), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        weights = (_class_overlaps(found.boxes, found.labels, kept[block], voters) > iou) * found.scores
+        totals = weights.sum(1, keepdims=True)
+        np.divide(weights @ found.boxes, totals, out=boxes[block], where=totals > 0)
+    return boxes
 
 
 def _class_overlaps(

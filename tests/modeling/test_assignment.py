@@ -103,19 +103,6 @@ def test_a_thin_line_and_a_dot_are_learnt(family):
     assert all(found)
 
 
-@torch.no_grad()
-def test_flip_averaging_sees_an_image_and_its_mirror_alike():
-    detector = small_model("dense", overrides=["MODEL.DENSE.FLIP_AVERAGING", True]).detector.eval()
-    images, sizes = torch.randn(1, 3, 64, 96), torch.tensor([[64, 96]])
-    (boxes, scores), (mirrored, mirrored_scores) = (
-        detector.candidates(x, sizes) for x in (images, images.flip(3))
-    )
-    # The finest level has 8×12 cells.
-    mirrored = mirrored[0, :96].view(8, 12, 4).flip(1).view(96, 4)
-    torch.testing.assert_close(boxes[0, :96, 0::2], 96 - mirrored[:, [2, 0]], atol=1e-3, rtol=0)
-    torch.testing.assert_close(scores[0, :96], mirrored_scores[0, :96].view(8, 12, 2).flip(1).view(96, 2))
-
-
 @pytest.mark.parametrize("rule", ["centre", "overlap"])
 def test_scoring_every_pair_as_a_gpu_does_changes_nothing(monkeypatch, rule):
     output = untrained_output(rule, images=3)

@@ -21,12 +21,25 @@ class Suppression:
     Args:
         iou: a box that overlaps a better one by more than this is dropped.
         sigma: if above 0, a lesser overlap lowers the box's score, by Gaussian Matrix NMS of this width.
+        vote: if above 0, each box left moves to the mean, by score, of all that overlap it by more.
     """
 
     iou: float
     sigma: float = 0.0
+    vote: float = 0.0
 
     def __call__(self, found: Instances, limit: int) -> Instances:
+        kept = self._suppress(found, limit)
+        if self.vote:
+            boxes, voters = kept.pred_boxes.tensor, found.pred_boxes.tensor
+            near = (box_iou(boxes, voters) > self.vote) & (kept.pred_classes[:, None] == found.pred_classes)
+            weights = near * found.scores
+            totals = weights.sum(1, keepdim=True)
+            # No matrix product, which mixed precision would round to whole pixels.
+            kept.pred_boxes = Boxes(((weights[..., None] * voters).sum(1) / totals).where(totals > 0, boxes))
+        return kept
+
+    def _suppress(self, found: Instances, limit: int) -> Instances:
         found = found[
             batched_nms(found.pred_boxes.tensor, found.scores, found.pred_classes, self.iou)[:limit]
         ]

@@ -2,11 +2,11 @@
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.checks import NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, one_of, require
+from contreg_d2.config.checks import NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, SHARE, one_of, require
 from contreg_d2.data.dataset.advice import Advice
 from contreg_d2.modeling.heads import config as head_config
 
-_LARGEST_FLIPPED = 256  # pixels; up to here a second view costs only milliseconds
+_LARGEST_FLIPPED = 256  # pixels; up to here each further view costs only milliseconds
 
 
 def add_config(cfg: CfgNode) -> None:
@@ -16,6 +16,7 @@ def add_config(cfg: CfgNode) -> None:
     keys.FLIP_AVERAGING = "off"
     keys.NMS_IOU = 0.7
     keys.NMS_SIGMA = 0.25
+    keys.VOTE_IOU = 0.0
 
 
 def check_config(cfg: CfgNode) -> None:
@@ -24,6 +25,7 @@ def check_config(cfg: CfgNode) -> None:
     require(cfg, "MODEL.DENSE", "FLIP_AVERAGING", one_of(["auto", "on", "off"]))
     require(cfg, "MODEL.DENSE", "NMS_IOU", POSITIVE_SHARE)
     require(cfg, "MODEL.DENSE", "NMS_SIGMA", NOT_NEGATIVE)
+    require(cfg, "MODEL.DENSE", "VOTE_IOU", SHARE)
 
 
 def inherit_config(cfg: CfgNode, earlier: CfgNode) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
 from detectron2.structures import Instances
@@ -16,6 +15,7 @@ from contreg_d2.modeling.ops.selection import Suppression
 from contreg_d2.modeling.weights.hub import load_detr_backbone
 
 from . import config
+from .flips import EVERY_FLIP, MIRRORED, average_flips
 
 
 @META_ARCH_REGISTRY.register()
@@ -40,15 +40,17 @@ class DenseDetector(Detector):
         suppression: Suppression,
         input_spec: InputSpec,
         flip_averaging: bool = False,
+        vertical_flips: bool = False,
     ) -> None:
         super().__init__(input_spec)
         self.backbone, self.pyramid, self.head = backbone, pyramid, head
         self.suppression, self.flip_averaging = suppression, flip_averaging
+        self._views = EVERY_FLIP if vertical_flips else MIRRORED
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        backbone = build_backbone(cfg)
-        shapes, width = list(backbone.output_shape().values()), cfg.MODEL.DENSE.WIDTH
+        backbone, keys = build_backbone(cfg), cfg.MODEL.DENSE
+        shapes, width = list(backbone.output_shape().values()), keys.WIDTH
         return {
             "backbone": backbone,
             "pyramid": Pyramid(shapes, width),
@@ -58,8 +60,9 @@ class DenseDetector(Detector):
                 cfg.MODEL.NUM_CLASSES,
                 cfg.MODEL.DENSE_HEAD.ASSIGNMENT,
             ),
-            "suppression": Suppression(cfg.MODEL.DENSE.NMS_IOU, cfg.MODEL.DENSE.NMS_SIGMA),
-            "flip_averaging": cfg.MODEL.DENSE.FLIP_AVERAGING == "on",
+            "suppression": Suppression(keys.NMS_IOU, keys.NMS_SIGMA, keys.VOTE_IOU),
+            "flip_averaging": keys.FLIP_AVERAGING == "on",
+            "vertical_flips": cfg.INPUT.AUGMENT.VERTICAL_FLIP > 0,
             "input_spec": InputSpec.from_config(cfg),
         }
 
@@ -73,31 +76,10 @@ class DenseDetector(Detector):
         return dense_losses(self._predict(images), targets)
 
     def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        if self.flip_averaging:
+            return average_flips(self._predict, images, sizes, self.head.strides, self._views)
         output = self._predict(images)
-        boxes, scores = output.boxes, output.logits.sigmoid()
-        if not self.flip_averaging:
-            return boxes, scores
-        mirrored = self._predict(images.flip(3))
-        partners = self._mirrored_cells(images)
-        x0, y0, x1, y1 = mirrored.boxes[:, partners].unbind(2)
-        width = images.shape[3]
-        other_boxes = torch.stack([width - x1, y0, width - x0, y1], 2)
-        other_scores = mirrored.logits[:, partners].sigmoid()
-        # A view that sees nothing in a cell has no box worth counting there.
-        share = (scores.amax(2) / (scores.amax(2) + other_scores.amax(2) + 1e-12))[..., None]
-        return share * boxes + (1 - share) * other_boxes, (scores + other_scores) / 2
-
-    def _mirrored_cells(self, images: Tensor) -> Tensor:
-        """For each of the head's K cells, the one that covers the same pixels in the mirror image."""
-        cells, start = [], 0
-        for stride in self.head.strides:
-            rows, columns = images.shape[2] // stride, images.shape[3] // stride
-            cells.append(
-                start
-                + torch.arange(rows * columns, device=images.device).view(rows, columns).flip(1).flatten()
-            )
-            start = start + rows * columns
-        return torch.cat(cells)
+        return output.boxes, output.logits.sigmoid()
 
     def _predict(self, images: Tensor) -> DenseOutput:
         return self.head(list(self.pyramid(list(self.backbone(images).values())).values()))
