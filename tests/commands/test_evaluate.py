@@ -190,13 +190,10 @@ def test_a_wrong_class_heads_the_suspect_labels(weights, surfaces, tmp_path):
 
     own_mistakes = places("clean")  # the tiny model makes a few
     new = [row for place, row in places("o").items() if place not in own_mistakes]
-    assert {row["split"] for row in new} == {"train"}
-    # Where defects overlap, a swapped label's detection may dispute its neighbour too.
-    swapped = [
-        row["problem"] == "wrong class" and {row["labelled"], row["detected"]} == {"scratch", "stain"}
-        for row in new
-    ]
-    assert sum(swapped[:5]) >= 3
+    # A detection that no longer matches its own label may also dispute a pit that it overlaps.
+    first = [row for row in new if row["labelled"] != "pit"][:4]
+    assert [(row["split"], row["problem"]) for row in first] == [("train", "wrong class")] * 4
+    assert all({row["labelled"], row["detected"]} == {"scratch", "stain"} for row in first)
     listed = {row["problem"] for row in rows(tmp_path / "o/suspect_labels.csv")}
     assert {shown["finding"] for shown in read_json(tmp_path / "o/examples.json")["suspects"]} == listed
 
