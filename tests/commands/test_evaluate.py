@@ -52,7 +52,10 @@ def renamed(surfaces, folder, names):
 def test_a_model_scores_as_in_its_run_and_its_page_shows_pictures(finished_run, weights, surfaces, tmp_path):
     moved = shutil.copytree(surfaces, tmp_path / "moved")
     assert contreg("evaluate", "--weights", weights, "--data", moved, "--output", tmp_path / "out") == 0
-    assert read_json(tmp_path / "out/results.json") == read_json(finished_run / "results.json")
+    # On some processors a score's last bit differs between the two.
+    text = (finished_run / "results.json").read_text(encoding="utf-8")
+    expected = json.loads(text, parse_float=lambda number: pytest.approx(float(number), rel=1e-6))
+    assert read_json(tmp_path / "out/results.json") == expected
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     assert "Escape rate on test" in page and "data:image/jpeg" in page
 
