@@ -1,6 +1,7 @@
 """The runtime's pipeline, set up from a config and able to run PyTorch models."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ class _Candidates(CandidateNetwork):
 
     def __init__(self, detector: Detector) -> None:
         rule = detector.suppression
-        super().__init__(detector.input_spec.size, *((rule.iou, rule.sigma, rule.vote) if rule else ()))
+        super().__init__(detector.input_spec.size, **(asdict(rule) if rule else {}))
         self._detector = detector
 
     @torch.no_grad()
