@@ -11,10 +11,13 @@ from contreg_d2.config import load_config
 from contreg_d2.config.resolve import resolve
 from contreg_d2.data.records import Dataset
 from contreg_d2.engine import train
+from contreg_d2.engine.evaluating import evaluate
 from contreg_d2.errors import UserError
 from contreg_d2.report.plots import arm_styles
 from contreg_d2.report.svg import as_svg
+from contreg_d2.runs.folder import RunFolder
 
+from .peers import write_yolo_folder
 from .timed_peers import PeerRun, train_transformers, train_ultralytics
 
 Figures = dict[str, Any]
@@ -38,7 +41,7 @@ def accuracy(
     for index, budget in enumerate(sorted(seconds) if isinstance(seconds, Sequence) else [seconds]):
         folder = scratch / str(index)
         runs = {
-            "contreg": contreg(data, budget, folder / "contreg", device, backbone),
+            "contreg": contreg(data, dataset, budget, folder / "contreg", device, backbone),
             "ultralytics": ultralytics(
                 dataset, budget, folder / "ultralytics", device, yolo_weights, backbone
             ),
@@ -50,12 +53,23 @@ def accuracy(
     return tools
 
 
-def contreg(data: Path, seconds: float, folder: Path, device: str, backbone: str) -> Figures:
-    """One run of the README's recipe, under a time budget."""
-    settings = ["DATASETS.PATH", data, "OUTPUT_DIR", folder, "MODEL.DEVICE", device]
+def contreg(
+    data: Path, dataset: Dataset, seconds: float, folder: Path, device: str, backbone: str
+) -> Figures:
+    """One run of the README's recipe, under a time budget.
+
+    Our budget covers scoring and the peers' does not. So the run gets one image to validate on, and its
+    last weights are scored afterwards, as theirs are.
+    """
+    token = [record for record in dataset.splits["val"] if len(record.boxes)][:1]
+    names = [category.name for category in dataset.categories]
+    copy = write_yolo_folder({"train": dataset.splits["train"], "val": token}, names, folder / "data").parent
+    run = RunFolder(folder / "run")
+    settings = ["DATASETS.PATH", copy, "OUTPUT_DIR", run.path, "MODEL.DEVICE", device]
     settings += ["MODEL.TIMM.NAME", backbone, "SOLVER.MAX_MINUTES", seconds / 60]
-    scores = train(load_config(_CONFIG, settings))["test"]
-    return _figures("dense/r18", "ImageNet", scores)
+    train(load_config(_CONFIG, settings))
+    scores = evaluate(run.final, folder / "scores", ["DATASETS.PATH", data, "MODEL.DEVICE", device])
+    return _figures("dense/r18", "ImageNet", scores["test"])
 
 
 def ultralytics(

@@ -61,6 +61,17 @@ class Forecast(HookBase):
             if more > max(_TOLERATED_RATIO * less, less + _TOLERATED_SECONDS):
                 self._say("At its present pace it will take about {} more")
 
+    def after_train(self) -> None:
+        """Warn if scoring left the steps less than half of a time budget."""
+        trainer, clock = self.trainer, self.trainer.clock
+        budget, trained = clock.schedule.seconds, clock.done * clock.step_seconds
+        cut_short = trainer.finished and clock.done == clock.length < clock.schedule.length
+        if budget and cut_short and trained < budget / 2:
+            logger.warning(
+                f"SOLVER.MAX_MINUTES covers scoring too, and left time for only {clock.done} steps. "
+                "Give the run more time, or fewer images in val and test."
+            )
+
     def _say(self, opening: str) -> None:
         clock = self.trainer.clock
         self._promised = clock.spent + clock.seconds_left

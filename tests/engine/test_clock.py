@@ -78,6 +78,15 @@ def test_a_budget_survives_a_resume(surfaces, tmp_path, monkeypatch):
     assert logged(tmp_path)[-1]["lr"] < 0.03 * load_config(tmp_path / "config.yaml").SOLVER.BASE_LR
 
 
+@pytest.mark.parametrize(("minutes", "warned"), [(4, True), (10, False)])
+def test_a_run_warns_if_scoring_takes_most_of_its_budget(tmp_path, monkeypatch, caplog, minutes, warned):
+    write_surface_dataset(tmp_path / "data", counts=(8, 20, 40), size=64)
+    Pace(monkeypatch, lambda done: 20)
+    budget = {"SOLVER.MAX_MINUTES": minutes, "SOLVER.MAX_ITER": 0, "SOLVER.MIN_ITER": 1500}
+    tiny_run(tmp_path / "data", tmp_path / "run", budget)
+    assert ("left time for only" in caplog.text) == warned
+
+
 def test_the_forecast_counts_a_costly_validation_and_follows_the_pace(tmp_path, monkeypatch, caplog):
     write_surface_dataset(tmp_path / "data", counts=(8, 40, 20), size=64)
     caplog.set_level("INFO", "contreg_d2")
