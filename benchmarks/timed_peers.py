@@ -12,6 +12,8 @@ import yaml
 from PIL import Image
 from torch.utils._pytree import tree_map_only
 
+from contreg_d2.config import load_config
+from contreg_d2.config.resolve import resolve
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.engine.precision import scoring_autocast
 from contreg_d2.errors import UserError
@@ -128,7 +130,10 @@ def train_ultralytics(run: PeerRun, weights: Path | None, backbone: str) -> dict
 
 
 def train_transformers(run: PeerRun) -> dict[str, Any]:
-    """DETR from COCO, with the rates, decay and clipping of its paper, our flips, and our precision."""
+    """DETR from COCO, with our flips and precision, and the settings that were tuned for our own DETR.
+
+    With its paper's rates, dropout and 100 queries, it learns next to nothing in a few hundred steps.
+    """
     from transformers import AutoImageProcessor, DetrForObjectDetection
 
     torch.manual_seed(0)
@@ -136,17 +141,25 @@ def train_transformers(run: PeerRun) -> dict[str, Any]:
     processor = AutoImageProcessor.from_pretrained(
         _DETR, size={"max_height": run.size, "max_width": run.size}
     )
+    cfg = resolve(load_config("detr/r50_baseline.yaml", ["INPUT.TILING.MODE", "off"]), run.dataset)
     model = DetrForObjectDetection.from_pretrained(
-        _DETR, num_labels=len(run.dataset.categories), ignore_mismatched_sizes=True
+        _DETR,
+        num_labels=len(run.dataset.categories),
+        dropout=cfg.MODEL.DETR.DROPOUT,
+        auxiliary_loss=True,
+        ignore_mismatched_sizes=True,
     )
+    queries = model.model.query_position_embeddings.weight[: cfg.MODEL.DETR.NUM_QUERIES].detach()
+    model.model.query_position_embeddings = torch.nn.Embedding.from_pretrained(queries, freeze=False)
     model.to(run.device).train()
     backbone, rest = (
         [p for n, p in model.named_parameters() if ("backbone" in n) == b] for b in (True, False)
     )
     optimizer = torch.optim.AdamW([{"params": backbone}, {"params": rest}], weight_decay=1e-4, fused=True)
+    rates = cfg.SOLVER.BASE_LR * cfg.SOLVER.BACKBONE_LR_FACTOR, cfg.SOLVER.BASE_LR
     started = time.perf_counter()
     while (elapsed := time.perf_counter() - started) < run.seconds:
-        for group, rate in zip(optimizer.param_groups, (1e-5, 1e-4), strict=True):
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * (1 - elapsed / run.seconds)
         chosen = rng.permutation(len(train))[:_BATCH]
         images, annotations = zip(*(_flipped(train[index], rng) for index in chosen), strict=True)
