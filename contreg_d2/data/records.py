@@ -25,6 +25,7 @@ class ImageRecord:
         outlines: None if no box has a polygon or mask. Otherwise a list of polygons for each box, empty
             where the box is all that is known. A polygon is K×2 floats (x, y) in the frame of `boxes`,
             so the top left pixel spans (0, 0) to (1, 1). It may reach past the image's edge.
+        certainties: None for real labels. For a teacher's, N values above 0 and up to 1.
     """
 
     id: int | str
@@ -36,6 +37,7 @@ class ImageRecord:
     classes: np.ndarray
     crowd: np.ndarray
     outlines: list[list[np.ndarray]] | None = None
+    certainties: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,8 @@
 """Adds samples to each batch: those of a teacher's latest lesson, or unlabelled ones for the regulariser."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -13,7 +10,13 @@ from detectron2.config import CfgNode
 from contreg_d2.config.values import with_values
 from contreg_d2.data.dataset.bare import without_labels
 from contreg_d2.data.records import Dataset, ImageRecord
-from contreg_d2.data.sampling.lessons import build_lesson, false_alarms, pseudo_labelled
+from contreg_d2.data.sampling.lessons import (
+    build_lesson,
+    count_defects,
+    false_alarms,
+    pseudo_labelled,
+    softly_labelled,
+)
 from contreg_d2.errors import UserError
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.inference.predictor import restore_model
@@ -30,6 +33,7 @@ logger = logging.getLogger(__name__)
 # Predicting costs a third of training, so a survey of this share of a run's samples costs a sixth of the run.
 _SURVEYED_SHARE, _FEWEST_SURVEYED = 0.5, 200
 _DRIFT_RATIO = 4
+_LABELS = ("boxes", "classes", "crowd")
 
 
 class Teacher(StatefulHook):
@@ -74,8 +78,8 @@ class Teacher(StatefulHook):
         due = sum(share <= self.trainer.progress for share in self._cfg.TEACHER.SURVEYS)
         if due > self.state["surveys"] and (self._unlabelled or self._known):
             self.state["surveys"] = due
-            with self.trainer.aside(), self._surveyor() as surveyor:
-                self._survey(surveyor)
+            with self.trainer.aside():
+                self._survey(self._surveyor())
                 self._teach()
 
     def _survey(self, surveyor: Surveyor) -> None:
@@ -92,11 +96,11 @@ class Teacher(StatefulHook):
             round(_SURVEYED_SHARE * trainer.clock.length * extra_batch_size(self._cfg)), _FEWEST_SURVEYED
         )
         seed = (self._cfg.SEED, 2, state["surveys"])
+        soft = getattr(trainer.wrapper.detector, "weighs_certainty", False)
+        label, fields = (softly_labelled, (*_LABELS, "certainties")) if soft else (pseudo_labelled, _LABELS)
         for index, found in surveyor.look_at(self._unlabelled, count, seed).items():
-            record = pseudo_labelled(self._unlabelled[index], found, thresholds)
-            state["taught"].append(
-                [index, *(a.tolist() for a in (record.boxes, record.classes, record.crowd))]
-            )
+            record = label(self._unlabelled[index], found, thresholds)
+            state["taught"].append([index, *(getattr(record, field).tolist() for field in fields)])
         alarms = [
             (score, index, box)
             for index, found in surveyor.look_at(self._known, count // 2, seed).items()
@@ -108,7 +112,7 @@ class Teacher(StatefulHook):
 
     def _report(self) -> None:
         state, images = self.state, len(self.state["taught"])
-        boxes = sum(crowd.count(False) for *_, crowd in state["taught"])
+        boxes = sum(map(count_defects, self._taught()))
         found = [f"{boxes} defects in {images} unlabelled images"] * bool(self._unlabelled)
         found += [f"{len(state['alarms'])} false alarms"] * bool(self._known)
         logger.info(f"Iteration {self.trainer.done}: the teacher finds {', and '.join(found)}.")
@@ -127,19 +131,23 @@ class Teacher(StatefulHook):
             )
         state["most_per_image"] = max(most, boxes / images)
 
-    def _teach(self) -> None:
-        taught = [
+    def _taught(self) -> list[ImageRecord]:
+        return [
             replace(
                 self._unlabelled[index],
                 boxes=np.reshape(boxes, (-1, 4)),
                 classes=np.array(classes, np.int64),
                 crowd=np.array(crowd, bool),
+                certainties=np.array(soft[0]) if soft else None,
             )
-            for index, boxes, classes, crowd in self.state["taught"]
+            for index, boxes, classes, crowd, *soft in self.state["taught"]
         ]
+
+    def _teach(self) -> None:
+        taught = self._taught()
         alarms = [(self._known[index], np.array(box)) for index, box in self.state["alarms"]]
-        if alarms and all(record.crowd.all() for record in taught):
-            taught = self._labelled  # false alarms alone would teach it to find nothing
+        if not any(map(count_defects, taught)):  # surface alone would teach it to find nothing
+            taught = self._labelled if alarms else []
         cfg, trainer = self._cfg, self.trainer
         records, subjects = build_lesson(taught, alarms, self._pipeline.tiled, cfg.INPUT.TILING.EMPTY_SHARE)
         stream = lesson_stream(cfg, records, subjects, self._pipeline) if subjects else None
@@ -147,15 +155,12 @@ class Teacher(StatefulHook):
             build_extra_loader(cfg, stream, trainer.done, trainer.device) if stream else None
         )
 
-    @contextmanager
-    def _surveyor(self) -> Iterator[Surveyor]:
+    def _surveyor(self) -> Surveyor:
         if self._cfg.TEACHER.WEIGHTS:
-            yield self._stored_teacher()
-            return
+            return self._stored_teacher()
         detector = self.trainer.final_detector
         share_buffers(detector)
-        with _averaging_flips(detector):
-            yield Surveyor(detector, self._pipeline, self._dataset.categories, self._cfg.SOLVER.AMP.ENABLED)
+        return Surveyor(detector, self._pipeline, self._dataset.categories, self._cfg.SOLVER.AMP.ENABLED)
 
     def _stored_teacher(self) -> Surveyor:
         path = Path(self._cfg.TEACHER.WEIGHTS).expanduser()
@@ -167,16 +172,3 @@ class Teacher(StatefulHook):
         model = restore_model(replace(stored, cfg=cfg), path)
         pipeline = Pipeline.from_config(cfg, stored.categories)
         return Surveyor(model, pipeline, self._dataset.categories, self._cfg.SOLVER.AMP.ENABLED)
-
-
-@contextmanager
-def _averaging_flips(detector: Any) -> Iterator[None]:
-    """The flipped views are a second opinion, which the student does not get."""
-    if not hasattr(detector, "flip_averaging"):
-        yield
-        return
-    before, detector.flip_averaging = detector.flip_averaging, True
-    try:
-        yield
-    finally:
-        detector.flip_averaging = before

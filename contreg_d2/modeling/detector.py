@@ -88,6 +88,7 @@ class Detector(nn.Module):
 
     suppression: Suppression | None = None  # None: the candidates hold no duplicates
     sums_over_batch = False  # whether the losses are multiplied by the batch size of all ranks together
+    weighs_certainty = False  # whether `losses` heeds `gt_certainties`, and so can take soft labels
     exportable = True  # whether `candidates` traces to ONNX
     convolutional = False  # whether it can predict on inputs of another size than it was trained on
     resizable: tuple[str, ...] = ()  # weights of which fine-tuning may keep just the first rows, or add rows

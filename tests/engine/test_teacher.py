@@ -76,6 +76,14 @@ def test_a_stored_model_teaches_the_images_that_the_fraction_drops(surfaces, key
     assert logged(tmp_path)[0]["teacher/boxes_per_image"] > 0
 
 
+@pytest.mark.parametrize(("family", "soft"), [("dense", True), ("fast_detr", False)])
+def test_only_a_detector_that_weighs_them_gets_soft_labels(surfaces, keys, tmp_path, family, soft):
+    keys |= {"TEACHER.WEIGHTS": keys.pop("MODEL.WEIGHTS"), "TEACHER.SURVEYS": [0], "SOLVER.MAX_ITER": 3}
+    tiny_run(surfaces, tmp_path, keys, f"{family}/r18_teacher.yaml", hooks=[inputs := Inputs()])
+    taught = [item["instances"] for batch in inputs.batches for item in batch[4:] if len(item["instances"])]
+    assert {targets.has("gt_certainties") for targets in taught} == {soft}
+
+
 def test_a_teacher_that_finds_nothing_says_so_and_teaches_nothing(surfaces, keys, tmp_path, caplog):
     del keys["MODEL.WEIGHTS"]
     tiny_run(surfaces, tmp_path, keys | {"TEACHER.SURVEYS": [0]}, CONFIG, hooks=[inputs := Inputs()])

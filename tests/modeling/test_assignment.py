@@ -86,6 +86,18 @@ def test_a_box_of_two_pixels_gets_a_gradient_or_is_counted(assignment, unassigne
     assert bool(gradient[0].any()) == (not unassigned)
 
 
+def test_a_soft_label_lowers_the_score_that_its_own_box_aims_at():
+    output, targets = untrained_output(images=2), targets_of(*[[(8, 8, 40, 40), (70, 60, 120, 120)]] * 2)
+    expected = assign(output, PaddedTargets.of(targets))[1]
+    expected[1] *= torch.where(output.anchors[:, 0] < 64, 0.25, 0.75)
+    targets[1].gt_certainties = torch.tensor([0.25, 0.75])
+    [gradient] = torch.autograd.grad(dense_losses(output, targets)["loss_cls"], output.logits)
+    # Cross-entropy's gradient is the score less its target, times a factor that a background cell shows.
+    scores = output.logits.sigmoid()
+    factor = (gradient / scores)[expected == 0].median()
+    torch.testing.assert_close((scores - gradient / factor).sum(2), expected)
+
+
 @pytest.mark.parametrize("family", ["dense", "fast_detr"])
 def test_a_thin_line_and_a_dot_are_learnt(family):
     batch = [image_with([(6, 16, 58, 19)], [0]), image_with([(39, 23, 44, 28)], [1], seed=1)]

@@ -24,6 +24,7 @@ class Sample:
     classes: np.ndarray  # N; NOT_A_TARGET for a crowd region
     uncut_areas: np.ndarray  # N: each box's area before anything cut it
     regions: np.ndarray | None = None  # H×W bool, true on the defects' own pixels, if those are wanted
+    certainties: np.ndarray | None = None  # N, where the boxes are a teacher's
 
     def targets(self, min_visible: float) -> np.ndarray:
         """N bool: the boxes to detect. The others are remnants, which only lower the continuity weight."""
@@ -38,7 +39,11 @@ def clip_boxes(sample: Sample) -> Sample:
     # Detectors work in float32, where a thinner sliver has no width.
     kept = (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1)
     return replace(
-        sample, boxes=boxes[kept], classes=sample.classes[kept], uncut_areas=sample.uncut_areas[kept]
+        sample,
+        boxes=boxes[kept],
+        classes=sample.classes[kept],
+        uncut_areas=sample.uncut_areas[kept],
+        certainties=None if sample.certainties is None else sample.certainties[kept],
     )
 
 
@@ -145,6 +150,9 @@ def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random
             boxes=np.vstack([sample.boxes, box + np.tile([spot.x0 - source.x0, spot.y0 - source.y0], 2)]),
             classes=np.append(sample.classes, donor.classes[index]),
             uncut_areas=np.append(sample.uncut_areas, donor.uncut_areas[index]),
+            certainties=_joined_certainties(
+                [sample, donor], [*range(len(sample.boxes)), index - len(donor.boxes)]
+            ),
         )
     return sample
 
@@ -204,4 +212,13 @@ def _with_boxes_of(
         np.concatenate([sample.classes for sample in samples]),
         np.concatenate([sample.uncut_areas for sample in samples]),
         regions,
+        _joined_certainties(samples),
     )
+
+
+def _joined_certainties(samples: Sequence[Sample], kept: slice | list[int] = np.s_[:]) -> np.ndarray | None:
+    if all(sample.certainties is None for sample in samples):
+        return None
+    return np.concatenate(
+        [np.ones(len(s.boxes)) if s.certainties is None else s.certainties for s in samples]
+    )[kept]

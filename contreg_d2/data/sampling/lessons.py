@@ -15,6 +15,27 @@ from .stream import SampleSource, epoch_sources
 _DOUBT = 0.5  # a detection above this share of its threshold is not taken for background
 _SAME_PLACE = 0.6  # IoU
 _ALARMS_PER_IMAGE = 3
+_FAINTEST, _CERTAIN = 0.3, 1.5  # scores of soft labels, in thresholds
+_SAME_SOFT_PLACE = 0.5  # IoU
+
+
+def softly_labelled(record: ImageRecord, found: Detections, thresholds: np.ndarray) -> ImageRecord:
+    """An unlabelled image with the teacher's boxes, faint ones too, and a certainty that follows each score.
+
+    A cut at the threshold would teach that a near miss is background, and lose the teacher's ranking.
+    """
+    found = _inside(record, found[found.scores >= _FAINTEST * thresholds[found.labels]])
+    found = found[suppress(found.boxes, np.zeros(len(found), int), _SAME_SOFT_PLACE)[0]]
+    certainties = np.minimum(found.scores / (_CERTAIN * thresholds[found.labels]), 1)
+    crowd = np.zeros(len(found), bool)
+    return replace(record, boxes=found.boxes, classes=found.labels, crowd=crowd, certainties=certainties)
+
+
+def count_defects(record: ImageRecord) -> int:
+    """The pseudo-labels whose score reached their threshold."""
+    if record.certainties is None:
+        return int((~record.crowd).sum())
+    return int((record.certainties >= 1 / _CERTAIN).sum())
 
 
 def pseudo_labelled(record: ImageRecord, found: Detections, thresholds: np.ndarray) -> ImageRecord:

@@ -118,6 +118,8 @@ class TrainingStream:
             "region_boxes": boxes,
             "valid": torch.from_numpy(sample.valid.copy()),
         }
+        if sample.certainties is not None:
+            item["instances"].gt_certainties = torch.tensor(sample.certainties[targets], dtype=torch.float32)
         if sample.regions is not None:
             item["region_mask"] = torch.from_numpy(sample.regions.copy())
         return item if self.labelled else item | {"labelled": False}
@@ -194,7 +196,9 @@ class TrainingStream:
             factor = np.array([width, height]) / sides
             scale = extent / [record.width, record.height] * factor
             regions = draw_regions(record, scale, -factor * window[:2], (height, width))
-        return augment.clip_boxes(Sample(colour, valid, boxes, classes, uncut_areas, regions))
+        return augment.clip_boxes(
+            Sample(colour, valid, boxes, classes, uncut_areas, regions, record.certainties)
+        )
 
     def _image(self, source: SampleSource, rng: np.random.Generator) -> tuple[ImageRecord, np.ndarray]:
         if source.good:

@@ -23,9 +23,12 @@ def dense_losses(output: DenseOutput, targets: list[Instances]) -> dict[str, Ten
 
     Args:
         targets: for each image, `gt_boxes` in pixels and `gt_classes`. There may be none.
+            With `gt_certainties`, a box's class target and its weight are multiplied by its own.
     """
     truth = PaddedTargets.of(targets)
     owners, quality = assign(output, truth)
+    if any(target.has("gt_certainties") for target in targets):
+        quality = quality * _certainties(targets, truth).gather(1, owners)
     class_targets = F.one_hot(truth.classes.gather(1, owners), output.logits.shape[2]) * quality[..., None]
 
     # As many cells as could be positive, since asking a GPU how many are would stall it. The rest weigh 0.
@@ -50,6 +53,14 @@ def dense_losses(output: DenseOutput, targets: list[Instances]) -> dict[str, Ten
     ranks = comm.get_world_size()
     scale = len(targets) * ranks / mean_over_ranks(weights.sum()).clamp(min=1 / ranks)
     return {name: _GAINS[name] * scale * total for name, total in sums.items()}
+
+
+def _certainties(targets: list[Instances], truth: PaddedTargets) -> Tensor:
+    padded = torch.ones_like(truth.boxes[..., 0])
+    for row, target in zip(padded, targets, strict=True):
+        if target.has("gt_certainties"):
+            row[: len(target)] = target.gt_certainties
+    return padded
 
 
 def _bin_targets(distances: Tensor, bins: Tensor | None) -> Tensor:

@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 
 from contreg_d2.data.records import Category, ImageRecord
-from contreg_d2.data.sampling.lessons import build_lesson, false_alarms, pseudo_labelled
+from contreg_d2.data.sampling.lessons import (
+    build_lesson,
+    count_defects,
+    false_alarms,
+    pseudo_labelled,
+    softly_labelled,
+)
 from contreg_d2.data.sampling.stream import SampleSource
 from contreg_d2.runtime.detections import Detections
 
@@ -42,6 +48,21 @@ def test_each_class_has_its_threshold_and_a_place_gets_one_label():
     record = pseudo_labelled(image(), found, THRESHOLDS)
     assert record.boxes.tolist() == [[0, 0, 20, 20], [31, 30, 50, 50], [90, 90, 100, 100], [70, 0, 90, 20]]
     assert (record.classes.tolist(), record.crowd.tolist()) == ([0, 1, 1, 0], [False, False, False, True])
+
+
+def test_a_soft_label_is_as_certain_as_its_score_is_high_for_its_class():
+    found = detections(
+        [0, 0, 20, 20, 0.95, 0],
+        [0, 0, 20, 21, 0.5, 1],  # the first, under another class
+        [70, 0, 90, 20, 0.45, 0],
+        [30, 30, 50, 50, 0.24, 1],
+        [0, 70, 20, 90, 0.17, 0],  # too faint
+        [90, 90, 120, 120, 0.09, 1],
+    )
+    record = softly_labelled(image(), found, THRESHOLDS)
+    assert record.boxes.tolist() == [[0, 0, 20, 20], [70, 0, 90, 20], [30, 30, 50, 50], [90, 90, 100, 100]]
+    assert record.certainties == pytest.approx([1, 0.5, 0.8, 0.3])
+    assert count_defects(record) == 2
 
 
 def test_a_badly_placed_box_on_a_defect_is_no_false_alarm():

@@ -1,5 +1,6 @@
 """Augmented samples, from images whose defects can be read off their pixels."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -198,3 +199,16 @@ def test_noise_changes_the_pixels_and_leaves_the_defects_to_be_seen(stream):
         assert torch.equal(item["region_boxes"], before["region_boxes"])
         pixels, boxed = item["image"].numpy().astype(int), mask_of(item["region_boxes"], item["valid"].shape)
         assert (pixels[:2] - pixels[2] > 40).any(0)[ndimage.binary_erosion(boxed, iterations=2)].all()
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_each_box_keeps_its_certainty_among_real_labels(stream, tiled):
+    samples = stream(tiled=tiled, scale=(0.7, 1.8), mosaic=0.5, mixup=0.5, copy_paste=0.5)
+    first, *others = samples.records
+    samples.records = [replace(first, certainties=np.array([0.25, 0.5])), *others]
+    pairs = set()
+    for index in range(60):
+        targets = samples[index]["instances"]
+        certainties = targets.get_fields().get("gt_certainties", torch.ones(len(targets)))
+        pairs |= set(zip(targets.gt_classes.tolist(), certainties.tolist(), strict=True))
+    assert pairs == {(0, 0.25), (1, 0.5), (1, 1.0)}

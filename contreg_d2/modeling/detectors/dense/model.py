@@ -24,6 +24,7 @@ class DenseDetector(Detector):
 
     sums_over_batch = True
     convolutional = True
+    weighs_certainty = True
 
     add_config = staticmethod(config.add_config)
     check_config = staticmethod(config.check_config)
