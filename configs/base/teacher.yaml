@@ -1,4 +1,3 @@
 # Learns from DATASETS.UNLABELLED and DATASETS.GOOD, with the model's own running average as the teacher.
 TEACHER:
-  SURVEYS: [0.4, 0.7]
-  NOISE: 0.7
+  SURVEYS: [0.5]

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.values import with_values
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.data.sampling.cache import ImageCache
 from contreg_d2.data.sampling.stream import Augmentation, SampleSource, TrainingStream, epoch_sources
@@ -38,16 +37,13 @@ def build_stream(
 def lesson_stream(
     cfg: CfgNode, records: list[ImageRecord], subjects: list[SampleSource], pipeline: Pipeline
 ) -> TrainingStream:
-    """The samples of a teacher's lesson, which are made harder than what the teacher saw."""
-    noise = max(cfg.TEACHER.NOISE, cfg.INPUT.AUGMENT.NOISE)
-    harder = with_values(cfg, {"INPUT.AUGMENT.NOISE": noise, "INPUT.AUGMENT.BLEND": 0.0})
-    return replace(_stream(harder, records, subjects, pipeline), seed=cfg.SEED + _OTHER_SEEDS)
+    """The samples of a teacher's lesson."""
+    return replace(_stream(cfg, records, subjects, pipeline), seed=cfg.SEED + _OTHER_SEEDS)
 
 
 def unlabelled_stream(cfg: CfgNode, records: Sequence[ImageRecord], pipeline: Pipeline) -> TrainingStream:
     """Samples for the regulariser alone. They are drawn as good parts are, so few are decoded at first."""
-    plain = with_values(cfg, {"INPUT.AUGMENT.BLEND": 0.0})
-    stream = _stream(plain, [], [SampleSource(good=True)], pipeline, good=records)
+    stream = _stream(cfg, [], [SampleSource(good=True)], pipeline, good=records)
     return replace(stream, seed=cfg.SEED + _OTHER_SEEDS, labelled=False)
 
 

@@ -41,8 +41,6 @@ def add_keys(cfg: CfgNode) -> None:
     augment.CROP_MIN_SIDE = 0.6
     augment.BRIGHTNESS = 0.0
     augment.CONTRAST = 0.0
-    augment.NOISE = 0.0
-    augment.BLEND = 0.0
     augment.MOSAIC = 0.0
     augment.MIXUP = 0.0
     augment.COPY_PASTE = 0.0
@@ -69,7 +67,7 @@ def check(cfg: CfgNode) -> None:
     require(cfg, "INPUT.TILING", "OVERLAP EMPTY_SHARE", BELOW_ONE)
     require(cfg, "INPUT", "TILING.MIN_VISIBLE AUGMENT.CROP_MIN_SIDE", POSITIVE_SHARE)
     require(cfg, "INPUT.AUGMENT", "HORIZONTAL_FLIP VERTICAL_FLIP CROP BRIGHTNESS CONTRAST", SHARE)
-    require(cfg, "INPUT.AUGMENT", "NOISE BLEND MOSAIC MIXUP COPY_PASTE CLOSE_MOSAIC", SHARE)
+    require(cfg, "INPUT.AUGMENT", "MOSAIC MIXUP COPY_PASTE CLOSE_MOSAIC", SHARE)
     require(cfg, "INPUT.AUGMENT", "STRETCH", BELOW_ONE)
     require(cfg, "INPUT.AUGMENT", "SCALE", _ZOOMS)
     turn = Rule("from 0 to 1, or -1 to follow the data", lambda v: v == -1 or 0 <= v <= 1)

@@ -2,7 +2,7 @@
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.checks import NOT_NEGATIVE, SHARE, Rule, are_numbers, require
+from contreg_d2.config.checks import NOT_NEGATIVE, Rule, are_numbers, require
 from contreg_d2.errors import UserError
 
 _SURVEYS = Rule(
@@ -18,13 +18,11 @@ def add_keys(cfg: CfgNode) -> None:
     teacher.WEIGHTS = ""  # the model itself
     teacher.IMS_PER_BATCH = 0  # as SOLVER.IMS_PER_BATCH
     teacher.MINING = True
-    teacher.NOISE = 0.0
 
 
 def check(cfg: CfgNode) -> None:
     """Raise a `UserError` for the first of these keys whose value cannot work."""
     require(cfg, "TEACHER", "SURVEYS", _SURVEYS)
     require(cfg, "TEACHER", "IMS_PER_BATCH", NOT_NEGATIVE)
-    require(cfg, "TEACHER", "NOISE", SHARE)
     if cfg.TEACHER.WEIGHTS and not cfg.TEACHER.SURVEYS:
         raise UserError("TEACHER.WEIGHTS needs TEACHER.SURVEYS, such as [0]; or use a _teacher.yaml config")

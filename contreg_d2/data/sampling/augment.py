@@ -11,7 +11,6 @@ from contreg_d2.runtime.windows import Window
 FILL = 114
 NOT_A_TARGET = -1
 _PASTE_TRIES = 10
-_BLEND_MARGIN = 4  # pixels of surface around a box, over which the two images are matched
 
 
 @dataclass(frozen=True)
@@ -151,40 +150,10 @@ def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random
             classes=np.append(sample.classes, donor.classes[index]),
             uncut_areas=np.append(sample.uncut_areas, donor.uncut_areas[index]),
             certainties=_joined_certainties(
-                [sample, donor], [*range(len(sample.boxes)), index - len(donor.boxes)]
+                [sample, donor], [*range(len(sample.boxes)), int(index) - len(donor.boxes)]
             ),
         )
     return sample
-
-
-def roughen(sample: Sample, strength: float, rng: np.random.Generator) -> Sample:
-    """Another gamma, contrast, blur or sharpness, and sensor noise. `strength` is from 0 to 1."""
-    gamma, contrast = np.exp(strength * rng.uniform(-0.6, 0.6, 2))
-    table = (255 * np.linspace(0, 1, 256) ** gamma).round().astype(np.uint8)
-    pixels = relight(replace(sample, pixels=cv2.LUT(sample.pixels, table)), 1, contrast).pixels
-    blur = strength * rng.uniform(-1, 1)
-    noise = rng.standard_normal((*sample.valid.shape, 1), np.float32)
-    noise *= max(0, 8 * strength * rng.uniform(-1, 1))
-    mixed = (1 - blur) * pixels + blur * cv2.GaussianBlur(pixels, (0, 0), 1) + noise
-    return replace(sample, pixels=mixed.round().clip(0, 255).astype(np.uint8))
-
-
-def blend(sample: Sample, donor: Sample) -> Sample:
-    """A sample without boxes, with the defects of `donor` at their own places, by Poisson blending."""
-    donor, margin = collage([(donor, 0, 0)], *sample.valid.shape), _BLEND_MARGIN
-    inner = np.s_[margin + 1 : -margin - 1, margin + 1 : -margin - 1]
-    target = cv2.copyMakeBorder(sample.pixels, *[margin + 1] * 4, cv2.BORDER_REPLICATE)
-    mask = np.zeros(target.shape[:2], np.uint8)
-    for x0, y0, x1, y1 in donor.boxes.round().astype(int).tolist():
-        mask[y0 + 1 : y1 + 2 * margin + 1, x0 + 1 : x1 + 2 * margin + 1] = 255
-    if not mask.any() or not sample.valid[mask[inner] > 0].all():
-        return sample
-    # Plain surface around the donor keeps a defect at its edge from being faded away.
-    source = np.full_like(target, np.median(donor.pixels[donor.valid], 0))
-    source[inner][donor.valid] = donor.pixels[donor.valid]
-    x, y, width, height = cv2.boundingRect(mask)
-    pixels = cv2.seamlessClone(source, target, mask, (x + width // 2, y + height // 2), cv2.NORMAL_CLONE)
-    return _with_boxes_of([donor], pixels[inner].copy(), sample.valid, donor.regions)
 
 
 def touches(boxes: np.ndarray, other: np.ndarray | Window) -> np.ndarray:

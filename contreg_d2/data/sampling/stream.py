@@ -42,8 +42,6 @@ class Augmentation:
     mixup: float = 0.0
     copy_paste: float = 0.0
     close_mosaic: float = 0.0
-    noise: float = 0.0
-    blend: float = 0.0
 
     @property
     def largest_zoom(self) -> float:
@@ -103,9 +101,6 @@ class TrainingStream:
         self._epoch, self._order = -1, np.empty(0, int)
         areas = np.array([record.width * record.height for record in self.records], float)
         self._area_shares = areas / areas.sum()
-        self._defective = [
-            s for s in self.subjects if s.image is not None and len(self.records[s.image].boxes)
-        ]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """One input in Detectron2's form, with the wrapper's `valid` and `region_boxes`."""
@@ -131,11 +126,6 @@ class TrainingStream:
             self._order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.subjects))
         rng, chances = np.random.default_rng([self.seed, 1, index]), self.augmentation
         sample = self._view(self.subjects[self._order[position]], rng)
-        if chances.blend and not len(sample.boxes) and rng.random() < chances.blend:
-            donor = self._view(self._defective[int(rng.integers(len(self._defective)))], rng)
-            sample = augment.blend(sample, donor)
-        if chances.noise:
-            sample = augment.roughen(sample, chances.noise, rng)
         if index >= self.length * (1 - chances.close_mosaic):
             return sample
 

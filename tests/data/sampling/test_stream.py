@@ -177,31 +177,6 @@ def test_the_region_mask_follows_the_outline(stream, augmentation):
 
 
 @pytest.mark.parametrize("tiled", [False, True])
-def test_blending_puts_labelled_defects_into_empty_samples_alone(stream, tiled):
-    extent = (150, 100) if tiled else (64, 48)
-    samples, plain = stream(extent=extent, tiled=tiled, blend=1.0), stream(extent=extent, tiled=tiled)
-    empty = [index for index in range(20) if not len(plain[index]["region_boxes"])]
-    assert empty
-    for index in range(20):
-        item = samples[index]
-        if index not in empty:
-            assert torch.equal(item["image"], plain[index]["image"])
-            continue
-        pixels, boxed = item["image"].numpy().astype(int), mask_of(item["region_boxes"], item["valid"].shape)
-        assert boxed.any() and np.array_equal((pixels[:2] - pixels[2] > 40).any(0), boxed)
-
-
-def test_noise_changes_the_pixels_and_leaves_the_defects_to_be_seen(stream):
-    samples, plain = stream(noise=1.0), stream()
-    for index in range(12):
-        item, before = samples[index], plain[index]
-        assert not torch.equal(item["image"], before["image"])
-        assert torch.equal(item["region_boxes"], before["region_boxes"])
-        pixels, boxed = item["image"].numpy().astype(int), mask_of(item["region_boxes"], item["valid"].shape)
-        assert (pixels[:2] - pixels[2] > 40).any(0)[ndimage.binary_erosion(boxed, iterations=2)].all()
-
-
-@pytest.mark.parametrize("tiled", [False, True])
 def test_each_box_keeps_its_certainty_among_real_labels(stream, tiled):
     samples = stream(tiled=tiled, scale=(0.7, 1.8), mosaic=0.5, mixup=0.5, copy_paste=0.5)
     first, *others = samples.records
