@@ -1,7 +1,7 @@
 """The meta-architecture that adds the continuity losses to any registered detector."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -127,7 +127,7 @@ def teacher_maps(
 ) -> dict[str, Tensor]:
     """The teacher's maps of these inputs, in evaluation mode."""
     offered = offered_maps(teacher)
-    with inference_context(teacher), recording({name: offered[name] for name in sources}) as maps:
+    with inference_context(teacher), recording({name: offered[name] for name in sources}, stop=True) as maps:
         teacher([{"image": item["image"]} for item in items])
     return maps
 
@@ -166,15 +166,26 @@ def offered_maps(detector: Any) -> dict[str, FeatureMap]:
     return (named_outputs(bottom_up) if bottom_up is not None else {}) | named_outputs(detector.backbone)
 
 
+class _Recorded(Exception):
+    """Ends a forward pass whose result nobody needs."""
+
+
 @contextmanager
-def recording(sources: Mapping[str, FeatureMap]) -> Iterator[dict[str, Tensor]]:
-    """Yield a dict that a forward pass inside the block fills with these maps."""
+def recording(sources: Mapping[str, FeatureMap], stop: bool = False) -> Iterator[dict[str, Tensor]]:
+    """Yield a dict that the first forward pass inside the block fills with these maps.
+
+    Args:
+        stop: leave the block as soon as the dict is full.
+    """
     maps: dict[str, Tensor] = {}
 
     def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        maps[name] = sources[name].select(output).clone()  # the next layer may work in place
+        if name not in maps:  # under flip averaging, later passes are of flipped views
+            maps[name] = sources[name].select(output).clone()  # the next layer may work in place
+        if stop and len(maps) == len(sources):
+            raise _Recorded
 
-    with ExitStack() as hooks:
+    with ExitStack() as hooks, suppress(_Recorded):
         for name, source in sources.items():
             hooks.enter_context(source.module.register_forward_hook(partial(record, name)))
         yield maps

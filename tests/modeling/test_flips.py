@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.modeling.shipped import small_model
+from contreg_d2.modeling.wrapper import recording, teacher_maps
+from tests.modeling.shipped import image_with, small_model
 
 
 def by_views(detector, image, height, width, views):
@@ -40,3 +41,16 @@ def test_flip_averaging_flips_each_image_but_not_its_padding(vertical, views):
         ):
             finest = actual[index, :144].view(12, 12, -1)[: height // 8, : width // 8]
             torch.testing.assert_close(finest, expected, rtol=1e-4, atol=1e-3 * expected.std().item())
+
+
+def test_the_maps_that_a_teacher_or_a_figure_takes_are_of_the_unflipped_image():
+    detector = small_model("dense", overrides=["MODEL.DENSE.FLIP_AVERAGING", "on"]).detector.eval()
+    inputs = [image_with([(6, 16, 30, 28)], [0])]
+    with torch.no_grad(), recording(detector.feature_maps()) as drawn:
+        detector(inputs)
+    taught = teacher_maps(detector, ["p3", "p4"], inputs)
+    detector.flip_averaging = False
+    with torch.no_grad(), recording(detector.feature_maps()) as plain:
+        detector(inputs)
+    for name in ("p3", "p4"):
+        assert torch.equal(drawn[name], plain[name]) and torch.equal(taught[name], plain[name])
