@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 # Predicting costs a third of training, so a survey of this share of a run's samples costs a sixth of the run.
 _SURVEYED_SHARE, _FEWEST_SURVEYED = 0.5, 200
 _DRIFT_RATIO = 4
-_LABELS = ("boxes", "classes", "crowd")
 
 
 class Teacher(StatefulHook):
@@ -97,10 +96,11 @@ class Teacher(StatefulHook):
         )
         seed = (self._cfg.SEED, 2, state["surveys"])
         soft = getattr(trainer.wrapper.detector, "weighs_certainty", False)
-        label, fields = (softly_labelled, (*_LABELS, "certainties")) if soft else (pseudo_labelled, _LABELS)
+        label = softly_labelled if soft else pseudo_labelled
         for index, found in surveyor.look_at(self._unlabelled, count, seed).items():
             record = label(self._unlabelled[index], found, thresholds)
-            state["taught"].append([index, *(getattr(record, field).tolist() for field in fields)])
+            labels = (record.boxes, record.classes, record.crowd, record.certainties)
+            state["taught"].append([index, *(None if part is None else part.tolist() for part in labels)])
         alarms = [
             (score, index, box)
             for index, found in surveyor.look_at(self._known, count // 2, seed).items()
@@ -138,9 +138,9 @@ class Teacher(StatefulHook):
                 boxes=np.reshape(boxes, (-1, 4)),
                 classes=np.array(classes, np.int64),
                 crowd=np.array(crowd, bool),
-                certainties=np.array(soft[0]) if soft else None,
+                certainties=None if certainties is None else np.array(certainties),
             )
-            for index, boxes, classes, crowd, *soft in self.state["taught"]
+            for index, boxes, classes, crowd, certainties in self.state["taught"]
         ]
 
     def _teach(self) -> None:

@@ -149,9 +149,9 @@ def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random
             boxes=np.vstack([sample.boxes, box + np.tile([spot.x0 - source.x0, spot.y0 - source.y0], 2)]),
             classes=np.append(sample.classes, donor.classes[index]),
             uncut_areas=np.append(sample.uncut_areas, donor.uncut_areas[index]),
-            certainties=_joined_certainties(
-                [sample, donor], [*range(len(sample.boxes)), int(index) - len(donor.boxes)]
-            ),
+            certainties=np.append(_certainties(sample), _certainties(donor)[index])
+            if _any_soft([sample, donor])
+            else None,
         )
     return sample
 
@@ -181,13 +181,13 @@ def _with_boxes_of(
         np.concatenate([sample.classes for sample in samples]),
         np.concatenate([sample.uncut_areas for sample in samples]),
         regions,
-        _joined_certainties(samples),
+        np.concatenate([_certainties(sample) for sample in samples]) if _any_soft(samples) else None,
     )
 
 
-def _joined_certainties(samples: Sequence[Sample], kept: slice | list[int] = np.s_[:]) -> np.ndarray | None:
-    if all(sample.certainties is None for sample in samples):
-        return None
-    return np.concatenate(
-        [np.ones(len(s.boxes)) if s.certainties is None else s.certainties for s in samples]
-    )[kept]
+def _any_soft(samples: Sequence[Sample]) -> bool:
+    return any(sample.certainties is not None for sample in samples)
+
+
+def _certainties(sample: Sample) -> np.ndarray:
+    return np.ones(len(sample.boxes)) if sample.certainties is None else sample.certainties
