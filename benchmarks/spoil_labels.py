@@ -9,17 +9,17 @@ Train on the copy and evaluate it with `--split train`; `benchmarks.count_spoilt
 """
 
 import argparse
-import shutil
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from pycocotools import mask
 
-from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.files import write_json
+
+from .copies import write_copy
 
 KINDS = ("class", "box", "deleted")
 
@@ -89,12 +89,7 @@ def main() -> None:
 
     dataset = load_dataset(args.data)
     changed, spoilt = spoil(dataset.splits[args.split], len(dataset.categories), args.share, args.seed)
-    for split, records in (dataset.splits | {args.split: changed}).items():
-        (args.output / split).mkdir(parents=True)
-        for record in records:
-            shutil.copyfile(record.path, args.output / split / record.path.name)
-        flat = [replace(record, name=record.path.name) for record in records]
-        write_json(args.output / split / "_annotations.coco.json", to_coco(flat, dataset.categories))
+    write_copy(replace(dataset, splits=dataset.splits | {args.split: changed}), args.output)
     write_json(args.record, [asdict(label) for label in spoilt])
     print(f"Spoilt {len(spoilt)} labels of {args.split}")
 
