@@ -56,7 +56,10 @@ def spoil(
             else:
                 kept[index] = False
             spoilt.append(Spoilt(record.path.name, kind, boxes[index].tolist(), original.tolist()))
-        result.append(replace(record, boxes=boxes[kept], classes=names[kept], crowd=record.crowd[kept]))
+        # Outlines are dropped, since they would still show the true places.
+        result.append(
+            replace(record, boxes=boxes[kept], classes=names[kept], crowd=record.crowd[kept], outlines=None)
+        )
     return result, spoilt
 
 
