@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from contreg_d2.report.statistics import judge
+from contreg_d2.runs.folder import RunFolder
 
 ESCAPE_RATES = (2, 5, 10, 20)
 
@@ -31,10 +32,10 @@ def reject_rate(defective: Sequence[float], good: Sequence[float], escape_rate: 
 
 def rates_of_arms(arms: Sequence[Path]) -> np.ndarray:
     """Arms × seeds × `ESCAPE_RATES`, for the seeds that the first arm has finished."""
-    seeds = sorted(path.parent.name for path in arms[0].glob("*/results.json"))
+    seeds = sorted(path.name for path in arms[0].glob("*") if RunFolder(path).finished)
     if not seeds:
         raise SystemExit(f"{arms[0]} holds no finished run")
-    runs = [_verdicts(arm / seed / "test" / "verdicts.csv") for arm in arms for seed in seeds]
+    runs = [_verdicts(RunFolder(arm / seed).verdicts("test")) for arm in arms for seed in seeds]
     shared = set.intersection(*map(set, runs))
 
     def scores(run: dict[str, dict[str, str]], truth: str) -> list[float]:
