@@ -16,11 +16,11 @@ from contreg_d2.config.keys.model import continuity_settings, registered_detecto
 from contreg_d2.config.stored import class_counts
 from contreg_d2.config.values import with_values
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
-from contreg_d2.continuity.hiding import hidden_pixels
 from contreg_d2.continuity.regularizer import TeacherView
 from contreg_d2.errors import UserError
 
 from .detector import FeatureMap, named_outputs, stack_padded
+from .masked_pass import hide_blocks, running_statistics_held
 from .ops.cpu_tuning import tune_for_cpu
 from .stock_inputs import StockInputs
 
@@ -84,11 +84,16 @@ class ContinuityDetector(nn.Module):
         labelled = [item for item in batched_inputs if item.get("labelled", True)]
         if self.regularizer is None:
             return self.detector(labelled)
-        losses, terms = self._regularised(self.regularizer, labelled)
-        if unlabelled := [item for item in batched_inputs if not item.get("labelled", True)]:
-            share = len(unlabelled) / len(batched_inputs)
-            more = self._regularised(self.regularizer, unlabelled)[1]
-            terms = {name: term.lerp(more[name], share) for name, term in terms.items()}
+        unlabelled = [item for item in batched_inputs if not item.get("labelled", True)]
+        if self.regularizer.taught:
+            # A detector that learns its labels from images with holes does far worse on whole ones.
+            losses, terms = self.detector(labelled), self._taught(self.regularizer, unlabelled or labelled)
+        else:
+            losses, terms = self._regularised(self.regularizer, labelled)
+            if unlabelled:
+                share = len(unlabelled) / len(batched_inputs)
+                more = self._regularised(self.regularizer, unlabelled)[1]
+                terms = {name: term.lerp(more[name], share) for name, term in terms.items()}
         # The ratio of the two losses must not depend on the batch size.
         summed = getattr(self.detector, "sums_over_batch", False)
         scale = len(labelled) * comm.get_world_size() if summed else 1
@@ -98,27 +103,42 @@ class ContinuityDetector(nn.Module):
         self, regularizer: ContinuityRegularizer, items: list[dict[str, Any]]
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The detector's losses and the regulariser's."""
-        boxes = [item.get("region_boxes", item["instances"].gt_boxes.tensor) for item in items]
-        shown, hidden = (
-            hide_blocks(items, boxes, regularizer.settings) if regularizer.taught else (items, None)
-        )
-        seen = teacher_maps(self._teachers[0], regularizer.sources, items) if regularizer.taught else {}
         offered = offered_maps(self.detector)
         with recording({name: offered[name] for name in regularizer.sources}) as maps:
-            losses = self.detector(shown)
+            losses = self.detector(items)
+        return losses, _terms(regularizer, maps, items)
 
-        device = next(iter(maps.values())).device
-        images = stack_padded([item["image"] for item in items], 0)
-        masks = {"valid": stack_padded([_valid_pixels(item) for item in items], 0)}
-        if all("region_mask" in item for item in items):
-            masks["regions"] = stack_padded([item["region_mask"] for item in items], 0)
-        return losses, regularizer(
-            maps,
-            images.to(device, non_blocking=True),
-            [corners.to(device, non_blocking=True) for corners in boxes],
-            **{name: mask.to(device, non_blocking=True) for name, mask in masks.items()},
-            teacher=None if hidden is None else TeacherView(seen, hidden.to(device, non_blocking=True)),
-        )
+    def _taught(self, regularizer: ContinuityRegularizer, items: list[dict[str, Any]]) -> dict[str, Tensor]:
+        """The regulariser's losses on these inputs with blocks hidden."""
+        shown, hidden = hide_blocks(items, regularizer.settings)
+        seen = teacher_maps(self._teachers[0], regularizer.sources, items)
+        offered = offered_maps(self.detector)
+        sources = {name: offered[name] for name in regularizer.sources}
+        with running_statistics_held(self.detector), recording(sources, stop=True) as maps:
+            self.detector(shown)
+        hidden = hidden.to(next(iter(maps.values())).device, non_blocking=True)
+        return _terms(regularizer, maps, items, TeacherView(seen, hidden))
+
+
+def _terms(
+    regularizer: ContinuityRegularizer,
+    maps: dict[str, Tensor],
+    items: list[dict[str, Any]],
+    teacher: TeacherView | None = None,
+) -> dict[str, Tensor]:
+    device = next(iter(maps.values())).device
+    images = stack_padded([item["image"] for item in items], 0)
+    boxes = [item.get("region_boxes", item["instances"].gt_boxes.tensor) for item in items]
+    masks = {"valid": stack_padded([_valid_pixels(item) for item in items], 0)}
+    if all("region_mask" in item for item in items):
+        masks["regions"] = stack_padded([item["region_mask"] for item in items], 0)
+    return regularizer(
+        maps,
+        images.to(device, non_blocking=True),
+        [corners.to(device, non_blocking=True) for corners in boxes],
+        **{name: mask.to(device, non_blocking=True) for name, mask in masks.items()},
+        teacher=teacher,
+    )
 
 
 @torch.no_grad()
@@ -130,21 +150,6 @@ def teacher_maps(
     with inference_context(teacher), recording({name: offered[name] for name in sources}, stop=True) as maps:
         teacher([{"image": item["image"]} for item in items])
     return maps
-
-
-def hide_blocks(
-    items: list[dict[str, Any]], boxes: list[Tensor], settings: ContinuitySettings
-) -> tuple[list[dict[str, Any]], Tensor]:
-    """The inputs with blocks set to their image's mean, and the B×H×W mask of those."""
-    shown, masks = [], []
-    for item, corners in zip(items, boxes, strict=True):
-        image = item["image"]
-        masks.append(
-            hidden_pixels(image.shape[1], image.shape[2], corners, settings.block, settings.hidden_share)
-        )
-        mean = image.float().mean((1, 2), keepdim=True).to(image.dtype)
-        shown.append(item | {"image": torch.where(masks[-1], mean, image)})
-    return shown, stack_padded(masks, 0)
 
 
 def build_detector(cfg: CfgNode, name: str) -> nn.Module:

@@ -52,10 +52,10 @@ def test_it_does_not_train_without_a_teacher():
         regularizer({"map": student}, IMAGES, BOXES)
 
 
-@given(st.integers(0, 150), st.integers(0, 100), st.integers(1, 23), st.integers(1, 50))
-def test_no_pixel_of_a_small_defect_is_hidden(x, y, width, height):
-    torch.manual_seed(x)
-    boxes = torch.tensor([[x, y, x + width, y + height], [0, 0, 203, 150.0]])
-    hidden = hidden_pixels(150, 203, boxes, block=8, share=0.5)
-    assert hidden.shape == (150, 203) and not hidden[y : y + height, x : x + width].any()
-    assert 0.35 < hidden.float().mean() < 0.6
+@given(st.integers(0, 100), st.integers(2, 9))
+def test_whole_squares_are_hidden_in_the_wanted_share(seed, block):
+    torch.manual_seed(seed)
+    hidden = hidden_pixels(150, 203, block, share=0.3)
+    rows, columns = (torch.arange(side) // block * block for side in (150, 203))
+    assert hidden.shape == (150, 203) and torch.equal(hidden, hidden[rows][:, columns])
+    assert 0.2 < hidden.float().mean() < 0.4

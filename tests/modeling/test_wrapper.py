@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -81,3 +83,17 @@ def test_a_region_mask_takes_the_place_of_the_boxes():
 
     assert loss(region_mask=filled) == pytest.approx(loss())
     assert loss(region_mask=filled & torch.eye(64, dtype=torch.bool)) != pytest.approx(loss())
+
+
+@pytest.mark.parametrize("unlabelled", [0, 2])
+def test_hidden_blocks_change_neither_the_detectors_losses_nor_its_running_statistics(unlabelled):
+    model = small_model("dense", "diff", ["MODEL.CONTINUITY.METHOD", "masked"]).train()
+    bare, batch = copy.deepcopy(model.detector), mixed_batch()
+    torch.manual_seed(0)
+    losses = model(batch + [batch[0] | {"labelled": False}] * unlabelled)
+    torch.manual_seed(0)
+    expected = bare(batch)
+    assert losses.pop("loss_continuity_masked") > 0
+    torch.testing.assert_close(losses, expected)
+    torch.testing.assert_close(model.detector.state_dict(), bare.state_dict())
+    assert any("running_mean" in name for name in bare.state_dict())
