@@ -103,8 +103,7 @@ class ContinuityDetector(nn.Module):
         self, regularizer: ContinuityRegularizer, items: list[dict[str, Any]]
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The detector's losses and the regulariser's."""
-        offered = offered_maps(self.detector)
-        with recording({name: offered[name] for name in regularizer.sources}) as maps:
+        with recording(_named_maps(self.detector, regularizer.sources)) as maps:
             losses = self.detector(items)
         return losses, _terms(regularizer, maps, items)
 
@@ -112,8 +111,7 @@ class ContinuityDetector(nn.Module):
         """The regulariser's losses on these inputs with blocks hidden."""
         shown, hidden = hide_blocks(items, regularizer.settings)
         seen = teacher_maps(self._teachers[0], regularizer.sources, items)
-        offered = offered_maps(self.detector)
-        sources = {name: offered[name] for name in regularizer.sources}
+        sources = _named_maps(self.detector, regularizer.sources)
         with running_statistics_held(self.detector), recording(sources, stop=True) as maps:
             self.detector(shown)
         hidden = hidden.to(next(iter(maps.values())).device, non_blocking=True)
@@ -146,8 +144,7 @@ def teacher_maps(
     teacher: nn.Module, sources: Sequence[str], items: list[dict[str, Any]]
 ) -> dict[str, Tensor]:
     """The teacher's maps of these inputs, in evaluation mode."""
-    offered = offered_maps(teacher)
-    with inference_context(teacher), recording({name: offered[name] for name in sources}, stop=True) as maps:
+    with inference_context(teacher), recording(_named_maps(teacher, sources), stop=True) as maps:
         teacher([{"image": item["image"]} for item in items])
     return maps
 
@@ -169,6 +166,11 @@ def offered_maps(detector: Any) -> dict[str, FeatureMap]:
         return detector.feature_maps()
     bottom_up = getattr(detector.backbone, "bottom_up", None)
     return (named_outputs(bottom_up) if bottom_up is not None else {}) | named_outputs(detector.backbone)
+
+
+def _named_maps(detector: nn.Module, names: Sequence[str]) -> dict[str, FeatureMap]:
+    offered = offered_maps(detector)
+    return {name: offered[name] for name in names}
 
 
 class _Recorded(Exception):
