@@ -1,9 +1,4 @@
-"""Every family through train, resume, predict and export, with the defaults of a GPU.
-
-`make test-gpu` runs these. `CONTREG_TEST_DEVICE=cpu make test-gpu` runs the same steps without a GPU.
-"""
-
-import os
+"""Every family through train, resume, predict and export, with the defaults of a GPU."""
 
 import numpy as np
 import pytest
@@ -15,11 +10,9 @@ from contreg_d2.config.keys.model import detector_class
 from contreg_d2.engine import precision, train
 from contreg_d2.inference import Predictor
 from contreg_d2.modeling.detectors.mamba_yolo.network import SIZES, Size
+from tests.gpu.device import DEVICE, needs_device
 from tests.modeling.shipped import FAMILIES, small_config
 from tests.tiny import StopAt, logged, pairs
-
-DEVICE = os.environ.get("CONTREG_TEST_DEVICE", "cuda")
-needs_device = pytest.mark.skipif(DEVICE != "cpu" and not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def take_through(family, device, data, folder):
