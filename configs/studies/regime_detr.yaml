@@ -1,0 +1,19 @@
+# The paper's DETR recipe to early stopping, on images that a CPU can afford.
+TITLE: The published losses with DETR on a quarter of the training images
+SEEDS: [0, 1, 2, 3, 4]
+SEARCH_SEEDS: [100]
+SET:
+  DATASETS.TRAIN_FRACTION: 0.25
+  INPUT.SIZE: 128
+  SOLVER.AMP.ENABLED: false
+  TEST.EVAL_EPOCHS: 4.0
+ARMS:
+  baseline: {CONFIG: detr/r50_paper_baseline.yaml}
+  mc:
+    CONFIG: detr/r50_paper_mc.yaml
+    SEARCH:
+      MODEL.CONTINUITY.WEIGHT: [6.4, 64]
+  diff:
+    CONFIG: detr/r50_paper_diff.yaml
+    SEARCH:
+      MODEL.CONTINUITY.WEIGHT: [0.1, 1]
