@@ -21,7 +21,7 @@ def hide_blocks(
     for item in items:
         image = item["image"]
         mask = hidden_pixels(image.shape[1], image.shape[2], settings.block, settings.hidden_share)
-        masks.append(mask.to(image.device))
+        masks.append(mask.to(image.device, non_blocking=True))
         mean = image.float().mean((1, 2), keepdim=True).to(image.dtype)
         shown.append(item | {"image": torch.where(masks[-1], mean, image)})
     return shown, stack_padded(masks, 0)
