@@ -21,6 +21,16 @@ def surfaces(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def unlabelled(tmp_path_factory):
+    """A folder of more images like those of `surfaces`, without labels. No test may change it."""
+    from contreg_d2.data.dataset.synthetic import write_surface_dataset
+
+    root = tmp_path_factory.mktemp("unlabelled")
+    write_surface_dataset(root, counts=(12, 1, 1), size=64, seed=5)
+    return root / "images/train"
+
+
+@pytest.fixture(scope="session")
 def finished_run(surfaces, tmp_path_factory):
     """The folder of a regularised run that is long enough to find some defects. No test may change it."""
     from tests.tiny import tiny_run

@@ -6,20 +6,12 @@ import pytest
 from detectron2.engine import HookBase
 from PIL import Image
 
-from contreg_d2.data.dataset.synthetic import write_surface_dataset
 from contreg_d2.engine import evaluate
 from contreg_d2.errors import UserError
 from contreg_d2.runs.checkpoint import load_checkpoint
 from tests.tiny import StopAt, final_weights, logged, same_tensors, start_command, tiny_overrides, tiny_run
 
 CONFIG = "dense/r18_teacher.yaml"
-
-
-@pytest.fixture(scope="module")
-def unlabelled(tmp_path_factory):
-    root = tmp_path_factory.mktemp("unlabelled")
-    write_surface_dataset(root, counts=(12, 1, 1), size=64, seed=5)
-    return root / "images/train"
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from contreg_d2.data.dataset.synthetic import write_surface_dataset
 from tests.gpu.device import DEVICE, needs_device
 from tests.tiny import StopAt, logged, tiny_run
 
@@ -11,13 +10,12 @@ from tests.tiny import StopAt, logged, tiny_run
 @pytest.mark.gpu
 @needs_device
 @pytest.mark.parametrize("method", ["none", "masked"])
-def test_a_taught_run_trains_and_resumes(method, surfaces, finished_run, tmp_path):
-    write_surface_dataset(tmp_path / "more", counts=(12, 1, 1), size=64, seed=5)
+def test_a_taught_run_trains_and_resumes(method, surfaces, unlabelled, finished_run, tmp_path):
     keys = {
         "MODEL.DEVICE": DEVICE,
         "MODEL.WEIGHTS": finished_run / "model_best.pth",
         "MODEL.CONTINUITY.METHOD": method,
-        "DATASETS.UNLABELLED": tmp_path / "more/images/train",
+        "DATASETS.UNLABELLED": unlabelled,
         "TEACHER.SURVEYS": [0, 0.5],
         "SOLVER.AMP.ENABLED": True,
         "SOLVER.BASE_LR": 1e-4,
