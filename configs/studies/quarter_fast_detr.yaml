@@ -1,4 +1,4 @@
-# The study in docs/results.md. Its runs are shorter than the shipped recipe's, to fit a CPU.
+# The runs are shorter than the shipped recipe's, to fit a CPU.
 TITLE: The published losses with fast_detr on a quarter of the training images
 SEEDS: [1, 2, 3]
 SET:

@@ -1,10 +1,12 @@
-# The paper's DETR recipe to early stopping, on images that a CPU can afford.
+# The paper's DETR recipe to early stopping, at a size that a CPU can afford.
 TITLE: The published losses with DETR on a quarter of the training images
 SEEDS: [0, 1, 2, 3, 4]
 SEARCH_SEEDS: [100]
 SET:
   DATASETS.TRAIN_FRACTION: 0.25
   INPUT.SIZE: 128
+  # As many as the data needs. On images this small, the paper's 200 more than double the time of a step.
+  MODEL.DETR.NUM_QUERIES: 0
   SOLVER.AMP.ENABLED: false
   TEST.EVAL_EPOCHS: 4.0
 ARMS:
