@@ -4,7 +4,7 @@ Only the test images that all runs share are counted. That leaves out those of D
 the same parts as its training images.
 
 example:
-  python -m benchmarks.reject_rates output/studies/good_parts/runs/{baseline,good,teacher}
+  python -m benchmarks.reject_rates output/studies/good_parts/runs/{baseline,teacher}
 """
 
 import argparse
