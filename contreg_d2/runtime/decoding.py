@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,7 +21,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 from contreg_d2.errors import UserError
 
 from .jpeg import load_jpeg
-from .tiff import TiffPage
+from .tiff import TiffPage, tiff_pages
 
 # By a file's first bytes. `Image.open` would apply Pillow's size limit, which is below a line-scan image.
 _READERS: dict[tuple[bytes, ...], type[ImageFile.ImageFile]] = {
@@ -32,6 +34,7 @@ _READERS: dict[tuple[bytes, ...], type[ImageFile.ImageFile]] = {
     (b"GIF8",): GifImageFile,
 }
 _BAND_PIXELS = 4_000_000
+_MOST_FRAMES = 100_000  # of an animation, whose header may claim any number
 # EXIF orientation -> (transpose, then mirror left-right, then mirror top-bottom)
 ORIENTATIONS = {
     1: (False, False, False),
@@ -79,10 +82,13 @@ class Header:
     pages: int = 1
 
 
+_Page = tuple[Header, _Read]
+
+
 def read_header(path: Path, max_pixels: int) -> Header:
     """The header of the file's first page. Raises `BadImage`, also for more than `max_pixels` pixels."""
-    with _opened(path, max_pixels, 0) as (header, _):
-        return header
+    with _opened(path) as pages:
+        return _within_limit(path, pages[0], max_pixels)[0]
 
 
 def decode(path: Path, max_pixels: int, notes: list[str] | None = None, page: int = 0) -> np.ndarray:
@@ -94,8 +100,25 @@ def decode(path: Path, max_pixels: int, notes: list[str] | None = None, page: in
         notes: receives a phrase for each oddity that did not stop the reading.
         page: which image of a file with several, from 0.
     """
-    with _opened(path, max_pixels, page) as (_, read):
-        return read([] if notes is None else notes)
+    with _opened(path) as pages:
+        return _within_limit(path, pages[page], max_pixels)[1]([] if notes is None else notes)
+
+
+def decode_pages(path: Path, max_pixels: int) -> Iterator[np.ndarray | BadImage]:
+    """Every page of a file in order, as `decode` gives it, or else the reason why it cannot be had.
+
+    There is at least one. The frames of an animation are pages; thumbnails and previews are not.
+    """
+    try:
+        with _opened(path) as pages:
+            for page in pages:
+                try:
+                    with _as_bad_image(path):
+                        yield _within_limit(path, page, max_pixels)[1]([])
+                except BadImage as error:
+                    yield error
+    except BadImage as error:
+        yield error
 
 
 def row_bands(height: int, width: int) -> Iterator[slice]:
@@ -106,54 +129,71 @@ def row_bands(height: int, width: int) -> Iterator[slice]:
 
 
 @contextmanager
-def _opened(path: Path, max_pixels: int, page: int) -> Iterator[tuple[Header, _Read]]:
+def _opened(path: Path) -> Iterator[list[_Page]]:
+    # From a stream: given a path, Pillow maps the file into memory, and then garbles a turned TIFF.
+    with _as_bad_image(path), open(path, "rb") as stream:
+        start = stream.read(4)
+        stream.seek(0)
+        reader = next((reader for marks, reader in _READERS.items() if start.startswith(marks)), None)
+        if reader is None:
+            raise BadImage(path, "not an image, or of a kind that cannot be read")
+        yield _tiff(stream) if reader is TiffImageFile else _other(reader(stream), stream)
+
+
+@contextmanager
+def _as_bad_image(path: Path) -> Iterator[None]:
     try:
-        # From a stream: given a path, Pillow maps the file into memory, and then garbles a turned TIFF.
-        with open(path, "rb") as stream:
-            start = stream.read(4)
-            stream.seek(0)
-            reader = next((reader for marks, reader in _READERS.items() if start.startswith(marks)), None)
-            if reader is None:
-                raise BadImage(path, "not an image, or of a kind that cannot be read")
-            header, read = (
-                _tiff(stream, page) if reader is TiffImageFile else _other(reader(stream), stream, page)
-            )
-            if header.pixels > max_pixels:
-                raise BadImage(
-                    path,
-                    f"{header.width:,} × {header.height:,} pixels is over the limit of {max_pixels:,}; "
-                    "raise DATASETS.MAX_PIXELS (--max-pixels) if the memory is there",
-                )
-            yield header, read
+        yield
     except BadImage:
         raise
     except MemoryError as error:
         raise BadImage(path, "not enough memory to decode this image") from error
     except Image.DecompressionBombError as error:
         raise BadImage(path, "too large for its kind of file; save it as plain grey or RGB") from error
-    except ImportError as error:
+    except (ImportError, NotImplementedError) as error:
         raise BadImage(path, f"cannot be decoded here: {error}") from error
     except Exception as error:  # decoders raise many types for a damaged file
         cause = getattr(error, "strerror", None) or f"damaged or truncated image ({error})"
         raise BadImage(path, cause) from error
 
 
-def _tiff(stream: BinaryIO, page: int) -> tuple[Header, _Read]:
-    found = TiffPage(stream, page)
-    header = _header((found.width, found.height), found.orientation, found.deep, found.pages)
+def _within_limit(path: Path, page: _Page, max_pixels: int) -> _Page:
+    header = page[0]
+    if header.pixels > max_pixels:
+        raise BadImage(
+            path,
+            f"{header.width:,} × {header.height:,} pixels is over the limit of {max_pixels:,}; "
+            "raise DATASETS.MAX_PIXELS (--max-pixels) if the memory is there",
+        )
+    return page
 
-    def read(notes: list[str]) -> np.ndarray:
-        if found.plain:
-            return _upright(found.pixels(notes), header.orientation)
+
+def _tiff(stream: BinaryIO) -> list[_Page]:
+    found, lack = tiff_pages(stream)
+
+    @cache
+    def in_pillow() -> TiffImageFile:
         stream.seek(0)
-        image = TiffImageFile(stream)
-        image.seek(found.position)
+        return TiffImageFile(BytesIO(stream.read()))  # or Pillow would read the whole file for each page
+
+    def read(page: TiffPage, orientation: int, notes: list[str]) -> np.ndarray:
+        if page.plain:
+            return _upright(page.pixels(notes), orientation)
+        image = in_pillow()
+        image.seek(page.position)
         return _copy_in_bands(image, _plain_mode(image))  # which Pillow has turned upright
 
-    return header, read
+    def refuse(notes: list[str]) -> np.ndarray:
+        raise OSError(lack)
+
+    pages: list[_Page] = []
+    for page in found:
+        header = _header((page.width, page.height), page.orientation, page.deep, len(found) + bool(lack))
+        pages.append((header, partial(read, page, header.orientation)))
+    return [*pages, (pages[0][0], refuse)] if lack else pages
 
 
-def _other(image: ImageFile.ImageFile, stream: BinaryIO, page: int) -> tuple[Header, _Read]:
+def _other(image: ImageFile.ImageFile, stream: BinaryIO) -> list[_Page]:
     arguments: Any = image.tile[0].args if image.tile else None
     deep = image.mode.startswith(("I", "F"))
     if image.format == "PNG":
@@ -162,9 +202,14 @@ def _other(image: ImageFile.ImageFile, stream: BinaryIO, page: int) -> tuple[Hea
         deep |= arguments[1] > 255
     # The base method, because the PNG plug-in's would decode the whole image.
     orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-    header = _header(image.size, orientation, deep, getattr(image, "n_frames", 1))
+    count = getattr(image, "n_frames", 1)
+    if count > _MOST_FRAMES:
+        raise ValueError(f"it claims {count:,} frames")
+    header = _header(image.size, orientation, deep, count)
 
-    def stored(notes: list[str]) -> np.ndarray:
+    def stored(page: int, notes: list[str]) -> np.ndarray:
+        if deep and page:
+            raise NotImplementedError("a further frame of a 16-bit animation")
         image.seek(page)
         if deep and len(image.getbands()) > 1:
             return _deep_png(stream) if image.format == "PNG" else _deep_ppm(image, stream)
@@ -173,7 +218,10 @@ def _other(image: ImageFile.ImageFile, stream: BinaryIO, page: int) -> tuple[Hea
             return _copy_in_bands(load_jpeg(stream.read(), notes), _plain_mode(image))
         return _copy_in_bands(image, image.mode if deep else _plain_mode(image))
 
-    return header, lambda notes: _upright(stored(notes), header.orientation)
+    def read(page: int, notes: list[str]) -> np.ndarray:
+        return _upright(stored(page, notes), header.orientation)
+
+    return [(header, partial(read, page)) for page in range(count)]
 
 
 def _header(size: tuple[int, int], orientation: Any, deep: bool, pages: int) -> Header:

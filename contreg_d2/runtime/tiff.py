@@ -11,20 +11,15 @@ _ORIENTATION_TAG = 274
 
 
 class TiffPage:
-    """One image of a TIFF file. Thumbnails and masks do not count as pages.
+    """One image of a TIFF file.
 
     Attributes:
-        pages: how many the file has.
-        position: this one's place among all that the file holds, thumbnails included.
+        position: its place among all that the file holds, thumbnails included.
         plain: whether `pixels` can read it. A palette, CMYK, JPEG and few bits are left to Pillow.
     """
 
-    def __init__(self, stream: BinaryIO, page: int) -> None:
-        stored = list(tifffile.TiffFile(stream).pages)
-        kinds = [page.keyframe for page in stored]
-        full = [index for index, kind in enumerate(kinds) if kind and not (kind.is_reduced or kind.is_mask)]
-        self.pages, self.position = len(full) or 1, (full or [0])[page]
-        self._page = found = stored[self.position].aspage()
+    def __init__(self, found: tifffile.TiffPage, position: int) -> None:
+        self._page, self.position = found, position
         self.width, self.height = found.imagewidth, found.imagelength
         self.orientation = found.tags.valueof(_ORIENTATION_TAG, 1)
         self.deep = int(np.max(found.bitspersample)) > 8
@@ -60,3 +55,20 @@ class TiffPage:
         if page.photometric != PHOTOMETRIC.MINISWHITE:
             return pixels
         return 2**page.bitspersample - 1 - pixels if pixels.dtype.kind == "u" else -pixels
+
+
+def tiff_pages(stream: BinaryIO) -> tuple[list[TiffPage], str]:
+    """The images of a file, without thumbnails and masks, and why it lacks further ones, or ""."""
+    file = tifffile.TiffFile(stream)
+    stored = [page.aspage() for page in file.pages]
+    full = [TiffPage(page, n) for n, page in enumerate(stored) if not (page.is_reduced or page.is_mask)]
+    pages = full or [TiffPage(stored[0], 0)]
+    # tifffile takes a broken link to the next page for the end of the file.
+    stream.seek(file.pages.next_page_offset or 0)
+    if stream.read(file.tiff.offsetsize) != bytes(file.tiff.offsetsize):
+        return pages, f"whatever followed page {len(pages)} is missing"
+    # ImageJ and tifffile may store a large stack behind its first page, and list no other.
+    stacked = (file.imagej_metadata or {}).get("images", 1) > len(stored)
+    if stacked or (stored[0].is_shaped and '"truncated": true' in stored[0].description):
+        return pages, f"it lists only {len(pages)} of its images as pages"
+    return pages, ""

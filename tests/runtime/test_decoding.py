@@ -1,12 +1,14 @@
+import cProfile
+import pstats
 from io import BytesIO
 
 import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageSequence
 
-from contreg_d2.runtime.decoding import BadImage, decode, read_header
+from contreg_d2.runtime.decoding import BadImage, decode, decode_pages, read_header
 
 LIMIT = 10**8
 DEEP = np.random.default_rng(0).integers(0, 65536, (40, 56, 3), np.uint16)
@@ -58,7 +60,69 @@ def test_pages_are_counted_without_thumbnails(tmp_path):
         writer.write(PLAIN[::4, ::4], subfiletype=1)
         writer.write(DEEP[:, :, 0])
     assert read_header(tmp_path / "a.tif", LIMIT).pages == 2
-    assert np.array_equal(decode(tmp_path / "a.tif", LIMIT, page=1), DEEP[:, :, :1])
+    first, second = decode_pages(tmp_path / "a.tif", LIMIT)
+    assert np.array_equal(first, PLAIN) and np.array_equal(second, DEEP[:, :, :1])
+
+
+def save_frames(path, count=4, **options):
+    frames = [np.roll(PLAIN[:, :, 0], number, 0) for number in range(count)]
+    first, *rest = map(Image.fromarray, frames)
+    first.save(path, save_all=True, append_images=rest, **options)
+    return frames
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png", "a.webp"])
+def test_every_frame_is_a_page(tmp_path, name):
+    frames = save_frames(tmp_path / name, lossless=True)
+    assert np.array_equal([page[:, :, 0] for page in decode_pages(tmp_path / name, LIMIT)], frames)
+
+
+def test_pages_that_pillow_decodes_keep_their_order(tmp_path):
+    save_frames(tmp_path / "a.tif", compression="jpeg")
+    with Image.open(tmp_path / "a.tif") as image:
+        expected = [np.atleast_3d(frame) for frame in ImageSequence.Iterator(image)]
+    assert np.array_equal(list(decode_pages(tmp_path / "a.tif", LIMIT)), expected)
+
+
+def test_a_jpegs_preview_is_no_page(tmp_path):
+    save_frames(tmp_path / "a.jpg", format="MPO")
+    assert len(list(decode_pages(tmp_path / "a.jpg", LIMIT))) == 1
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png", "a.webp"])
+def test_a_stack_that_is_cut_anywhere_ends_in_an_error(tmp_path, name):
+    save_frames(path := tmp_path / name, lossless=True)
+    whole = path.read_bytes()
+    for length in range(0, len(whole) - 100, 97):
+        path.write_bytes(whole[:length])
+        assert isinstance(list(decode_pages(path, LIMIT))[-1], BadImage), length
+
+
+@pytest.mark.parametrize("imagej", [True, False])
+def test_images_that_a_tiff_does_not_list_are_reported(tmp_path, imagej):
+    tifffile.imwrite(tmp_path / "a.tif", np.stack([DEEP[:, :, 0]] * 5), imagej=imagej, truncate=True)
+    _, rest = decode_pages(tmp_path / "a.tif", LIMIT)
+    assert "lists only 1" in rest.cause
+
+
+def test_a_bad_page_does_not_hide_the_next(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as writer:
+        writer.write(PLAIN)
+        writer.write(PLAIN[:9])
+    large, small = decode_pages(tmp_path / "a.tif", 1000)
+    assert "over the limit" in large.cause and np.array_equal(small, PLAIN[:9])
+    [missing] = decode_pages(tmp_path / "b.tif", LIMIT)
+    assert "No such file" in missing.cause
+
+
+def test_a_stack_is_parsed_once(tmp_path):
+    def calls(count):
+        save_frames(tmp_path / "a.tif", count)
+        with cProfile.Profile() as profile:
+            assert len(list(decode_pages(tmp_path / "a.tif", LIMIT))) == count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(80) < 5 * calls(20)
 
 
 @pytest.mark.parametrize("most", [4095, 65535])
