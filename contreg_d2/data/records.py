@@ -26,6 +26,8 @@ class ImageRecord:
             where the box is all that is known. A polygon is K×2 floats (x, y) in the frame of `boxes`,
             so the top left pixel spans (0, 0) to (1, 1). It may reach past the image's edge.
         certainties: None for real labels. For a teacher's, N values above 0 and up to 1.
+        part: a name that all shots of one part share, in whichever split. Empty for a part of its own.
+        signature: from `likeness.signature`, or None if the image was not decoded.
     """
 
     id: int | str
@@ -38,6 +40,8 @@ class ImageRecord:
     crowd: np.ndarray
     outlines: list[list[np.ndarray]] | None = None
     certainties: np.ndarray | None = None
+    part: str = ""
+    signature: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,9 @@ def load_data(
             fold=chosen_fold(cfg),
         )
     else:
-        dataset = load_registered(keys.TRAIN, keys.TEST, max_pixels, keys.CROWD_AS_TARGETS)
+        dataset = load_registered(
+            keys.TRAIN, keys.TEST, max_pixels, keys.CROWD_AS_TARGETS, keys.GROUP_PATTERN
+        )
         if keys.GOOD:
             dataset = with_good_parts(dataset, keys.GOOD, keys.GROUP_PATTERN, max_pixels)
     if training and keys.UNLABELLED:

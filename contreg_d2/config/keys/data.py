@@ -5,7 +5,7 @@ from dataclasses import asdict, fields
 from detectron2.config import CfgNode
 
 from contreg_d2.config.checks import NOT_NEGATIVE, POSITIVE_SHARE, one_of, require
-from contreg_d2.data.dataset.folds import Fold
+from contreg_d2.data.dataset.splits import Fold
 from contreg_d2.data.formats import format_names
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.errors import UserError

@@ -9,14 +9,22 @@ import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
+from contreg_d2.data.dataset.fingerprint import file_digest
+from contreg_d2.data.dataset.groups import note_leaks, with_parts
+from contreg_d2.data.dataset.likeness import signature
+from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.coco_boxes import read_geometry
 from contreg_d2.data.records import Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.images import read_image
+from contreg_d2.runtime.decoding import decode
 
 
 def load_registered(
-    train: Sequence[str], test: Sequence[str], max_pixels: int, crowd_as_targets: bool = False
+    train: Sequence[str],
+    test: Sequence[str],
+    max_pixels: int,
+    crowd_as_targets: bool = False,
+    group_pattern: str = "",
 ) -> Dataset:
     """A `Dataset` of sets in Detectron2's `DatasetCatalog`.
 
@@ -25,6 +33,7 @@ def load_registered(
         test: the name of the validation set, and perhaps that of a test set.
         max_pixels: larger images are refused.
         crowd_as_targets: whether `iscrowd` is ignored.
+        group_pattern: a regular expression. Images whose names give the same captures are one part.
     """
     if not 1 <= len(test) <= 2:
         raise UserError("DATASETS.TEST must name a validation set, and may name a test set after it")
@@ -52,7 +61,11 @@ def load_registered(
                 problems.append(str(error))
     if problems:
         raise UserError("\n  ".join(["these images cannot be used:", *problems]))
-    return Dataset(Path(), "catalog", categories, splits)
+    findings = Findings()
+    digests = {record.name: file_digest(record.path) for records in splits.values() for record in records}
+    splits = with_parts(splits, digests, group_pattern, findings)
+    note_leaks(splits, findings)
+    return Dataset(Path(), "catalog", categories, splits, findings.notes())
 
 
 def _categories(name: str) -> list[Category]:
@@ -67,7 +80,8 @@ def _categories(name: str) -> list[Category]:
 
 def _record(item: dict[str, Any], index: int, labels: list[int], max_pixels: int) -> ImageRecord:
     path = Path(item["file_name"])
-    height, width = read_image(path, (0.0, 1.0), max_pixels).shape[:2]
+    pixels = decode(path, max_pixels)
+    height, width = pixels.shape[:2]
     if (item.get("width", width), item.get("height", height)) != (width, height):
         raise UserError(f"{path}: is {width}×{height}, but registered as {item['width']}×{item['height']}")
     objects = item.get("annotations", [])
@@ -78,7 +92,9 @@ def _record(item: dict[str, Any], index: int, labels: list[int], max_pixels: int
     crowd = np.array([o.get("iscrowd", 0) for o in objects], bool)
     outlines = [_outline(objects[number], boxes[number], max_pixels) for number in np.flatnonzero(kept)]
     labelled = boxes[kept], classes[kept], crowd[kept], outlines if any(outlines) else None
-    return ImageRecord(item.get("image_id", index), path, str(path), width, height, *labelled)
+    return ImageRecord(
+        item.get("image_id", index), path, str(path), width, height, *labelled, signature=signature(pixels)
+    )
 
 
 def _outline(annotation: dict[str, Any], box: np.ndarray, max_pixels: int) -> list[np.ndarray]:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from contreg_d2.data.dataset.likeness import signature
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.labels import Entry
 from contreg_d2.runtime.decoding import ORIENTATIONS, BadImage, Header, decode, read_header, row_bands
@@ -23,12 +24,13 @@ _ROUNDING = 0.05  # pixels past the edge that come from printing few digits, and
 
 @dataclass(frozen=True)
 class Scan:
-    """What decoding an image showed: its upright size in pixels, a digest and its header."""
+    """What decoding an image showed: its upright size in pixels, a digest, its header and its signature."""
 
     width: int
     height: int
     digest: bytes  # of the pixels, so that a copy with other metadata or in another format matches
     header: Header
+    signature: np.ndarray
 
 
 def scan_images(
@@ -124,7 +126,7 @@ def _scan(pixels: np.ndarray, header: Header) -> Scan:
     height, width = pixels.shape[:2]
     for rows in row_bands(height, width):
         digest.update(np.ascontiguousarray(pixels[rows]).data)
-    return Scan(width, height, digest.digest(), header)
+    return Scan(width, height, digest.digest(), header, signature(pixels))
 
 
 def _ordered(boxes: np.ndarray) -> np.ndarray:

@@ -3,19 +3,17 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from contreg_d2.data.dataset.assignment import Stated, complete_splits, restore_splits
 from contreg_d2.data.dataset.checks import Scan, fit_boxes, fit_outlines, scan_images
 from contreg_d2.data.dataset.coco_export import with_unique_ids
 from contreg_d2.data.dataset.evidence import evidence
-from contreg_d2.data.dataset.folds import Fold, fold_splits
 from contreg_d2.data.dataset.good import with_good_parts
-from contreg_d2.data.dataset.groups import compile_pattern, find_duplicates, note_leaks
+from contreg_d2.data.dataset.groups import compile_pattern
 from contreg_d2.data.dataset.own_splits import entries_with_splits
+from contreg_d2.data.dataset.splits import Fold, Stated, split_records
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats import read_labels
 from contreg_d2.data.formats.labels import Entry
@@ -53,7 +51,7 @@ def load_dataset(
     if not root.is_dir():
         cause = "is a file" if root.exists() else "does not exist"
         raise UserError(f"{path} {cause}; give the folder that holds the images and their labels")
-    pattern = compile_pattern(group_pattern)
+    compile_pattern(group_pattern)  # refused before the images are read
     findings = Findings()
     tree = Tree(root, options, max_pixels)
     format, labels = read_labels(tree, format, findings)
@@ -69,26 +67,21 @@ def load_dataset(
             "\n  ".join([f"{root}: the {format} labels name no images to use", *findings.notes()])
         )
 
-    duplicates = find_duplicates({name: scan.digest for name, scan in scans.items()}, pattern, findings)
-    if saved_splits is None:
-        spare = {entry.image for entry in entries if not entry.source and in_good_folder(entry.image)}
-        assigned, origin = complete_splits(stated, duplicates, spare, findings)
-        if fold:
-            if any(stated.keys()):
-                findings.note(
-                    "cross-validation ignores the folder's own splits; if they keep alike images together, "
-                    "DATASETS.GROUP_PATTERN must now do so"
-                )
-            assigned = fold_splits(chain(*assigned.values()), duplicates, fold)
-            origin = f"fold {fold.index} of {fold.count}, stratified by class"
-    else:
-        assigned, origin = restore_splits(stated, saved_splits, root, findings), "saved with the run"
-    splits = {split: _in_final_order(assigned.get(split, []), findings) for split in SPLITS}
+    assigned, origin = split_records(
+        stated,
+        {name: scan.digest for name, scan in scans.items()},
+        findings,
+        root=root,
+        spare_good={entry.image for entry in entries if not entry.source and in_good_folder(entry.image)},
+        group_pattern=group_pattern,
+        saved=saved_splits,
+        fold=fold,
+    )
+    splits = {split: _in_final_order(assigned[split], findings) for split in SPLITS}
     empty = {record.name for records in splits.values() for record in records if not len(record.boxes)}
     defect_free = {entry.image: evidence(entry) for entry in entries if entry.image in empty}
     for name in sorted({entry.image for entry in entries if not entry.source} & empty):
         findings.note("images without a label file, kept as free of defects", name)
-    note_leaks(splits, duplicates, findings)
     _note_gaps(splits, labels.categories, findings)
     dataset = Dataset(root, format, labels.categories, splits, findings.notes(), origin, {}, defect_free)
     return with_good_parts(dataset, good, group_pattern, max_pixels, fold) if good else dataset
@@ -120,6 +113,7 @@ def _make_records(
             classes=np.array([labels.get(entry.boxes[index].name, -1) for index in kept], np.int64),
             crowd=np.array([entry.boxes[index].crowd for index in kept], bool),
             outlines=fit_outlines(entry, scan, kept),
+            signature=scan.signature,
         )
         stated[entry.split].append(record)
     return stated

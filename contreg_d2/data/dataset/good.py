@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from contreg_d2.data.dataset.bare import copy_test, list_bare_images
-from contreg_d2.data.dataset.folds import Fold
 from contreg_d2.data.dataset.groups import compile_pattern, group_key
+from contreg_d2.data.dataset.splits import Fold
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.records import SPLITS, Dataset, ImageRecord
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS

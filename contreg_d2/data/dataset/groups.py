@@ -3,10 +3,13 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import TypeVar
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from contreg_d2.data.dataset.likeness import group_alike
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
@@ -16,6 +19,7 @@ _ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-f]{32}\.\w+$")
 
 # A kind of duplicate -> image name -> a key that duplicates of that kind share
 Duplicates = dict[str, Mapping[str, Hashable]]
+Key = TypeVar("Key")
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str] | None:
@@ -55,26 +59,50 @@ def find_duplicates(
     return duplicates
 
 
-def group(records: list[ImageRecord], likenesses: Duplicates) -> list[list[ImageRecord]]:
-    """The sets of records that a chain of duplicates connects. `likenesses` is from `find_duplicates`."""
-    sets = DisjointSet(range(len(records)))
-    for keys in likenesses.values():
-        first_with: dict[Hashable, int] = {}
-        for index, record in enumerate(records):
-            if record.name in keys:
-                sets.merge(index, first_with.setdefault(keys[record.name], index))
-    return [[records[index] for index in sorted(subset)] for subset in sorted(sets.subsets(), key=min)]
+def with_parts(
+    splits: Mapping[Key, list[ImageRecord]],
+    digests: Mapping[str, bytes],
+    group_pattern: str,
+    findings: Findings,
+) -> dict[Key, list[ImageRecord]]:
+    """The records, which must have signatures, with `part` set where a part has several shots.
+
+    Args:
+        digests: a digest of the pixels for each image name.
+        group_pattern: DATASETS.GROUP_PATTERN.
+    """
+    every = {record.name: record for records in splits.values() for record in records}
+    names = sorted(every)
+    alike = dict(zip(names, group_alike([every[name].signature for name in names]).tolist(), strict=True))
+    sets = DisjointSet(names)
+    for keys in (alike, *find_duplicates(digests, compile_pattern(group_pattern), findings).values()):
+        first_with: dict[Hashable, str] = {}
+        for name in filter(keys.__contains__, names):
+            sets.merge(name, first_with.setdefault(keys[name], name))
+    parts = {
+        name: first for shots in sets.subsets() if len(shots) > 1 for first in [min(shots)] for name in shots
+    }
+    return {
+        split: [replace(record, part=parts.get(record.name, "")) for record in records]
+        for split, records in splits.items()
+    }
 
 
-def note_leaks(splits: Mapping[str, list[ImageRecord]], likenesses: Duplicates, findings: Findings) -> None:
-    """Note the duplicates that lie in different splits. `likenesses` is from `find_duplicates`."""
-    for kind, keys in likenesses.items():
-        places: dict[Hashable, dict[str, str]] = defaultdict(dict)
-        for split, records in splits.items():
-            for record in records:
-                if record.name in keys:
-                    places[keys[record.name]].setdefault(split, record.name)
-        for place in places.values():
-            if len(place) > 1:
-                example = " = ".join(f"{name} in {split}" for split, name in place.items())
-                findings.note(f"{kind} across splits, which inflates scores", example)
+def by_part(records: Iterable[ImageRecord]) -> list[list[ImageRecord]]:
+    """The shots of each part. An image that is listed twice is kept once."""
+    shots = defaultdict(list)
+    for record in {record.name: record for record in records}.values():
+        shots[record.part or record.name].append(record)
+    return list(shots.values())
+
+
+def note_leaks(splits: Mapping[str, list[ImageRecord]], findings: Findings) -> None:
+    """Note the parts that lie in more than one split."""
+    places: dict[str, dict[str, str]] = defaultdict(dict)
+    for split, records in splits.items():
+        for record in records:
+            places[record.part or record.name].setdefault(split, record.name)
+    for place in places.values():
+        if len(place) > 1:
+            example = " = ".join(f"{name} in {split}" for split, name in place.items())
+            findings.note("parts with shots in more than one split, which inflates scores", example)

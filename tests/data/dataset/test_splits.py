@@ -129,8 +129,8 @@ def test_leaks_across_the_users_own_splits_are_reported_not_changed(tmp_path):
     shutil.copy(tmp_path / "train/images/train_0.png", tmp_path / "val/images/val_1.png")
     dataset = load_dataset(tmp_path, group_pattern=r"\d")
     assert sizes(dataset) == [2, 2, 0]
-    assert "train_0.png in train = val/images/val_1.png in val" in note(dataset, "identical")
-    assert ": 2 (" in note(dataset, "one group")
+    assert "train_0.png in train = val/images/val_0.png in val" in note(dataset, "more than one split")
+    assert len({record.part for records in dataset.splits.values() for record in records}) == 1
 
 
 def test_a_useless_group_pattern_is_refused(tmp_path):
