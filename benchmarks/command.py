@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
     from contreg_d2.data.dataset.folder import load_dataset
     from contreg_d2.files import replacing, write_json
-    from contreg_d2.modeling.build import resolve_device
+    from contreg_d2.modeling.devices import resolve_device
 
     from .accuracy import accuracy, plot_accuracy
     from .own import Conditions

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Choose the rule and store it."""
-    from contreg_d2.engine.calibrating import calibrate
+    from contreg_d2.scoring.calibrating import calibrate
 
     calibrate(args.weights, args.output, args.overrides, args.data, args.split)
     print(f"Written to {args.output}.")

@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Score the models and write the page."""
-    from contreg_d2.engine.comparing import evaluate_models
     from contreg_d2.report.pages import write_evaluation_report
+    from contreg_d2.scoring.comparing import evaluate_models
 
     evaluated = evaluate_models(args.weights, args.output, args.data, args.split, args.overrides, args.device)
     print(f"\nReport: {write_evaluation_report(evaluated)}")

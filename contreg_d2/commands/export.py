@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
             model = Path(scratch, "float.onnx")
             checks.append(_agreement(export(args.weights, model)))
         if args.int8:
-            from contreg_d2.engine.quantising import write_int8
+            from contreg_d2.scoring.quantising import write_int8
 
             source, model = model, Path(scratch, "int8.onnx")
             limit = _MAX_AP_LOSS if args.max_ap_loss is None else args.max_ap_loss

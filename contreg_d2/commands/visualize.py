@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     if args.count < 1:
         raise UserError("--count must be 1 or more")
 
-    from contreg_d2.engine.labelled import config_for, load_splits
+    from contreg_d2.scoring.labelled import config_for, load_splits
     from contreg_d2.visualization.figure import save_figure
     from contreg_d2.visualization.probe import Probe, shared_maps
     from contreg_d2.visualization.subjects import named_images, spread_over_classes, worst_errors

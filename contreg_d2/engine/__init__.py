@@ -2,7 +2,8 @@
 
 from detectron2.utils.file_io import PathManager
 
-from .evaluating import evaluate
+from contreg_d2.scoring.evaluating import evaluate
+
 from .training import train
 
 __all__ = ["evaluate", "train"]

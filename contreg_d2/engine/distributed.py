@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, start_processes
 
 from contreg_d2.errors import UserError
-from contreg_d2.modeling.build import resolve_device
+from contreg_d2.modeling.devices import resolve_device
 
 from .signals import STOPPED, ignoring_warnings, on_stop_signal
 

@@ -9,8 +9,7 @@ from detectron2.utils import comm
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.inference.pipeline import Pipeline
-
-from .scoring import detect_split
+from contreg_d2.scoring.scorer import detect_split
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from contreg_d2.modeling import ContinuityDetector
+from contreg_d2.modeling.devices import training_dtype
 
 from .adamw import FusedAdamW
 from .muon import Muon, hidden_convolutions
-from .precision import training_dtype
 
 
 def build_optimizer(cfg: CfgNode, model: ContinuityDetector) -> torch.optim.Optimizer:

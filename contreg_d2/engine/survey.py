@@ -14,9 +14,9 @@ from contreg_d2.evaluation.operating_point import Matches
 from contreg_d2.evaluation.splits import MatchedSplit
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.runtime.detections import Category, Detections
+from contreg_d2.scoring.scorer import detect_images, detect_split, own_share
 
 from .forecast import count_pieces
-from .scoring import detect_images, detect_split, own_share
 
 logger = logging.getLogger(__name__)
 

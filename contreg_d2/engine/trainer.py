@@ -15,12 +15,12 @@ from torch import nn
 
 from contreg_d2.data.records import Category
 from contreg_d2.modeling import ContinuityDetector
+from contreg_d2.modeling.devices import training_dtype
 from contreg_d2.runs.checkpoint import Checkpoint
 from contreg_d2.runtime.frames import FrameSummary
 
 from .clock import Clock
 from .loss_log import Diverged, LossLog
-from .precision import training_dtype
 from .schedule import Schedule
 from .signals import on_stop_signal
 from .updates import Updates

@@ -12,6 +12,7 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from contreg_d2.config.checks import value_of
+from contreg_d2.config.datasets import load_data, require_boxes
 from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.config.resolve import checked_copy, resolve
 from contreg_d2.config.stored import for_detectron2
@@ -21,21 +22,19 @@ from contreg_d2.data.dataset.splits import train_subset
 from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.inference.pipeline import Pipeline
+from contreg_d2.modeling.devices import mixed_precision_pays, training_device
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder, RunSummary
 from contreg_d2.runs.guards import refuse_foreign_files, refuse_inside_data
 from contreg_d2.runtime.frames import summarise_frames
+from contreg_d2.scoring.scorer import log_results, score_dataset
 
 from .building import build_trainer
-from .data import load_data, require_boxes
-from .device import training_device
 from .forecast import Forecast
 from .hooks import CollapseWatch, MetricLog, ProgressBar, ResumePoints, UnassignedWatch
 from .initial_weights import starting_config
 from .loss_log import Diverged
-from .precision import mixed_precision_pays
 from .resuming import latest_resume_point, refuse_changed_data
-from .scoring import log_results, score_dataset
 from .teacher import Teacher
 from .trainer import Trainer
 from .user_hooks import UserHooks

@@ -16,10 +16,10 @@ from contreg_d2.runs.checkpoint import Checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.detections import Detections
+from contreg_d2.scoring.scorer import detect_split
 
 from .distributed import share_buffers
 from .hooks import StatefulHook
-from .scoring import detect_split
 
 logger = logging.getLogger(__name__)
 

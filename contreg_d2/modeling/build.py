@@ -1,27 +1,14 @@
 """From a config to a model on its device."""
 
-import re
-
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY
 
 from contreg_d2.config.checks import one_of, require
 from contreg_d2.config.values import with_values
-from contreg_d2.errors import UserError
 
+from .devices import resolve_device
 from .wrapper import ContinuityDetector, build_detector
-
-
-def resolve_device(name: str) -> torch.device:
-    """The device for a value of MODEL.DEVICE: `auto` is a GPU if there is one."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
-        raise UserError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name.startswith("cuda") and not torch.cuda.is_available():
-        raise UserError(f"the device {name} was asked for, but PyTorch finds no CUDA device")
-    return torch.device(name)
 
 
 def build_model(cfg: CfgNode, *, pretrained: bool = True) -> ContinuityDetector:

@@ -10,13 +10,13 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
+from contreg_d2.config.datasets import load_data
 from contreg_d2.config.defaults import default_config
 from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.config.migration import CORRECTIONS
 from contreg_d2.config.stored import portable_config
 from contreg_d2.config.values import flatten, with_values
 from contreg_d2.data.dataset.fingerprint import Fingerprint, fingerprint
-from contreg_d2.engine.data import load_data
 from contreg_d2.errors import UserError
 from contreg_d2.files import require_version, write_json
 from contreg_d2.plugins import require_plugins

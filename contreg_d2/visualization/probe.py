@@ -12,7 +12,6 @@ from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.continuity.regularizer import SourceResult
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.data.sampling.resizing import rescale
-from contreg_d2.engine.labelled import config_for
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.matching import UNMATCHED, Matcher
 from contreg_d2.evaluation.operating_point import WITHOUT_HITS
@@ -23,6 +22,7 @@ from contreg_d2.modeling.wrapper import offered_maps, recording
 from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.windows import Window, network_pixels
+from contreg_d2.scoring.labelled import config_for
 
 KINDS = ("features", "roughness", "weights", "discrepancy")
 _DEFAULT_MAPS = 4

@@ -11,13 +11,13 @@ from contreg_d2.commands import main
 from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.engine import evaluate
-from contreg_d2.engine.comparing import evaluate_models
-from contreg_d2.engine.labelled import config_for, load_splits
 from contreg_d2.errors import UserError
 from contreg_d2.inference.export import export
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.scoring.comparing import evaluate_models
+from contreg_d2.scoring.labelled import config_for, load_splits
 from tests.tiny import read_json, tiny_run
 
 

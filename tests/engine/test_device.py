@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from contreg_d2.engine.device import training_device
+from contreg_d2.modeling.devices import training_device
 
 
 @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a build of PyTorch without CUDA")

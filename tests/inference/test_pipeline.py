@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from contreg_d2.data.records import Category, ImageRecord
-from contreg_d2.engine.scoring import detect_split, score_split
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.runtime.windows import tile_grid
+from contreg_d2.scoring.scorer import detect_split, score_split
 from tests.data.exports import write_pixels
 
 CATEGORIES = [Category(1, "pit"), Category(2, "scratch")]

@@ -3,9 +3,9 @@ from collections import Counter
 import pytest
 
 from contreg_d2.config import load_config
+from contreg_d2.config.datasets import load_data
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.splits import Fold
-from contreg_d2.engine.data import load_data
 from contreg_d2.errors import UserError
 from tests.data.exports import Sample, export, note, refusal, split_names, write, write_image
 

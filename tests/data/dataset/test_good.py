@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 from contreg_d2.config import load_config
+from contreg_d2.config.datasets import load_data
 from contreg_d2.data.dataset.folder import load_dataset
-from contreg_d2.engine.data import load_data
 from tests.data.exports import Sample, contents, export, note, refusal, write, write_image, write_mask
 
 

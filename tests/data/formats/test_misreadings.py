@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco_masks
 
+from contreg_d2.config.datasets import require_boxes
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.options import ReadOptions
-from contreg_d2.engine.data import require_boxes
 from contreg_d2.errors import UserError
 from tests.data.exports import (
     FORMATS,

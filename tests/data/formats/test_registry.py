@@ -2,8 +2,8 @@ import pytest
 
 from contreg_d2.commands import main
 from contreg_d2.config import load_config
+from contreg_d2.config.datasets import load_data
 from contreg_d2.data import formats
-from contreg_d2.engine.data import load_data
 from tests.data.exports import contents, export, refusal, write, write_image
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from detectron2.utils import comm
 
+from contreg_d2.config.datasets import load_data, require_boxes
 from contreg_d2.config.resolve import allow_for_crowded_images
 from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
@@ -17,9 +18,8 @@ from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import clear_scores, scoring_folder
 
-from .data import load_data, require_boxes
 from .labelled import config_for, same_folder, with_model_classes, with_unseen_good
-from .scoring import log_results, score_dataset
+from .scorer import log_results, score_dataset
 
 logger = logging.getLogger(__name__)
 

@@ -34,7 +34,7 @@ from .labelled import (
     unknown_classes_text,
     with_model_classes,
 )
-from .scoring import ScoredSplit, Scorer
+from .scorer import ScoredSplit, Scorer
 
 logger = logging.getLogger(__name__)
 

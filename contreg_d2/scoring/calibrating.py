@@ -30,7 +30,7 @@ from .labelled import (
     seen_images,
     with_model_classes,
 )
-from .scoring import Scorer
+from .scorer import Scorer
 
 logger = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
+from contreg_d2.config.datasets import load_data
 from contreg_d2.config.defaults import default_config
 from contreg_d2.config.validation import validate
 from contreg_d2.config.values import flatten, with_values
@@ -18,8 +19,6 @@ from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.records import SPLITS, Category, Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.runs.folder import RunFolder
-
-from .data import load_data
 
 logger = logging.getLogger(__name__)
 

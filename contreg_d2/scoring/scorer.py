@@ -25,6 +25,7 @@ from contreg_d2.evaluation.results import Results, results_from_json, results_to
 from contreg_d2.evaluation.splits import JudgedSplit, MatchedSplit, Thresholds, split_scores
 from contreg_d2.evaluation.wording import results_text
 from contreg_d2.inference.pipeline import Pipeline
+from contreg_d2.modeling.devices import scoring_autocast
 from contreg_d2.runs.checkpoint import Checkpoint
 from contreg_d2.runs.folder import SCORED_SPLITS, RunFolder
 from contreg_d2.runs.scores import write_findings
@@ -32,8 +33,6 @@ from contreg_d2.runtime import pipeline as runtime
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.detections import Detections
 from contreg_d2.runtime.frames import FrameSummary
-
-from .precision import scoring_autocast
 
 logger = logging.getLogger(__name__)
 

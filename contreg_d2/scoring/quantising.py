@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from contreg_d2.config.datasets import require_boxes
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
@@ -21,9 +22,8 @@ from contreg_d2.runtime.onnx_network import import_extra
 from contreg_d2.runtime.pipeline import Pipeline
 from contreg_d2.runtime.selection import box_overlaps
 
-from .data import require_boxes
 from .labelled import config_for, load_splits, with_model_classes
-from .scoring import Scorer
+from .scorer import Scorer
 
 _MEASURED_IMAGES = 64
 _FACTORS = [percent / 100 for percent in range(100, 49, -1)]
