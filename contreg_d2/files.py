@@ -1,26 +1,35 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
+import csv
+import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from contreg_d2.errors import UserError
 
+PARTIAL = ".contreg-{}.partial"  # a file while it is being written
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a stream whose content takes the place of `path` once it is all on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
+    # A name of its own, which neither a user's file nor a second writer has.
+    partial = path.with_name(PARTIAL.format(f"{os.urandom(6).hex()}-{path.name[-40:]}"))
     try:
-        with naming_errors(path), partial.open("wb") as stream:
+        with naming_errors(path), partial.open("xb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.filename == str(partial):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -40,6 +49,16 @@ def write_json(path: Path, content: Any, indent: int | None = None) -> None:
     # ASCII escapes, because pycocotools opens files in the locale's encoding.
     with replacing(path) as stream:
         stream.write(json.dumps(content, indent=indent, allow_nan=False).encode() + b"\n")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write a table that is safe to open in a spreadsheet, whole or not at all."""
+    text = io.StringIO()
+    cells = ([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(text).writerows([header, *cells])
+    with replacing(path) as stream:
+        # Excel needs the byte-order mark to read names that are not ASCII.
+        stream.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
 
 
 def spreadsheet_text(text: str) -> str:

@@ -19,7 +19,7 @@ from contreg_d2.config.values import flatten
 from contreg_d2.data.dataset.fingerprint import Fingerprint
 from contreg_d2.data.records import Category, Dataset
 from contreg_d2.errors import UserError
-from contreg_d2.files import replacing, require_version, write_json
+from contreg_d2.files import PARTIAL, replacing, require_version, write_json
 
 FORMAT_VERSION = 1
 SCORED_SPLITS = ("val", "test")
@@ -200,7 +200,7 @@ class RunFolder:
 
     def prune(self, keep: int) -> None:
         """Remove all but the newest `keep` resume points, and any that a crash left half written."""
-        for path in [*self.checkpoints()[::-1][keep:], *self.path.glob("*.pth.partial")]:
+        for path in [*self.checkpoints()[::-1][keep:], *self.path.glob(PARTIAL.format("*.pth"))]:
             path.unlink()
 
 

@@ -1,9 +1,7 @@
 """The files that scoring leaves beside results.json: verdicts, suspect labels and examples for the report."""
 
-import csv
-import io
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.evaluation.examples import Example, Mark, worst_false_alarms, worst_misses
 from contreg_d2.evaluation.splits import JudgedSplit
 from contreg_d2.evaluation.suspects import suspect_labels
-from contreg_d2.files import replacing, require_version, spreadsheet_text, write_json
+from contreg_d2.files import require_version, write_csv, write_json
 from contreg_d2.runtime.pipeline import Pipeline
 
 from .folder import FORMAT_VERSION, RunFolder, read_json
@@ -163,7 +161,7 @@ def _write_verdicts(path: Path, judged: JudgedSplit) -> None:
         ]
         for prediction, verdict in zip(judged.predictions, judged.verdicts, strict=True)
     ]
-    _write_csv(path, ["image", "truth", "verdict", "defects", "top_score", "error"], rows)
+    write_csv(path, ["image", "truth", "verdict", "defects", "top_score", "error"], rows)
 
 
 def _write_suspects(
@@ -181,15 +179,6 @@ def _write_suspects(
         ]
         for split, suspect in suspects
     ]
-    _write_csv(
+    write_csv(
         path, ["split", "image", "problem", "weight", "labelled", "detected", "x0", "y0", "x1", "y1"], rows
     )
-
-
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    text = io.StringIO()
-    cells = ([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    csv.writer(text).writerows([header, *cells])
-    with replacing(path) as stream:
-        # Excel needs the byte-order mark to read names that are not ASCII.
-        stream.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))

@@ -1,18 +1,16 @@
 """Judging a folder of images, into verdicts.csv, predictions.json, pictures and labels."""
 
-import csv
 import json
 import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
-from io import StringIO
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
 from contreg_d2.errors import UserError
-from contreg_d2.files import replacing, spreadsheet_text
+from contreg_d2.files import replacing, write_csv
 
 from .acceptance import AcceptanceRule, Verdict
 from .decoding import BadImage, read_header
@@ -136,12 +134,12 @@ def predict_files(
         }
         stream.write(b"],\n" + json.dumps(rest).encode().removeprefix(b"{") + b"\n")
     if writer:
-        _write_table(folder.claim(TO_LABEL), ("image", "doubt"), sorted(doubts, key=lambda row: -row[1]))
+        write_csv(folder.claim(TO_LABEL), ("image", "doubt"), sorted(doubts, key=lambda row: -row[1]))
         logger.info(
             f"Wrote {writer.written} model-labelled files to {output / LABELS}; {writer.kept} images "
             f"already had a label of their name. {TO_LABEL} lists the images to check first."
         )
-    _write_table(folder.claim(VERDICTS), VERDICT_COLUMNS, [rows[number] for number in sorted(rows)])
+    write_csv(folder.claim(VERDICTS), VERDICT_COLUMNS, [rows[number] for number in sorted(rows)])
     return Counter(row[1] for row in rows.values())
 
 
@@ -159,12 +157,3 @@ def _write_annotations(stream: BinaryIO, found: Detections, image_id: int, writt
         annotation = {"id": number, **result, "area": result["bbox"][2] * result["bbox"][3], "iscrowd": 0}
         stream.write((b",\n" if number > 1 else b"\n") + json.dumps(annotation).encode())
     return written + len(found)
-
-
-def _write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    text = StringIO()
-    safe = ([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    csv.writer(text).writerows([columns, *safe])
-    with replacing(path) as stream:
-        # Excel needs the byte-order mark to read names that are not ASCII.
-        stream.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))

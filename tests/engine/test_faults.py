@@ -54,7 +54,7 @@ def assert_same_run(folder, unbroken):
 def test_a_run_killed_while_it_writes_a_checkpoint_ends_as_an_unbroken_one(surfaces, unbroken, tmp_path):
     changes = LONG | {"SOLVER.CHECKPOINT_PERIOD": 1}
     process = start_command("train", "--config-file", CONFIG, *tiny_overrides(surfaces, tmp_path, changes))
-    stop_when(process, "checkpoint_00000[12]?.pth.partial", tmp_path, signal.SIGKILL)
+    stop_when(process, "*checkpoint_00000[12]?.pth.partial", tmp_path, signal.SIGKILL)
     assert process.returncode == -signal.SIGKILL
     assert 2 <= len(RunFolder(tmp_path).checkpoints()) <= 3
     tiny_run(surfaces, tmp_path, LONG, resume=True)
