@@ -2,12 +2,12 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from typing import Any
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing
 from contreg_d2.data.formats.coco_boxes import best_corners, hold_corners, read_geometry
-from contreg_d2.data.formats.coco_ids import identifier, known_id, merge_by_name, read_categories
 from contreg_d2.data.formats.labels import Box, Entry, Labels
 from contreg_d2.data.formats.names import split_named, split_of_folder, stem
 from contreg_d2.data.formats.registry import register_format
@@ -50,7 +50,7 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
             entries += file_entries
             declared += categories
     _refuse_borrowed_images(entries, findings)
-    return Labels(entries, merge_by_name(declared, findings), lists_every_image=True, other_files=owned)
+    return Labels(entries, _merge_by_name(declared, findings), lists_every_image=True, other_files=owned)
 
 
 def _split_of(file: str) -> str | None:
@@ -72,7 +72,7 @@ def _read_file(
 ) -> tuple[list[Entry], list[Category]]:
     images = parsing.listed(content.get("images"), '"images"')
     annotations = parsing.listed(content.get("annotations") or [], '"annotations"')
-    names, parents = read_categories(content.get("categories") or [])
+    names, parents = _read_categories(content.get("categories") or [])
     if "annotations" not in content:
         if _split_of(file) != "test":
             raise Malformed('"annotations" is missing')
@@ -105,8 +105,8 @@ def _read_annotations(
     for index, annotation in enumerate(annotations):
         with findings.reading(file, part=f"annotations[{index}]"):
             annotation = parsing.mapping(annotation, "an annotation")
-            entry = by_id[known_id(annotation.get("image_id"), by_id, "image_id")]
-            category = known_id(annotation.get("category_id"), names, "category_id")
+            entry = by_id[_known_id(annotation.get("image_id"), by_id, "image_id")]
+            category = _known_id(annotation.get("category_id"), names, "category_id")
             geometries.append(read_geometry(annotation, max_pixels))
             owners.append((entry, category, annotation))
     for (entry, category, annotation), geometry, corners in zip(
@@ -133,7 +133,7 @@ def _read_images(images: list[Any], file: str, tree: Tree, findings: Findings) -
     for index, image in enumerate(images):
         with findings.reading(file, part=f"images[{index}]"):
             image = parsing.mapping(image, "an image")
-            id, name = identifier(image.get("id"), "id"), image.get("file_name")
+            id, name = _identifier(image.get("id"), "id"), image.get("file_name")
             if id in by_id:
                 raise Malformed(f"{stated_names[id]} and {name} have the same id, {id!r}")
             entry = by_id[id] = Entry("", file, id=id, split=split)
@@ -145,3 +145,62 @@ def _read_images(images: list[Any], file: str, tree: Tree, findings: Findings) -
             if not entry.image:
                 findings.problem(posixpath.normpath(name), f"this image is missing; {file} lists it")
     return by_id
+
+
+def _read_categories(categories: Any) -> tuple[dict[int | str, str], set[int | str]]:
+    """Names by id, and the ids of classes that only group others, such as Roboflow's category 0."""
+    names: dict[int | str, str] = {}
+    supercategories = {}
+    for index, category in enumerate(parsing.listed(categories, '"categories"')):
+        category = parsing.mapping(category, f"categories[{index}]")
+        id = _as_number(_identifier(category.get("id"), f"the id of categories[{index}]"))
+        name = parsing.class_name(category.get("name"), f"the name of categories[{index}]")
+        if names.setdefault(id, name) != name:
+            raise Malformed(f"the categories {names[id]!r} and {name!r} have the same id, {id!r}")
+        if isinstance(above := category.get("supercategory"), str) and above.strip():
+            supercategories[id] = parsing.class_name(above, "supercategory")
+    above_others = set(supercategories.values())
+    return names, {
+        id for id, name in names.items() if name in above_others and supercategories.get(id) != name
+    }
+
+
+def _identifier(value: Any, what: str) -> int | str:
+    """`value` as an id: a whole number or text."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise parsing.wrong(what, "a whole number or text", value)
+    return value
+
+
+def _as_number(id: int | str) -> int | str:
+    return int(id) if isinstance(id, str) and re.fullmatch(r"-?[0-9]{1,18}", id) else id
+
+
+def _known_id(value: Any, table: dict[int | str, Any], what: str) -> int | str:
+    """The key that a reference means. Converters often write 7 in one place and "7" in another."""
+    id = _identifier(value, what)
+    for spelling in (id, str(id), _as_number(id)):
+        if spelling in table:
+            return spelling
+    raise Malformed(
+        f"{what} {id!r} is not among the file's {'images' if what == 'image_id' else 'categories'}"
+    )
+
+
+def _merge_by_name(declared: list[Category], findings: Findings) -> list[Category]:
+    """One class for each name, under the first id that was given to it: the training file's, if any."""
+    ids_of: dict[str, list[int]] = defaultdict(list)
+    for category in declared:
+        ids_of[category.name].append(category.id)
+    merged: dict[int, str] = {}
+    next_id = max((category.id for category in declared), default=0) + 1
+    for name, ids in ids_of.items():
+        id = ids[0]
+        if id in merged:
+            id, next_id = next_id, next_id + 1
+        merged[id] = name
+        if set(ids) != {id}:
+            findings.note("classes matched by name because their ids differ", f"{name} is {id}")
+    return [Category(id, name) for id, name in sorted(merged.items())]

@@ -11,8 +11,7 @@ from contreg_d2.data.formats import parsing, shapes
 from contreg_d2.data.formats.labels import Box, Entry, Labels, extent
 from contreg_d2.data.formats.names import says_good
 from contreg_d2.data.formats.own_files import MODEL_LABELLED
-from contreg_d2.data.formats.per_image import read_each
-from contreg_d2.data.formats.registry import register_format
+from contreg_d2.data.formats.registry import read_each, register_format
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.runtime.images import IMAGE_SUFFIXES
 

@@ -7,8 +7,7 @@ from xml.etree.ElementTree import Element
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
 from contreg_d2.data.formats.labels import Box, Entry, Labels, around_centre
-from contreg_d2.data.formats.per_image import read_each
-from contreg_d2.data.formats.registry import register_format
+from contreg_d2.data.formats.registry import read_each, register_format
 from contreg_d2.data.formats.tree import Tree
 
 

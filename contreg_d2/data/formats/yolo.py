@@ -12,7 +12,6 @@ from contreg_d2.data.formats.names import folders, split_named, stem
 from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.shapes import polygon
 from contreg_d2.data.formats.tree import Tree
-from contreg_d2.data.formats.yolo_keypoints import hold_keypoints
 from contreg_d2.data.formats.yolo_project import Project, is_names_file, read_project
 from contreg_d2.data.records import Category
 
@@ -23,6 +22,8 @@ _MOST_CLASSES = 1_000_000
 _DOTA_LINE = re.compile(r"imagesource:|(-?[\d.]+\s+){8}[^\W\d]\S*(\s+\d)?$")
 
 _Lines = list[tuple[int, list[float]]]  # each line's number and values
+_KEYPOINT_MARGIN = 1.2  # keypoints may lie a little outside their box
+_LEAST_INSIDE = 0.9
 
 
 def recognise(tree: Tree) -> list[str]:
@@ -42,7 +43,7 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
         with findings.reading(file):
             lines[file] = _read_numbers(file, tree, findings)
     rows = [values[1:] for own in lines.values() for _, values in own]
-    if not project.has_keypoints and not project.has_polygons and hold_keypoints([r for r in rows if r[5:]]):
+    if not project.has_keypoints and not project.has_polygons and _hold_keypoints([r for r in rows if r[5:]]):
         project.has_keypoints = True
         findings.note(
             "the lines look like a box followed by keypoints, so only the box is read; if they are "
@@ -130,3 +131,24 @@ def _name(value: float, names: dict[int, str] | None) -> str:
     if value not in names:
         raise Malformed(f"class {value:g} has no name: the names are numbered {min(names)} to {max(names)}")
     return names[int(value)]
+
+
+def _hold_keypoints(lines: list[list[float]]) -> bool:
+    """Whether lines of more than four coordinates are a box and its keypoints, rather than a polygon."""
+    if len({len(line) for line in lines}) != 1:
+        return False
+    values = np.array(lines)
+    centres, sides, rest = values[:, None, :2], values[:, None, 2:4], values[:, 4:]
+    flagged = rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all()
+    if flagged and (rest.shape[1] % 2 or (rest[:, 2::3] == 2).any()):
+        return True  # no polygon has an odd count, or a corner so far outside the image
+    if rest.shape[1] % 2:
+        return False
+
+    def in_box(points: np.ndarray) -> np.ndarray:
+        return (2 * np.abs(points - centres) <= _KEYPOINT_MARGIN * sides).all(2)
+
+    points = rest.reshape(len(values), -1, 3 if flagged else 2)[:, :, :2]
+    inside = in_box(points) | (points == 0).all(2)
+    # A polygon's second corner would lie among the others. A box's size, taken for a point, need not.
+    return bool(inside.mean() >= _LEAST_INSIDE and (flagged or in_box(sides).mean() < 0.5))
