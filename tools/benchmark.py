@@ -8,4 +8,4 @@ from contreg_d2.commands import run_command
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1]))  # benchmarks/ is not installed
-    sys.exit(run_command("benchmark"))
+    sys.exit(run_command("benchmarks.command"))

@@ -31,7 +31,7 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
 
     A module that can work without Detectron2 says when, in `needs_detectron2(args)`.
     """
-    command = importlib.import_module(f"{__name__}.{name}")
+    command = importlib.import_module(name if "." in name else f"{__name__}.{name}")
     parser = argparse.ArgumentParser(
         prog=prog, description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -9,7 +9,7 @@ from contreg_d2.runtime.drawing import FONT_FILES, font_folder
 from contreg_d2.runtime.inspector import BUNDLE_MODEL, BUNDLE_RULE, Inspector
 
 _PACKAGE = Path(__file__).parents[1]
-_MODULES = ("__init__.py", "errors.py", "files.py", "moved.py", "runtime/*.py")
+_MODULES = ("__init__.py", "errors.py", "files.py", "runtime/*.py")
 _REQUIREMENTS = "numpy>=1.26\nonnxruntime>=1.20\npillow>=11.1\ntifffile>=2024.8.30\n"
 _FOR_DEEP_IMAGES = "imagecodecs  # only for compressed TIFF files of more than 8 bits\n"
 _SCRIPT = '''"""Judge images with the model in this folder: python predict.py --input PATH --output DIR"""

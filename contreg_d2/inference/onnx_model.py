@@ -2,15 +2,12 @@
 
 import sys
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.description import Description
-from contreg_d2.runtime.network import View
 from contreg_d2.runtime.onnx_network import OnnxNetwork, Provider, import_extra, start_session
-from contreg_d2.runtime.selection import Cap
 
 # Running an ONNX file must not load PyTorch, so what needs it is imported where it is used.
 if TYPE_CHECKING:
@@ -45,41 +42,10 @@ def open_session(model: Path | bytes, device: str = "cpu") -> Any:
 
 
 class OnnxModel(OnnxNetwork):
-    """The graph in the file `path`, on `device`. It can also be called as Detectron2's models are."""
+    """The graph in the file `path`, on `device`."""
 
     def __init__(self, path: Path, device: str) -> None:
         super().__init__(path, _providers(device), _threads())
-        self._path = path
-
-    @cached_property
-    def checkpoint(self) -> "Checkpoint":
-        """The model as a checkpoint without weights."""
-        from contreg_d2.config.loading import config_from_text
-        from contreg_d2.runs.checkpoint import Checkpoint
-
-        own = self.description
-        cfg, categories = config_from_text(own.config_text, self._path), list(own.pipeline.categories)
-        return Checkpoint(
-            cfg, categories, {}, own.threshold, own.recall_threshold, rule=own.rule, frames=own.frames
-        )
-
-    def __call__(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        import torch
-        from detectron2.structures import Boxes, Instances
-
-        views = [
-            View(item["image"].numpy(), item.get("height", height), item.get("width", width))
-            for item in batched_inputs
-            for height, width in [item["image"].shape[1:]]
-        ]
-        results = []
-        for view, found in zip(
-            views, self.find(views, Cap(self.description.pipeline.max_detections)), strict=True
-        ):
-            boxes, scores, labels = map(torch.from_numpy, found)
-            fields = {"pred_boxes": Boxes(boxes), "scores": scores, "pred_classes": labels}
-            results.append({"instances": Instances((view.height, view.width), **fields)})
-        return results
 
 
 def _providers(device: str) -> list[Provider]:

@@ -17,11 +17,6 @@ DETECTOR_LOSS = "detector_loss"
 _SCALE_PREFIX = "embedding_scale/"
 
 
-def is_finished(folder: Path) -> bool:
-    """Whether `folder` holds a run whose training and final scoring are over."""
-    return RunFolder(folder).finished
-
-
 class Run:
     """The scores, curves and matches of a finished run, each read when it is first needed.
 
@@ -51,11 +46,6 @@ class Run:
     def summary(self) -> RunSummary:
         """What the run trained on, and for how long."""
         return self.files.read_summary()
-
-    @cached_property
-    def facts(self) -> dict[str, Any]:
-        """The content of run.json, which `summary` gives as an object."""
-        return read_json(self.files.summary)
 
     @cached_property
     def config(self) -> dict[str, Any]:

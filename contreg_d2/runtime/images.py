@@ -7,7 +7,6 @@ import numpy as np
 from contreg_d2.errors import UserError
 
 from .decoding import decode, row_bands
-from .listing import list_files
 
 DEFAULT_MAX_PIXELS = 250_000_000
 _PNM = (".pbm", ".pgm", ".pnm", ".ppm")
@@ -15,11 +14,6 @@ IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".ti
 
 _OUTLIER_SHARE = 1e-4  # of an image's values at each end: dead and hot pixels
 _MEASURED_PIXELS = 2_000_000
-
-
-def find_images(root: Path) -> list[Path]:
-    """Every image below the folder `root`, sorted."""
-    return [root / name for name in list_files(root) if name.lower().endswith(IMAGE_SUFFIXES)]
 
 
 def read_image(

@@ -20,9 +20,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
 def test_the_speedup_is_the_peers_epoch_over_ours(surfaces, tmp_path, capsys, device):
     flags = [f"--device={device}", "--only=yolo", "--size=64", "--batch=4", "--images=8", "--rounds=1"]
-    assert (
-        run_command("benchmark", ["--data", str(surfaces), "--json", str(tmp_path / "b.json"), *flags]) == 0
-    )
+    flags += ["--data", str(surfaces), "--json", str(tmp_path / "b.json")]
+    assert run_command("benchmarks.command", flags) == 0
     figures = read_json(tmp_path / "b.json")
     ours, theirs = figures["yolo_epoch"]["contreg"], figures["yolo_epoch"]["ultralytics"]
     assert figures["yolo_train_speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])

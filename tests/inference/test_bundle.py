@@ -20,7 +20,7 @@ from contreg_d2.inference.int8 import quantise
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runtime import AcceptanceRule, Inspector
 
-RELEASED = Path(__file__).parents[1] / "released/version_1"
+RELEASED = Path(__file__).parents[1] / "released/6a64689"
 # What pip installs for requirements.txt, by the names of the folders.
 INSTALLED = ["numpy", "onnxruntime", "PIL", "tifffile"]
 UNIX_ONLY = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios"}

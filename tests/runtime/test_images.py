@@ -10,7 +10,8 @@ from PIL import Image, ImageOps
 from contreg_d2.data.dataset.intensity import measure_intensity_range
 from contreg_d2.errors import UserError
 from contreg_d2.runtime import decoding
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS, find_images, read_image, to_uint8
+from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS, read_image, to_uint8
+from contreg_d2.runtime.listing import list_files
 from tests.data.exports import record, write, write_image
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (11, 16, 3), np.uint8)
@@ -116,15 +117,15 @@ def test_the_pixel_limit_is_checked_on_the_header_alone(tmp_path):
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
-def test_find_images(tmp_path):
+def test_what_other_programs_leave_is_not_listed(tmp_path):
     for name in ("b/2.JPG", "a.tif", "b/._2.JPG", "__MACOSX/a.tif", ".cache/x.png", "notes.txt"):
         write(tmp_path / name, b"")
-    assert find_images(tmp_path) == [tmp_path / "a.tif", tmp_path / "b/2.JPG"]
+    assert list_files(tmp_path) == ["a.tif", "b/2.JPG", "notes.txt"]
 
 
 def test_a_link_to_itself_is_listed(tmp_path):
     (tmp_path / "a.png").symlink_to("a.png")
-    assert find_images(tmp_path) == [tmp_path / "a.png"]
+    assert list_files(tmp_path) == ["a.png"]
 
 
 @pytest.mark.parametrize("dtype", ["f4", "i8", "u2"])

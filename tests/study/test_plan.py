@@ -62,7 +62,7 @@ def test_a_study_that_version_1_began_keeps_its_recipes_and_its_runs(tmp_path):
         return plan.reported_jobs(plan.arms[0])
 
     today, released = jobs()[0], as_request(load_released_config("dense/r18_baseline.yaml"))
-    keys = json.loads((STUDIES.parents[1] / "tests/released/version_1/keys.json").read_bytes())
+    keys = json.loads((STUDIES.parents[1] / "tests/released/6a64689/keys.json").read_bytes())
     Job(today.folder, {key: released[key] for key in keys if key != "OUTPUT_DIR"}).prepare()
     for _ in range(2):
         old, new = jobs().values()

@@ -1,9 +1,8 @@
-"""Writes version_1/ with the released code. In an empty folder, with a checkout of 6a64689 on PYTHONPATH:
+"""Writes 6a64689/ with the released code. In an empty folder, with a checkout of 6a64689 on PYTHONPATH:
 
-python write_fixtures.py
+python write_6a64689.py
 """
 
-import ast
 import json
 import os
 import shutil
@@ -14,7 +13,6 @@ from unittest.mock import patch
 
 from contreg_d2.data.synthetic import write_surface_dataset
 
-import contreg_d2
 from contreg_d2.commands import main
 from contreg_d2.config import load_config
 from contreg_d2.config.defaults import default_config
@@ -98,7 +96,7 @@ def write_runs():
         run("smallest.yaml", "stopped")
     shutil.copytree("stopped", "resumed")
     train(load_config("smallest.yaml", ["DATASETS.PATH", "data", "OUTPUT_DIR", "resumed"]), resume=True)
-    Path("resumed_losses.json").write_text(json.dumps(logged_losses("resumed")))
+    Path("stopped_losses.json").write_text(json.dumps(logged_losses("resumed")))
     shutil.rmtree("resumed")
 
 
@@ -114,21 +112,7 @@ def write_losses():
             cases[f"{detector}_{arm}"] = {"keys": keys, "losses": logged_losses("scratch")}
             shutil.rmtree("scratch")
     Path("losses.json").write_text(json.dumps(cases))
-
-
-def write_names():
-    root, names = Path(contreg_d2.__file__).parents[1], {}
-    for path in sorted(root.glob("contreg_d2/**/*.py")):
-        module = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-        body = ast.parse(path.read_bytes()).body
-        own = [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-        for node in body:
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
-                own += ast.literal_eval(node.value)
-        if not module.endswith("__main__"):
-            names[module] = [name for name in own if not name.startswith("_")]
-    Path("names.json").write_text(json.dumps(names))
-    Path("keys.json").write_text(json.dumps(dict(flatten(default_config()))))
+    Path("keys.json").write_text(json.dumps(defaults))
 
 
 if __name__ == "__main__":
@@ -139,7 +123,6 @@ if __name__ == "__main__":
     with patch("contreg_d2.engine.data.Path.resolve", lambda path: path):
         write_runs()
     write_losses()
-    write_names()
     main(["ablate", "--config-file", "study.yaml"])
     for pattern in ("**/tensorboard", "**/*.html", "**/*.svg", "**/*lock", "**/*.log", "study/**/*.pth"):
         for path in list(Path().glob(pattern)):

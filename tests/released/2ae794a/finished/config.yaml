@@ -1,0 +1,481 @@
+CONTREG_VERSION: 1
+CUDNN_BENCHMARK: false
+DATALOADER:
+  ASPECT_RATIO_GROUPING: true
+  CACHE_DIR: ''
+  FILTER_EMPTY_ANNOTATIONS: false
+  NUM_WORKERS: 0
+  REPEAT_THRESHOLD: 0.0
+  SAMPLER_TRAIN: TrainingSampler
+DATASETS:
+  ACCEPT_PRELABELS: false
+  CROWD_AS_TARGETS: false
+  ENCODING: utf-8
+  FOLD: 0
+  FOLDS: 0
+  FORMAT: auto
+  GOOD: ''
+  GROUP_PATTERN: ''
+  MASK_BACKGROUND: auto
+  MASK_CLASSES: auto
+  MASK_MAX_GAP: 2
+  MASK_MIN_AREA: 4
+  MAX_PIXELS: 0
+  PATH: data
+  PRECOMPUTED_PROPOSAL_TOPK_TEST: 1000
+  PRECOMPUTED_PROPOSAL_TOPK_TRAIN: 2000
+  PROPOSAL_FILES_TEST: []
+  PROPOSAL_FILES_TRAIN: []
+  REST_UNLABELLED: false
+  TEST: []
+  TRAIN: []
+  TRAIN_FRACTION: 1.0
+  UNLABELLED: ''
+DERIVED:
+- - MODEL.DEVICE
+  - auto
+  - cpu
+- - MODEL.ROI_HEADS.NUM_CLASSES
+  - 80
+  - 3
+- - MODEL.RETINANET.NUM_CLASSES
+  - 80
+  - 3
+- - DATALOADER.NUM_WORKERS
+  - -1
+  - 0
+- - INPUT.MIN_SIZE_TRAIN
+  - - 800
+  - - 64
+- - INPUT.MAX_SIZE_TRAIN
+  - 1333
+  - 64
+- - INPUT.MIN_SIZE_TEST
+  - 800
+  - 0
+- - INPUT.MAX_SIZE_TEST
+  - 1333
+  - 64
+GLOBAL:
+  HACK: 1.0
+INPUT:
+  AUGMENT:
+    BRIGHTNESS: 0.35
+    CLOSE_MOSAIC: 0.0
+    CONTRAST: 0.4
+    COPY_PASTE: 0.0
+    CROP: 0.0
+    CROP_MIN_SIDE: 0.6
+    HORIZONTAL_FLIP: 0.5
+    MIXUP: 0.0
+    MOSAIC: 0.0
+    QUARTER_TURN: 0.25
+    SCALE:
+    - 0.85
+    - 1.25
+    STRETCH: 0.35
+    VERTICAL_FLIP: 0.5
+  CROP:
+    ENABLED: false
+    SIZE:
+    - 0.9
+    - 0.9
+    TYPE: relative_range
+  FORMAT: RGB
+  INTENSITY_RANGE: []
+  MASK_FORMAT: polygon
+  MAX_SIZE_TEST: 64
+  MAX_SIZE_TRAIN: 64
+  MIN_SIZE_TEST: 0
+  MIN_SIZE_TRAIN:
+  - 64
+  MIN_SIZE_TRAIN_SAMPLING: choice
+  RANDOM_FLIP: horizontal
+  SIZE: 64
+  TILING:
+    EMPTY_SHARE: 0.3
+    MIN_VISIBLE: 0.3
+    MODE: 'off'
+    OVERLAP: 0.2
+    SCALE: 1.0
+    WINDOW: 0
+MODEL:
+  ANCHOR_GENERATOR:
+    ANGLES:
+    - - -90
+      - 0
+      - 90
+    ASPECT_RATIOS:
+    - - 0.5
+      - 1.0
+      - 2.0
+    NAME: DefaultAnchorGenerator
+    OFFSET: 0.0
+    SIZES:
+    - - 32
+      - 64
+      - 128
+      - 256
+      - 512
+  BACKBONE:
+    FREEZE_AT: 0
+    NAME: build_resnet_backbone
+  CONTINUITY:
+    ALPHA1: 0.3
+    ALPHA2: 1.0
+    BETA1: 0.04
+    BETA2: 0.04
+    BLOCK: 16
+    BORDER_DISCOUNT: 0.0
+    BOTH_AXES: false
+    DETECTOR: DenseDetector
+    DIM: 4
+    DISCREPANCY: l1
+    EDGE_DISCOUNT: 0.0
+    GAMMA: 0.3
+    HIDDEN_SHARE: 0.3
+    KERNEL_1D: 5
+    KERNEL_2D: 3
+    MASK_SCALE: 1.0
+    METHOD: diff
+    NORMALIZE: false
+    PROJECTION: learned
+    REGIONS: box
+    SCHEDULE: constant
+    SOURCES:
+    - p3
+    STOP_GRADIENT: false
+    VARIANCE_FLOOR: 0.0
+    WEIGHT: 1.0
+    WEIGHTED_SMOOTHING: false
+  CPU_TUNING: true
+  DENSE:
+    FLIP_AVERAGING: 'on'
+    NMS_IOU: 0.7
+    NMS_SIGMA: 0.25
+    VOTE_IOU: 0.6
+    WIDTH: 8
+  DENSE_HEAD:
+    ASSIGNMENT: overlap
+    LEVELS: given
+  DETR:
+    AUXILIARY_LOSSES: true
+    CLASS_LOSS: softmax
+    CLASS_WEIGHT: 1.0
+    DECODER_LAYERS: 6
+    DENSE_WEIGHT: 1.0
+    DROPOUT: 0.1
+    ENCODER_LAYERS: 6
+    FEEDFORWARD_DIM: 2048
+    GIOU_WEIGHT: 2.0
+    HIDDEN_DIM: 256
+    IN_FEATURES:
+    - res5
+    L1_WEIGHT: 5.0
+    NO_OBJECT_WEIGHT: 0.1
+    NUM_HEADS: 8
+    NUM_QUERIES: 100
+    QUERIES: learned
+    SAMPLING_POINTS: 4
+  DEVICE: cpu
+  FPN:
+    FUSE_TYPE: sum
+    IN_FEATURES: []
+    NORM: ''
+    OUT_CHANNELS: 256
+  KEYPOINT_ON: false
+  LOAD_PROPOSALS: false
+  MAMBA_YOLO:
+    SIZE: t
+  MASK_ON: false
+  META_ARCHITECTURE: ContinuityDetector
+  NUM_CLASSES: 3
+  PANOPTIC_FPN:
+    COMBINE:
+      ENABLED: true
+      INSTANCES_CONFIDENCE_THRESH: 0.5
+      OVERLAP_THRESH: 0.5
+      STUFF_AREA_LIMIT: 4096
+    INSTANCE_LOSS_WEIGHT: 1.0
+  PIXEL_MEAN:
+  - 123.675
+  - 116.28
+  - 103.53
+  PIXEL_STD:
+  - 58.395
+  - 57.12
+  - 57.375
+  PROPOSAL_GENERATOR:
+    MIN_SIZE: 0
+    NAME: RPN
+  RESNETS:
+    DEFORM_MODULATED: false
+    DEFORM_NUM_GROUPS: 1
+    DEFORM_ON_PER_STAGE:
+    - false
+    - false
+    - false
+    - false
+    DEPTH: 50
+    NORM: BN
+    NUM_GROUPS: 1
+    OUT_FEATURES:
+    - res3
+    RES2_OUT_CHANNELS: 8
+    RES5_DILATION: 1
+    STEM_OUT_CHANNELS: 8
+    STRIDE_IN_1X1: true
+    WIDTH_PER_GROUP: 4
+  RETINANET:
+    BBOX_REG_LOSS_TYPE: smooth_l1
+    BBOX_REG_WEIGHTS: &id002
+    - 1.0
+    - 1.0
+    - 1.0
+    - 1.0
+    FOCAL_LOSS_ALPHA: 0.25
+    FOCAL_LOSS_GAMMA: 2.0
+    IN_FEATURES:
+    - p3
+    - p4
+    - p5
+    - p6
+    - p7
+    IOU_LABELS:
+    - 0
+    - -1
+    - 1
+    IOU_THRESHOLDS:
+    - 0.4
+    - 0.5
+    NMS_THRESH_TEST: 0.5
+    NORM: ''
+    NUM_CLASSES: 3
+    NUM_CONVS: 4
+    PRIOR_PROB: 0.01
+    SCORE_THRESH_TEST: 0.05
+    SMOOTH_L1_LOSS_BETA: 0.1
+    TOPK_CANDIDATES_TEST: 1000
+  ROI_BOX_CASCADE_HEAD:
+    BBOX_REG_WEIGHTS:
+    - &id001
+      - 10.0
+      - 10.0
+      - 5.0
+      - 5.0
+    - - 20.0
+      - 20.0
+      - 10.0
+      - 10.0
+    - - 30.0
+      - 30.0
+      - 15.0
+      - 15.0
+    IOUS:
+    - 0.5
+    - 0.6
+    - 0.7
+  ROI_BOX_HEAD:
+    BBOX_REG_LOSS_TYPE: smooth_l1
+    BBOX_REG_LOSS_WEIGHT: 1.0
+    BBOX_REG_WEIGHTS: *id001
+    CLS_AGNOSTIC_BBOX_REG: false
+    CONV_DIM: 256
+    FC_DIM: 1024
+    NAME: ''
+    NORM: ''
+    NUM_CONV: 0
+    NUM_FC: 0
+    POOLER_RESOLUTION: 14
+    POOLER_SAMPLING_RATIO: 0
+    POOLER_TYPE: ROIAlignV2
+    SMOOTH_L1_BETA: 0.0
+    TRAIN_ON_PRED_BOXES: false
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 512
+    IN_FEATURES:
+    - res4
+    IOU_LABELS:
+    - 0
+    - 1
+    IOU_THRESHOLDS:
+    - 0.5
+    NAME: Res5ROIHeads
+    NMS_THRESH_TEST: 0.5
+    NUM_CLASSES: 3
+    POSITIVE_FRACTION: 0.25
+    PROPOSAL_APPEND_GT: true
+    SCORE_THRESH_TEST: 0.05
+  ROI_KEYPOINT_HEAD:
+    CONV_DIMS:
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    LOSS_WEIGHT: 1.0
+    MIN_KEYPOINTS_PER_IMAGE: 1
+    NAME: KRCNNConvDeconvUpsampleHead
+    NORMALIZE_LOSS_BY_VISIBLE_KEYPOINTS: true
+    NUM_KEYPOINTS: 17
+    POOLER_RESOLUTION: 14
+    POOLER_SAMPLING_RATIO: 0
+    POOLER_TYPE: ROIAlignV2
+  ROI_MASK_HEAD:
+    CLS_AGNOSTIC_MASK: false
+    CONV_DIM: 256
+    NAME: MaskRCNNConvUpsampleHead
+    NORM: ''
+    NUM_CONV: 0
+    POOLER_RESOLUTION: 14
+    POOLER_SAMPLING_RATIO: 0
+    POOLER_TYPE: ROIAlignV2
+  RPN:
+    BATCH_SIZE_PER_IMAGE: 256
+    BBOX_REG_LOSS_TYPE: smooth_l1
+    BBOX_REG_LOSS_WEIGHT: 1.0
+    BBOX_REG_WEIGHTS: *id002
+    BOUNDARY_THRESH: -1
+    CONV_DIMS:
+    - -1
+    HEAD_NAME: StandardRPNHead
+    IN_FEATURES:
+    - res4
+    IOU_LABELS:
+    - 0
+    - -1
+    - 1
+    IOU_THRESHOLDS:
+    - 0.3
+    - 0.7
+    LOSS_WEIGHT: 1.0
+    NMS_THRESH: 0.7
+    POSITIVE_FRACTION: 0.5
+    POST_NMS_TOPK_TEST: 1000
+    POST_NMS_TOPK_TRAIN: 2000
+    PRE_NMS_TOPK_TEST: 6000
+    PRE_NMS_TOPK_TRAIN: 12000
+    SMOOTH_L1_BETA: 0.0
+  SEM_SEG_HEAD:
+    COMMON_STRIDE: 4
+    CONVS_DIM: 128
+    IGNORE_VALUE: 255
+    IN_FEATURES:
+    - p2
+    - p3
+    - p4
+    - p5
+    LOSS_WEIGHT: 1.0
+    NAME: SemSegFPNHead
+    NORM: GN
+    NUM_CLASSES: 54
+  TIMM:
+    DROP_PATH: 0.15
+    FREEZE_NORM: false
+    NAME: resnet18.tv_in1k
+    OUT_FEATURES:
+    - res3
+    - res4
+    - res5
+    PRETRAINED: true
+    VERSION: 2
+  TRANSFORMERS:
+    AUXILIARY_LOSSES: true
+    DECODER_LAYERS: 6
+    DROPOUT: 0.1
+    ENCODER_LAYERS: 6
+    FEEDFORWARD_DIM: 1024
+    HIDDEN_DIM: 256
+    NUM_HEADS: 8
+    NUM_QUERIES: 300
+    TYPE: deformable_detr
+  WEIGHTS: ''
+  YOLO:
+    NAME: yolov8
+    SIZE: n
+OUTPUT_DIR: finished
+PLUGINS: []
+SEED: 0
+SOLVER:
+  AMP:
+    ENABLED: false
+  BACKBONE_LR_FACTOR: 1.0
+  BASE_LR: 0.01
+  BIAS_LR_FACTOR: 1.0
+  CHECKPOINT_PERIOD: 200
+  CLIP_GRADIENTS:
+    CLIP_TYPE: norm
+    CLIP_VALUE: 10.0
+    ENABLED: true
+    NORM_TYPE: 2.0
+  EMA_DECAY: 0.995
+  EPOCHS: 20.0
+  FINAL_LR_FACTOR: 0.01
+  GAMMA: 0.1
+  IMS_PER_BATCH: 8
+  KEEP_CHECKPOINTS: 2
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  MAX_ITER: 150
+  MAX_MINUTES: 0.0
+  MIN_ITER: 1500
+  MOMENTUM: 0.9
+  MUON_LR_FACTOR: 2.0
+  NESTEROV: false
+  NOMINAL_BATCH: 0
+  OPTIMIZER: muon
+  PATIENCE_EPOCHS: 0.0
+  REFERENCE_WORLD_SIZE: 0
+  STEPS: []
+  STEP_EPOCHS: []
+  WARMUP_EPOCHS: 0.0
+  WARMUP_FACTOR: 0.001
+  WARMUP_ITERS: 50
+  WARMUP_METHOD: linear
+  WEIGHT_DECAY: 0.05
+  WEIGHT_DECAY_BIAS: null
+  WEIGHT_DECAY_NORM: 0.0
+TEACHER:
+  IMS_PER_BATCH: 0
+  MINING: true
+  SURVEYS: []
+  WEIGHTS: ''
+TEST:
+  AMP: false
+  AUG:
+    ENABLED: false
+    FLIP: true
+    MAX_SIZE: 4000
+    MIN_SIZES:
+    - 400
+    - 500
+    - 600
+    - 700
+    - 800
+    - 900
+    - 1000
+    - 1100
+    - 1200
+  DETECTIONS_PER_IMAGE: 5
+  EVAL_EPOCHS: 0.0
+  EVAL_PERIOD: 150
+  EXPECTED_RESULTS: []
+  IMS_PER_BATCH: 8
+  KEYPOINT_OKS_SIGMAS: []
+  PRECISE_BN:
+    ENABLED: false
+    NUM_ITER: 200
+  RULE:
+    CLASS_THRESHOLDS: []
+    ESCAPE_RATE: 0.0
+    MIN_SIZE: 0.0
+    ONE_PER_PLACE: false
+    PER_CLASS: false
+    REVIEW: false
+    REVIEW_THRESHOLD: 0.0
+    THRESHOLD: 0.0
+  TARGET_RECALL: 0.95
+VERSION: 2
+VIS_PERIOD: 0
