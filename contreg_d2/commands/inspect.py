@@ -53,6 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_argument(
         "--accept-prelabels", action="store_true", help="read model-labelled files, once checked"
     )
+    reading.add_argument(
+        "--accept-empty", action="store_true", help="take doubtful images without boxes as good, once checked"
+    )
     reading.add_argument("--mask-classes", choices=MASK_CLASSES, help="what gives a region its class")
     reading.add_argument("--mask-background", choices=MASK_BACKGROUNDS, help="the colour of good surface")
     reading.add_argument(

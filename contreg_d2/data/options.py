@@ -16,6 +16,8 @@ class ReadOptions:
         encoding: of all label files, class lists and split lists.
         crowd_as_targets: whether boxes marked `iscrowd` are learnt and scored like any other.
         accept_prelabels: whether model-labelled files are read, because a person has checked them.
+        accept_empty: whether images without boxes count as good though they form a long stretch, or a name
+            contradicts their empty label, because a person has checked them.
         mask_classes: where the class of a mask's region comes from; one of `MASK_CLASSES`.
         mask_background: the colour of good surface in a mask; one of `MASK_BACKGROUNDS`.
         mask_max_gap: regions of one class with at most this many pixels between them are one defect.
@@ -25,6 +27,7 @@ class ReadOptions:
     encoding: str = "utf-8"
     crowd_as_targets: bool = False
     accept_prelabels: bool = False
+    accept_empty: bool = False
     mask_classes: str = "auto"
     mask_background: str = "auto"
     mask_max_gap: int = 2

@@ -59,6 +59,7 @@ class Dataset:
             not in `splits`. Their names and ids are those of their own folder, and may recur in `splits`.
         defect_free: for each image in `splits` that has no box, by name, the evidence that it is good.
         unlabelled: the images of DATASETS.UNLABELLED. They have no boxes, but may have defects.
+        doubted: the images without boxes that are in no split, because something speaks against them.
     """
 
     root: Path
@@ -70,3 +71,4 @@ class Dataset:
     good: dict[str, list[ImageRecord]] = field(default_factory=dict)
     defect_free: dict[str, str] = field(default_factory=dict)
     unlabelled: list[ImageRecord] = field(default_factory=list)
+    doubted: list[ImageRecord] = field(default_factory=list)

@@ -51,12 +51,13 @@ def load_splits(cfg: CfgNode, stored: CfgNode, weights: Path, pool: bool = False
     records = {record.name: record for record in chain(*dataset.splits.values())}
     run, in_place = RunFolder(weights.parent), same_folder(cfg.DATASETS.PATH, stored.DATASETS.PATH)
     saved, splits = run.saved_splits() or {}, dataset.splits
-    as_in_run = {split: [records[n] for n in saved.get(split, []) if n in records] for split in SPLITS}
+    known = records | {record.name: record for record in dataset.doubted}
+    as_in_run = {split: [known[n] for n in saved.get(split, []) if n in known] for split in SPLITS}
     if not pool and saved and (in_place or _is_moved_copy(replace(dataset, splits=as_in_run), run)):
         splits = as_in_run
         if not in_place:
             logger.info("These seem to be the images of the model's run, so its splits are used.")
-        if new := len(records) - sum(map(len, splits.values())):
+        if new := len(records.keys() - chain(*saved.values())):
             logger.info(
                 f"{new} images that the model's run did not have are left out; --split {ALL} takes all."
             )

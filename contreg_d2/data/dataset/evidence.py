@@ -3,23 +3,42 @@
 A defect that is trained as good surface does the most harm, so an image in doubt is left out.
 """
 
+import math
 import posixpath
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 
+import cv2
+import numpy as np
+
+from contreg_d2.data.dataset.likeness import find_alike
 from contreg_d2.data.dataset.unused import doubts_by_other_formats, doubts_by_unused_files, note_unused
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.labels import Entry, Labels
 from contreg_d2.data.formats.names import (
-    folded,
     folders,
+    hints_of_good,
     in_good_folder,
+    named_not_good,
     names_a_mask,
-    says_not_good,
+    natural,
+    says_good,
+    split_named,
     split_of_folder,
     stem,
+    telling_words,
 )
 from contreg_d2.data.formats.tree import Tree
+from contreg_d2.data.records import ImageRecord
+from contreg_d2.runtime.images import read_image
+
+_REMEDY = "(if they are good, set DATASETS.ACCEPT_EMPTY True, or --accept-empty)"
+_SHORTEST_STRETCH = 5
+_BY_CHANCE = 0.005  # how often a shuffled folder may give a stretch that is called long
+_USUAL_STRETCHES = 8  # so many others show how long they are in this folder
+_COMPARED_SIDE = 2048
 
 
 def entries_with_evidence(
@@ -47,36 +66,79 @@ def entries_with_evidence(
         by_format, damaged = doubts_by_other_formats(tree, labels)
         candidates = [image for image in candidates if not in_good_folder(image)]
         doubts |= doubts_by_unused_files(candidates, unused, damaged, tree, labels) | by_format
-        if (count := sum(image not in doubts for image in candidates)) > len(labels.entries):
-            findings.note(
-                f"{count:,} images have no label file, more than have one; if their labelling is "
-                "unfinished, move them out, or their defects are trained as good surface"
-            )
     entries = []
     for entry in labels.entries + [Entry(image, "", doubt=doubts.get(image, "")) for image in unlabelled]:
-        if entry.boxes or not entry.doubt:
+        # An image that the annotation file has lost is no longer what the run read.
+        kept = keep if entry.source or not labels.lists_every_image else ()
+        if entry.boxes or not entry.doubt or _stays(entry.image, entry.doubt, kept, findings):
             entries.append(entry)
-        elif entry.image in keep and not labels.lists_every_image:
-            findings.note(
-                f"images of the run's saved splits kept without boxes, though {entry.doubt}", entry.image
-            )
-            entries.append(entry)
-        else:
-            findings.note(f"images left out because {entry.doubt}", entry.image)
     if any(entry.split for entry in entries):
         return [e if e.source else replace(e, split=split_of_folder(e.image, strict=True)) for e in entries]
     return entries
 
 
-def evidence(entry: Entry) -> str:
-    """Why an image that ends up without boxes counts as free of defects."""
-    if entry.doubt:
-        return "in the run's saved splits"
-    if entry.boxes:
-        return "its boxes have no area"
-    if entry.source:
-        return "its label marks nothing"
-    return "its folder's name says so" if in_good_folder(entry.image) else "no label, among labelled images"
+def sift_good(
+    records: Iterable[ImageRecord],
+    entries: list[Entry],
+    tree: Tree,
+    findings: Findings,
+    keep: Collection[str],
+) -> tuple[dict[str, str], list[ImageRecord]]:
+    """The evidence for each image without boxes that counts as good, by name, and the records of the rest.
+
+    Args:
+        records: those of `entries`, with signatures.
+        keep: as for `entries_with_evidence`.
+    """
+    by_name, listed = {record.name: record for record in records}, {entry.image: entry for entry in entries}
+    empty = {name: entry for name, entry in listed.items() if not len(by_name[name].boxes)}
+    classes = {box.name for entry in entries for box in entry.boxes}
+    unlabelled = {name for name, entry in empty.items() if not entry.source}
+    mostly_good = len(empty) - len(unlabelled) > len(listed) - len(empty)
+    against = named_not_good(listed, classes, mostly_good)
+    copies = _copies_of_defective([by_name[name] for name in empty], by_name.values(), tree.max_pixels)
+    doubted = {
+        "all their boxes were dropped": {name for name, entry in empty.items() if entry.boxes},
+        "they are copies of images that have boxes": copies.keys(),
+        "they have no label file, and a name in their path speaks against them (good parts go in a folder "
+        "called good)": against & unlabelled,
+    }
+    if not tree.options.accept_empty:
+        apart, stretches = _apart_from_good(unlabelled, tree.images), _unfinished(listed.values())
+        doubted |= {
+            f"their label marks nothing, but a name in their path speaks against it {_REMEDY}": against,
+            f"they have no label file, and lie apart from the good parts {_REMEDY}": apart,
+            f"they form a long stretch without boxes, as unfinished labelling does {_REMEDY}": stretches,
+        }
+    evidence, left_out = {}, []
+    for name in sorted(empty, key=natural):
+        doubt = next((reason for reason, names in doubted.items() if name in names), "")
+        if doubt and not _stays(name, doubt, keep, findings, copies.get(name)):
+            left_out.append(by_name[name])
+        elif doubt or empty[name].doubt:
+            evidence[name] = "in the run's saved splits"
+        elif name in unlabelled:
+            findings.note("images without a label file, kept as free of defects", name)
+            named = in_good_folder(name)
+            evidence[name] = "its folder's name says so" if named else "no label, among labelled images"
+        else:
+            evidence[name] = "its label marks nothing"
+    if (count := sum(not in_good_folder(name) for name in unlabelled & evidence.keys())) > len(listed) / 2:
+        findings.note(
+            f"{count:,} images have no label file, more than have one; if their labelling is "
+            "unfinished, move them out, or their defects are trained as good surface"
+        )
+    return evidence, left_out
+
+
+def _stays(
+    image: str, doubt: str, keep: Collection[str], findings: Findings, twin: str | None = None
+) -> bool:
+    """Note the fate of an image in doubt."""
+    saved = "images of the run's saved splits kept without boxes, though"
+    fate = saved if image in keep else "images left out because"
+    findings.note(f"{fate} {doubt}", f"{image} = {twin}" if twin else image)
+    return image in keep
 
 
 def _doubts_by_split(
@@ -95,7 +157,6 @@ def _doubts_by_place(images: list[str], labels: Labels) -> dict[str, str]:
     """Labelling tools write no file for an image without boxes. Masks and previews have none either."""
     labelled_stems = {posixpath.splitext(entry.image)[0] for entry in labels.entries}
     labelled_folders = {posixpath.dirname(entry.image) for entry in labels.entries}
-    classes = {folded(category.name) for category in labels.categories if not category.name.isdigit()}
     doubts = {}
     for image in images:
         among_labelled = posixpath.dirname(image) in labelled_folders
@@ -106,6 +167,121 @@ def _doubts_by_place(images: list[str], labels: Labels) -> dict[str, str]:
             doubts[image] = "they are named like masks"
         elif not among_labelled and not named_good:
             doubts[image] = "nothing in their folder has a label file (good parts go in a folder called good)"
-        elif not named_good and any(name in classes or says_not_good(name) for name in folders(image)[-1:]):
-            doubts[image] = "they have no label file, and their folder's name speaks against a good part"
     return doubts
+
+
+def _apart_from_good(unlabelled: Iterable[str], images: Iterable[str]) -> set[str]:
+    """Whatever a folder beside `Normal` is called, in whatever language, it is for the other parts."""
+
+    def steps(image: str) -> list[tuple[tuple[str, ...], str]]:
+        around = image.split("/")[:-1]
+        return [(tuple(around[:depth]), name) for depth, name in enumerate(around)]
+
+    one_a_folder = {posixpath.dirname(image): image for image in images}.values()
+    sorting = {parent for image in one_a_folder for parent, name in steps(image) if says_good(name)}
+    return {
+        image
+        for image in unlabelled
+        if not in_good_folder(image)
+        and any(parent in sorting and telling_words(name) for parent, name in steps(image))
+    }
+
+
+def _unfinished(entries: Iterable[Entry]) -> set[str]:
+    """The images in long stretches without boxes.
+
+    Tools show images by name or in the order of their file, and a folder may have been dealt to splits since.
+    """
+    entries = [entry for entry in entries if entry.boxes or not entry.doubt]
+    misleading = {hint for entry in entries if entry.boxes for hint in hints_of_good(entry.image)}
+    marked = {
+        entry.image: bool(entry.boxes)
+        for entry in entries
+        if entry.boxes or not (in_good_folder(entry.image) or hints_of_good(entry.image) - misleading)
+    }
+    listed = [entry.image for entry in entries if entry.source and entry.image in marked]
+    if all(marked.values()):
+        return set()
+
+    def before_splitting(image: str) -> tuple[str, ...]:
+        return tuple(name for name in folders(image) if not split_named(name, strict=True))
+
+    def stretches(order: list[str], place: Callable[[str], object]) -> list[list[str]]:
+        rows = defaultdict(list)
+        for image in order:
+            rows[place(image)].append(image)
+        return [stretch for row in rows.values() for stretch in _long_stretches(row, marked)]
+
+    found: list[list[str]] = []
+    sizes = Counter(map(posixpath.dirname, marked))
+    for order in (listed, sorted(marked), sorted(marked, key=natural)):
+        found += stretches(order, posixpath.dirname)
+        # Folders differ in their share of good parts, so across them only one that is all but empty counts.
+        for stretch in stretches(order, lambda image: None):
+            held = Counter(map(posixpath.dirname, stretch))
+            if any(count > 0.8 * sizes[folder] for folder, count in held.items()):
+                found.append(stretch)
+    found += stretches(sorted(marked, key=lambda image: natural(stem(image))), before_splitting)
+    return {image for stretch in found for image in stretch}
+
+
+def _long_stretches(images: list[str], marked: Mapping[str, bool]) -> list[list[str]]:
+    """The runs of images without boxes that are too long for chance, given how common such images are."""
+    runs = [list(run) for has, run in groupby(images, marked.__getitem__) if not has]
+    empty = sum(map(len, runs))
+    boxed, count = len(images) - empty, len(runs)
+    candidates = sorted((run for run in runs if len(run) >= _SHORTEST_STRETCH), key=len, reverse=True)
+
+    def is_long(run: list[str]) -> bool:
+        # There are many places for a run in the middle. The end is where labelling mostly stops.
+        places = 0.25 if run[-1] == images[-1] else 1 if run[0] == images[0] else boxed
+        chance = _chance_to_miss(boxed, boxed + empty, len(run))
+        if count > _USUAL_STRETCHES:  # good parts may come in runs, as when each is shot several times
+            chance = max(chance, _chance_to_miss(count - 1, empty - 1, len(run) - 1))
+        return places * chance < _BY_CHANCE
+
+    found = []
+    # One stretch makes empty images look common, so the others are judged again without it.
+    while long := [run for run in candidates if is_long(run)]:
+        candidates = [run for run in candidates if not is_long(run)]
+        found += long
+        empty, count = empty - sum(map(len, long)), count - len(long)
+    return found
+
+
+def _chance_to_miss(targets: int, total: int, draws: int) -> float:
+    """The chance that so many draws from `total` things, none put back, hit none of `targets`."""
+    return math.prod(1 - targets / (total - drawn) for drawn in range(draws))
+
+
+def _copies_of_defective(
+    empty: list[ImageRecord], records: Iterable[ImageRecord], max_pixels: int
+) -> dict[str, str]:
+    """For each of `empty` that is a copy of one of `records` with boxes, that image's name."""
+    boxed = [record for record in records if len(record.boxes)]
+    twins = find_alike(
+        [each.signature for each in empty], [each.signature for each in boxed], copies_only=True
+    )
+    return {
+        record.name: boxed[twin].name
+        for record, twin in zip(empty, twins.tolist(), strict=True)
+        if twin >= 0 and _shows_defect_of(boxed[twin], record, max_pixels)
+    }
+
+
+def _shows_defect_of(boxed: ImageRecord, twin: ImageRecord, max_pixels: int) -> bool:
+    """Whether two images agree in a box as well as elsewhere. A signature is too coarse for small defects."""
+    scale = min(1, twin.width / boxed.width, _COMPARED_SIDE / max(boxed.width, boxed.height))
+    size = math.ceil(boxed.width * scale), math.ceil(boxed.height * scale)
+
+    def smooth(record: ImageRecord) -> np.ndarray:
+        small = cv2.resize(read_image(record.path, None, max_pixels), size, interpolation=cv2.INTER_AREA)
+        return cv2.GaussianBlur(np.atleast_3d(small).mean(2, np.float32), (0, 0), 1)  # against JPEG's ripples
+
+    first, second = smooth(boxed), smooth(twin)
+    difference = np.abs(first - second * first.mean() / max(second.mean(), 1))
+    limit = 3 * np.median(difference) + 2
+    corners = np.hstack([np.floor(boxed.boxes[:, :2] * scale), np.ceil(boxed.boxes[:, 2:] * scale)]).astype(
+        int
+    )
+    return any(np.sqrt(np.mean(difference[y0:y1, x0:x1] ** 2)) <= limit for x0, y0, x1, y1 in corners)

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from contreg_d2.data.dataset.checks import Scan, fit_boxes, fit_outlines, scan_images
 from contreg_d2.data.dataset.coco_export import with_unique_ids
-from contreg_d2.data.dataset.evidence import evidence
+from contreg_d2.data.dataset.evidence import sift_good
 from contreg_d2.data.dataset.good import with_good_parts
 from contreg_d2.data.dataset.groups import compile_pattern
 from contreg_d2.data.dataset.own_splits import entries_with_splits
@@ -62,6 +63,10 @@ def load_dataset(
     scans = scan_images(root, sorted({entry.image for entry in entries}), max_pixels, findings, tree.embedded)
     stated = _make_records(tree, entries, scans, labels.categories, findings)
     findings.raise_problems(root)
+    evidence, doubted = sift_good(chain(*stated.values()), entries, tree, findings, saved)
+    for record in doubted:
+        del scans[record.name]
+    stated = {split: kept for split, own in stated.items() if (kept := [r for r in own if r.name in scans])}
     if not scans:
         raise UserError(
             "\n  ".join([f"{root}: the {format} labels name no images to use", *findings.notes()])
@@ -78,12 +83,18 @@ def load_dataset(
         fold=fold,
     )
     splits = {split: _in_final_order(assigned[split], findings) for split in SPLITS}
-    empty = {record.name for records in splits.values() for record in records if not len(record.boxes)}
-    defect_free = {entry.image: evidence(entry) for entry in entries if entry.image in empty}
-    for name in sorted({entry.image for entry in entries if not entry.source} & empty):
-        findings.note("images without a label file, kept as free of defects", name)
+    defect_free = {r.name: evidence[r.name] for r in chain(*splits.values()) if r.name in evidence}
     _note_gaps(splits, labels.categories, findings)
-    dataset = Dataset(root, format, labels.categories, splits, findings.notes(), origin, {}, defect_free)
+    dataset = Dataset(
+        root,
+        format,
+        labels.categories,
+        splits,
+        findings.notes(),
+        origin,
+        defect_free=defect_free,
+        doubted=doubted,
+    )
     return with_good_parts(dataset, good, group_pattern, max_pixels, fold) if good else dataset
 
 

@@ -1,13 +1,13 @@
 """What a reader returns: labels as the files state them, before they are checked against the images."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from contreg_d2.data.findings import Malformed
+from contreg_d2.data.formats.names import natural
 from contreg_d2.data.records import Category
 
 Corners = tuple[float, float, float, float]
@@ -80,10 +80,6 @@ class Labels:
 
 def categories_by_name(entries: Iterable[Entry]) -> list[Category]:
     """Classes for a format that has only names: in natural order, numbered from 1."""
-
-    def natural(name: str) -> tuple[str, str]:
-        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
-
     names = sorted({box.name for entry in entries for box in entry.boxes}, key=natural)
     return [Category(index, name) for index, name in enumerate(names, 1)]
 

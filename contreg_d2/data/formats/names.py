@@ -3,6 +3,9 @@
 import posixpath
 import re
 import unicodedata
+from collections.abc import Collection, Iterable
+from functools import cache
+from itertools import takewhile
 
 SPLIT_WORDS = {
     "train": "train",
@@ -18,10 +21,21 @@ IMAGE_FOLDERS = {"images", "image", "img", "imgs", "jpegimages"}
 LABEL_FOLDERS = {"labels", "label", "annotations", "annotation", "ann", "xml", "xmls", "json", "jsons"}
 _FILLER = IMAGE_FOLDERS | LABEL_FOLDERS | {"obj", "data", "dataset", "set", "list", "instances", "coco"}
 _GOOD = re.compile(
-    r"good|ok|normal|negatives?|backgrounds?|(\w+ )?(?<!not )free|defectfree|(no|non|without) ?defect(s|ive)?"
+    r"good|ok|normal|negatives?|backgrounds?|(\w+ )?(?<!not )free|defectfree|良品|양품"
+    r"|(no|non|without) ?defect(s|ive)?"
 )
 _BESIDE_GOOD = _FILLER | SPLIT_WORDS.keys() | {"parts", "samples"}
-_NOT_GOOD = {"unlabelled", "unlabeled", "unsorted", "todo", "ng", "nok", "not", "bad", "defective", "defects"}
+_NOT_GOOD = re.compile(
+    r"ng|nok|nio|not|bad|defectives?|anomal(y|ies|ous)|abnormal|fail(ed)?|faulty|reject(s|ed)?|damaged|broken"
+    r"|scrap|unlabell?ed|unsorted|todo"
+)
+_NEGATED = re.compile(r"\b(no|non|without) \w|\w free\b")
+# Too weak to stand for a label: `clean` may be tidied data, and `pass` a run of the camera.
+_HINTS_OF_GOOD = re.compile(
+    r"\b(good|ok(ay)?|normal|neg(atives?)?|backgrounds?|bg|clean|pass(ed)?|fine|flawless|intact|healthy"
+    r"|undamaged|sound|free|(no|non|without) ?defect\w*|(no|non|without) \w+|良品|양품)\b"
+)
+_DIGEST = re.compile(r"[0-9a-f]{8}[0-9a-f-]{8,}")  # its letters may spell `bad`
 
 
 def folded(name: str) -> str:
@@ -49,16 +63,19 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+def natural(name: str) -> tuple[str, str]:
+    """A sort key that puts p2 before p10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
+
+
+def telling_words(name: str) -> str:
+    """A name's `words`, joined by spaces, without those such as `images` that say nothing of the parts."""
+    return " ".join(word for word in words(_DIGEST.sub("", name)) if word not in _BESIDE_GOOD)
+
+
 def says_good(folder: str) -> bool:
     """Whether the name of one folder, such as `good`, `OK_parts` or `MT_Free`, says it has no defects."""
-    return bool(_GOOD.fullmatch(" ".join(word for word in words(folder) if word not in _BESIDE_GOOD)))
-
-
-def says_not_good(folder: str) -> bool:
-    """Whether the name of one folder, such as `NG` or `unlabelled`, says that it has defects, or may have."""
-    own = set(words(folder)) - _BESIDE_GOOD - {"good", "ok"}
-    # `defects` alone is as often the name of a whole data set.
-    return bool(own) and own <= _NOT_GOOD - {"defects"}
+    return bool(_GOOD.fullmatch(telling_words(folder)))
 
 
 def in_good_folder(path: str) -> bool:
@@ -66,9 +83,48 @@ def in_good_folder(path: str) -> bool:
     for folder in reversed(path.split("/")[:-1]):
         if says_good(folder):
             return True
-        if _NOT_GOOD.intersection(words(folder)):
+        if any(word == "defects" or _NOT_GOOD.fullmatch(word) for word in words(folder)):
             break
     return False
+
+
+def hints_of_good(path: str) -> set[str]:
+    """The words in a path that suggest a good part, as in `clean/7.png` or `7_ok.png`."""
+    return {match[0] for name in path.split("/") for match in _HINTS_OF_GOOD.finditer(telling_words(name))}
+
+
+def named_not_good(paths: Collection[str], classes: Iterable[str], mostly_good: bool) -> set[str]:
+    """The `paths` whose file or folder is named after one of `classes`, or like `NG` or `unsorted`.
+
+    A folder such as `good` overrules those around it. A word that all paths have may be the data set's name,
+    as in `crack_detection`. It counts only as a whole name, and a class not at all if `mostly_good`.
+    """
+    kinds = {
+        frozenset(spelling.split())
+        for name in filter(None, map(telling_words, classes))
+        for spelling in (name, f"{name}s", f"{name}es", name.removesuffix("s"))
+    }
+    told = {path: [*map(telling_words, path.split("/")[:-1]), telling_words(stem(path))] for path in paths}
+    distinct = [set(text.split()) for text in set(map(" ".join, told.values()))]
+    shared = set.intersection(*distinct) if distinct else set()
+
+    @cache
+    def objects(name: str) -> bool:
+        own = frozenset(name.split())
+        if not own or _NEGATED.search(name) or says_good(name):
+            return False
+        return (
+            all(map(_NOT_GOOD.fullmatch, own))
+            or (own in kinds and not mostly_good)
+            or any(word in ("defect", "defects") or _NOT_GOOD.fullmatch(word) for word in own - shared)
+            or any(kind <= own and kind - shared for kind in kinds)
+        )
+
+    return {
+        path
+        for path, (*around, file) in told.items()
+        if objects(file) or any(map(objects, takewhile(lambda name: not says_good(name), around[::-1])))
+    }
 
 
 def split_named(name: str, strict: bool = False) -> str | None:

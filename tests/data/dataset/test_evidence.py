@@ -1,9 +1,13 @@
 """No image is taken for a good part on a guess."""
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.dataset.folder import load_dataset
+from contreg_d2.data.dataset.synthetic import write_surface_dataset
+from contreg_d2.data.options import ReadOptions
 from tests.data.exports import (
     FORMATS,
     SAMPLES,
@@ -19,8 +23,11 @@ from tests.data.exports import (
     voc,
     write,
     write_image,
+    write_images,
     write_mask,
+    write_pixels,
 )
+from tests.data.formats import test_every_format as tools
 
 LINE = "0 0.25 0.25 0.25 0.25\n"
 DEFECTIVE = Sample("d.png", [("pit", 1, 1, 5, 5)])
@@ -178,3 +185,199 @@ def test_boxes_under_other_tags_do_not_make_an_empty_label(tmp_path):
     write_image(export(tmp_path, "voc") / "images/d.png")
     write(tmp_path / "labels/d.xml", voc(DEFECTIVE).replace("object>", "item>"))
     assert "lies in no <object>" in refusal(tmp_path)
+
+
+def row(pattern, name="p{:03}.png"):
+    """A sample for each letter: `x` has a pit, and any other none."""
+    return [Sample(name.format(n), DEFECTIVE.boxes * (letter == "x")) for n, letter in enumerate(pattern)]
+
+
+def fates(dataset, samples):
+    """A letter for each sample: `x` has boxes, `o` is good, and `?` was left out."""
+    found = {name.removeprefix("images/"): boxes for name, boxes in contents(dataset).items()}
+    return "".join("?" if s.name not in found else "x" if found[s.name] else "o" for s in samples)
+
+
+def without_empty_files(root, samples):
+    tools.yolo(root, [sample for sample in samples if sample.boxes])
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        tools.coco,
+        tools.voc,
+        tools.yolo,
+        without_empty_files,
+        tools.labelme,
+        tools.cvat,
+        tools.labelstudio,
+        tools.masks,
+    ],
+)
+def test_unfinished_labelling_is_left_out_until_the_user_says_so(tmp_path, tool):
+    pattern = "xxoxxoxx" + "?" * 12
+    write_images(tmp_path / "images", samples := row(pattern, "p{}.png"))
+    tool(tmp_path, samples)
+    dataset = load_dataset(tmp_path)
+    assert fates(dataset, samples) == pattern
+    assert "12 (images/p8.png, images/p9.png, " in note(dataset, "DATASETS.ACCEPT_EMPTY True")
+    accepted = load_dataset(tmp_path, options=ReadOptions(accept_empty=True))
+    assert fates(accepted, samples) == pattern.replace("?", "o")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "?" * 8 + "xxxxoxxxxxxx",
+        "xxxoxxx" + "?" * 9 + "xxxxxxxo",
+        ("x" * 5 + "?" * 10) * 2,
+        "xoxoxoxx" + "?" * 12,
+        "xooooo" * 10 + "x" + "?" * 60,
+        "x" * 16 + "oooo",
+        "oooooooxooooooooooooooxoooxooooooooooo",
+        "".join("xxxx" + "oooo" * parts for parts in (1, 3, 1, 9, 2, 1, 4, 2, 1, 5)),  # four shots of each
+    ],
+)
+def test_a_stretch_is_long_only_beside_the_others(tmp_path, pattern):
+    samples = row(pattern)
+    assert fates(load_dataset(export(tmp_path, "voc", samples)), samples) == pattern
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        {"day1": "xxxxxxxx??????", "day2": "xxxoxxxx"},
+        {"day1": "xxxoxxxxxx??", "day2": "??????"},
+        {"day1": "x" * 20, "day2": "x" + "?" * 11},
+        {f"part{number}": "xx" if number < 8 else "??" for number in range(12)},
+        {"day1": "x" * 30, "day2": "oooooooooxooooooooooxoooooooo"},
+        {"day1": "x" * 12, "clean": "o" * 12, "no_pit": "o" * 12, "good/day3": "o" * 12},
+        {"clean/day1": "x" * 12, "clean/day2": "?" * 12},
+    ],
+)
+def test_stretches_within_and_across_folders(tmp_path, folders):
+    samples = [sample for folder, own in folders.items() for sample in row(own, folder + "/p{}.png")]
+    assert fates(load_dataset(export(tmp_path, "coco", samples)), samples) == "".join(folders.values())
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        sorted(f"p{number}.png" for number in range(40)),  # p19, p2, p20, as many tools sort
+        [f"{number * 7 % 40}.png" for number in range(40)],  # in the order of the annotation file alone
+    ],
+)
+def test_a_stretch_is_found_in_the_order_of_labelling(tmp_path, names):
+    samples = [Sample(name, DEFECTIVE.boxes * (index < 25)) for index, name in enumerate(names)]
+    assert fates(load_dataset(export(tmp_path, "coco", samples)), samples) == "x" * 25 + "?" * 15
+
+
+def test_a_stretch_is_found_after_the_images_were_dealt_to_splits(tmp_path):
+    samples = row(pattern := "x" * 20 + "?" * 10)
+    for number, sample in enumerate(samples):
+        sample.name = f"{('train', 'val', 'train', 'test', 'train')[number % 5]}/{sample.name}"
+    assert fates(load_dataset(export(tmp_path, "voc", samples)), samples) == pattern
+
+
+def test_files_that_are_called_good_may_come_in_a_row(tmp_path):
+    samples = row("x" * 10, "ng_{}.png") + row("o" * 10, "ok_{}.png")
+    assert fates(load_dataset(export(tmp_path, "voc", samples)), samples) == "x" * 10 + "o" * 10
+
+
+@pytest.mark.parametrize("share", [0.05, 0.3, 0.8])
+def test_good_parts_that_are_scattered_stay(tmp_path, share):
+    samples = row(pattern := "".join(np.random.default_rng(0).choice(["x", "o"], 150, p=[share, 1 - share])))
+    assert fates(load_dataset(export(tmp_path, "coco", samples)), samples) == pattern
+
+
+def test_the_generated_data_keeps_its_good_images(tmp_path):
+    write_surface_dataset(tmp_path, size=40)
+    dataset = load_dataset(tmp_path)
+    assert len(contents(dataset)) == 400 and len(dataset.defect_free) > 20
+
+
+@pytest.mark.parametrize(
+    ("name", "fate"),
+    [
+        ("pit/p{}.png", "?"),
+        ("Pits/day1/p{}.png", "?"),
+        ("NG/part{}/top.png", "?"),
+        ("Anomaly/{}.png", "?"),
+        ("good/rejected/{}.png", "?"),
+        ("pit_{}.png", "?"),
+        ("pit/good/{}.png", "o"),
+        ("pit_detection/{}.png", "o"),
+        ("anomaly_data_v2_final/{}.png", "o"),
+        ("spitting/{}.png", "o"),
+    ],
+)
+def test_a_name_can_contradict_an_empty_label(tmp_path, name, fate):
+    samples = row("xxoxx", name)
+    assert fates(load_dataset(export(tmp_path, "coco", samples)), samples) == f"xx{fate}xx"
+    assert fates(load_dataset(tmp_path, options=ReadOptions(accept_empty=True)), samples) == "xxoxx"
+
+
+@pytest.mark.parametrize(
+    ("name", "fate"),
+    [("02_pit/a.png", "?"), ("a_NG.png", "?"), ("pit_free/a.png", "o"), ("0f3bad17c2e94a6b8.png", "o")],
+)
+def test_one_word_of_a_name_is_enough_if_other_images_lack_it(tmp_path, name, fate):
+    samples = [*row("xx"), Sample(name)]
+    assert fates(load_dataset(export(tmp_path, "coco", samples)), samples) == f"xx{fate}"
+
+
+@pytest.mark.parametrize("pattern", ["xx?xx", "oxoooxo"])
+def test_the_only_folder_of_masks_is_a_class_unless_most_are_empty(tmp_path, pattern):
+    write_images(tmp_path, samples := row(pattern, "steel/p{}.jpg"))
+    for sample in samples:
+        write_mask((tmp_path / sample.name).with_suffix(".png"), *[(255, 1, 1, 5, 5)] * len(sample.boxes))
+    assert fates(load_dataset(tmp_path), samples) == pattern
+
+
+@pytest.mark.parametrize(("folder", "accept"), [("Anomaly", True), ("NG/part1", True), ("Fehler", False)])
+def test_a_lost_mask_makes_no_good_part(tmp_path, folder, accept):
+    samples = row("xxx??", f"{folder}/{{}}.jpg") + row("oo", "Normal/n{}.jpg")
+    write_images(tmp_path / "images", samples)
+    for number in range(3):
+        write_mask(tmp_path / f"masks/{folder}/{number}.png", (1, 1, 1, 5, 5), (2, 11, 1, 15, 5))
+    assert fates(load_dataset(tmp_path, options=ReadOptions(accept_empty=accept)), samples) == "xxx??oo"
+
+
+def surface(seed, pit):
+    """320 × 240 pixels, with or without a pit of 6 px."""
+    coarse = Image.fromarray(np.random.default_rng(seed).integers(60, 200, (12, 16), np.uint8))
+    pixels = np.array(coarse.resize((320, 240), Image.BICUBIC))
+    pixels[100:106, 100:106] -= 30 * pit
+    return pixels
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "pit"),
+    [
+        ("good/copy.png", (320, 240), True),
+        ("good/copy.jpg", (320, 240), True),
+        ("images/copy.bmp", (160, 120), True),
+        ("good/earlier.png", (320, 240), False),
+        ("images/earlier.jpg", (320, 240), False),
+    ],
+)
+def test_a_copy_of_a_defective_image_is_not_good_but_the_place_without_the_defect_is(
+    tmp_path, name, size, pit
+):
+    export(tmp_path, "voc", [Sample(f"{n}.png", [("pit", 100, 100, 106, 106)], (320, 240)) for n in range(3)])
+    for number in range(3):
+        write_pixels(tmp_path / f"images/{number}.png", surface(number, True))
+    write_pixels(tmp_path / name, np.array(Image.fromarray(surface(1, pit)).resize(size)))
+    dataset = load_dataset(tmp_path, options=ReadOptions(accept_empty=True))
+    assert (name in contents(dataset)) != pit
+    assert any(f"{name} = images/1.png" in line for line in dataset.notes) == pit
+
+
+def test_a_run_keeps_the_doubted_images_of_its_saved_splits(tmp_path):
+    samples = [*row("x" * 8 + "o" * 12), Sample("pit_1.png"), Sample("far.png", [("pit", 50, 1, 60, 5)])]
+    names = sorted(f"images/{sample.name}" for sample in samples)
+    saved = {"train": names[::2], "val": names[1::2], "test": []}
+    dataset = load_dataset(export(tmp_path, "coco", samples), saved_splits=saved)
+    assert {split: [record.name for record in own] for split, own in dataset.splits.items()} == saved
+    assert list(dataset.defect_free.values()) == ["in the run's saved splits"] * 14

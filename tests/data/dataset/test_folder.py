@@ -37,7 +37,7 @@ def samples(draw):
 
     result = []
     for index in range(draw(st.integers(1, 7))):
-        width, height = draw(st.integers(2, 48)), draw(st.integers(2, 48))
+        width, height = draw(st.integers(8, 48)), draw(st.integers(8, 48))
         boxes = []
         for _ in range(draw(st.integers(index == 0, 3))):
             (x0, x1), (y0, y1) = span(width), span(height)
@@ -97,9 +97,10 @@ def test_boxes_are_repaired_and_counted(tmp_path, format):
     samples = [Sample("a.png", [("pit", *box) for box in boxes]), Sample("b.png", [("pit", 2, 2, 2, 2)])]
     dataset = load_dataset(export(tmp_path, format, samples))
     kept = [(30, 5, 40, 20), (4, 2, 12, 10), (1, 1, 3, 3), (1, 1, 3, 3)]
-    assert contents(dataset) == {"images/a.png": [("pit", *box) for box in kept], "images/b.png": []}
+    assert contents(dataset) == {"images/a.png": [("pit", *box) for box in kept]}
+    assert ": 1 (images/b.png)" in note(dataset, "left out because all their boxes")
     assert ": 1 (images/a.png)" in note(dataset, "clipped")
-    assert ": 3 (images/a.png, images/b.png)" in note(dataset, "dropped")
+    assert ": 3 (images/a.png, images/b.png)" in note(dataset, "boxes dropped")
     assert ": 1 (" in note(dataset, "repeat")
 
 

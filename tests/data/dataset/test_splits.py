@@ -108,6 +108,7 @@ def test_identical_images_share_a_split_even_in_another_file_format(tmp_path):
     images = export(tmp_path, "voc", samples(20)) / "images"
     for index in range(20):
         Image.open(images / f"{index}.png").save(images / f"copy{index}.bmp")
+        write(tmp_path / f"labels/copy{index}.xml", (tmp_path / f"labels/{index}.xml").read_text())
     for names in split_names(load_dataset(tmp_path)).values():
         assert names
         assert {f"copy{name[:-4]}.bmp" for name in names if "png" in name} == {n for n in names if "bmp" in n}

@@ -75,7 +75,8 @@ def test_layouts(tmp_path, image, mask, name):
     for stem in "ab":
         write_image(tmp_path / image.format(stem))
         write_mask(tmp_path / mask.format(stem), *[(255, *BOX)] * (stem == "a"))
-    assert contents(load_dataset(tmp_path)) == {image.format("a"): [(name, *BOX)], image.format("b"): []}
+    dataset = load_dataset(tmp_path, options=ReadOptions(accept_empty=True))
+    assert contents(dataset) == {image.format("a"): [(name, *BOX)], image.format("b"): []}
 
 
 def mvtec(root, product=""):
