@@ -78,6 +78,10 @@ def same_tensors(first, second):
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
 def read_json(path):
     return json.loads(path.read_bytes())
 

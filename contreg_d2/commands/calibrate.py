@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Choose the rule and store it."""
+    from contreg_d2.runs.guards import refuse_other_checkpoint
     from contreg_d2.scoring.calibrating import calibrate
 
+    refuse_other_checkpoint(args.weights, args.output, new_rule=True)
     calibrate(args.weights, args.output, args.overrides, args.data, args.split)
     print(f"Written to {args.output}.")

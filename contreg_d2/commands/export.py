@@ -22,7 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
     add = parser.add_argument
     add("--weights", type=Path, required=True, metavar="W", help="a checkpoint, or a .onnx file to convert")
-    add("--output", type=Path, metavar="F", help="a .onnx or .pth file")
+    add(
+        "--output",
+        type=Path,
+        metavar="F",
+        help="a .onnx or .pth file: new, or an earlier export of this model",
+    )
     add("--bundle", type=Path, metavar="DIR", help="a new folder, or an earlier bundle to replace")
     add("--int8", action="store_true", help="compute in 8-bit integers, if validation shows little loss")
     add(
@@ -37,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Export, and say what was written and how it was checked."""
     from contreg_d2.inference.bundle import require_bundle_folder, write_bundle
-    from contreg_d2.inference.export import export
+    from contreg_d2.inference.export import export, refuse_other_graph
+    from contreg_d2.runtime.onnx_network import import_extra
 
     _check_flags(args)
     if not (args.bundle or args.int8):
@@ -59,6 +65,7 @@ def run(args: argparse.Namespace) -> None:
         if args.bundle:
             write_bundle(model, args.bundle, args.weights)
         else:
+            refuse_other_graph(args.output, args.weights, *map(import_extra("onnx").load, (source, model)))
             with replacing(args.output) as stream:
                 stream.write(model.read_bytes())
     _report(args.bundle or args.output, checks)
@@ -73,7 +80,7 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise UserError(f"--max-ap-loss is in points of AP, from 0 to below 100, not {args.max_ap_loss:g}")
     if args.output and args.int8 and args.output.suffix.lower() != ".onnx":
         raise UserError(f"{args.output}: with --int8 the name must end in .onnx")
-    if args.output and args.int8 and args.output.resolve() == args.weights.resolve():
+    if args.output and args.int8 and args.output.exists() and args.output.samefile(args.weights):
         raise UserError(f"{args.output}: exporting over the model itself would lose its float weights")
     if args.weights.suffix.lower() == ".onnx" and not (args.bundle or args.int8):
         raise UserError(f"{args.weights} is exported already; --bundle and --int8 can convert it")

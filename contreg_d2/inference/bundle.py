@@ -1,15 +1,24 @@
 """The bundle: a folder with an ONNX file, its acceptance rule and the runtime, for a PC without PyTorch."""
 
 import json
+import logging
+from contextlib import suppress
 from pathlib import Path
 
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
+from contreg_d2.runs.output import Output
+from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.drawing import FONT_FILES, font_folder
 from contreg_d2.runtime.inspector import BUNDLE_MODEL, BUNDLE_RULE, Inspector
+from contreg_d2.runtime.onnx_network import import_extra
+
+from .export import same_graph
+
+logger = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parents[1]
-_MODULES = ("__init__.py", "errors.py", "files.py", "runtime/*.py")
+_MODULES = ("__init__.py", "errors.py", "files.py", "runtime/**/*.py")
 _REQUIREMENTS = "numpy>=1.26\nonnxruntime>=1.20\npillow>=11.1\ntifffile>=2024.8.30\n"
 _FOR_DEEP_IMAGES = "imagecodecs  # only for compressed TIFF files of more than 8 bits\n"
 _SCRIPT = '''"""Judge images with the model in this folder: python predict.py --input PATH --output DIR"""
@@ -44,7 +53,8 @@ From a program in this folder, or with this folder on PYTHONPATH:
 def require_bundle_folder(folder: Path) -> None:
     """Refuse a folder that is neither new, empty nor a bundle, since files in it would be overwritten."""
     script = folder / "predict.py"
-    is_bundle = script.is_file() and b"bundle_main(" in script.read_bytes()
+    begun = _output(folder).record.parent.exists()
+    is_bundle = begun or (script.is_file() and b"bundle_main(" in script.read_bytes())
     if (folder / _PACKAGE.name).resolve() == _PACKAGE.resolve() or (
         not is_bundle and folder.exists() and (folder.is_file() or any(folder.iterdir()))
     ):
@@ -52,7 +62,10 @@ def require_bundle_folder(folder: Path) -> None:
 
 
 def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
-    """Make a bundle of the .onnx file `model`. In an earlier bundle, files that the user added stay.
+    """Make a bundle of the .onnx file `model`. An earlier bundle is replaced whole or not at all.
+
+    Files that the user added stay, and those that the user changed move to kept/. An edited rule stays in
+    force if the model is the same.
 
     Args:
         origin: the file to name in an error, if `model` was just made from it.
@@ -71,8 +84,31 @@ def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
         BUNDLE_MODEL: model.read_bytes(),
         BUNDLE_RULE: json.dumps(rule.to_json(), indent=2, ensure_ascii=False).encode() + b"\n",
     }
-    # The rule goes first and comes last, so that a half-written bundle cannot judge by another model's.
-    (folder / BUNDLE_RULE).unlink(missing_ok=True)
-    for name, content in files.items():
-        with replacing(folder / name) as stream:
-            stream.write(content)
+    edited = _edited_rule(folder)
+    stays = edited is not None and _is_same_model(folder / BUNDLE_MODEL, model)
+    if stays:
+        del files[BUNDLE_RULE]
+    with _output(folder).writing() as stage:
+        for name, content in files.items():
+            with replacing(stage / name) as stream:
+                stream.write(content)
+    if stays:
+        logger.warning(f"{folder / BUNDLE_RULE} keeps your edits. To drop them, delete it and export again.")
+    elif edited:
+        logger.warning(f"Your edits of {BUNDLE_RULE} were for another model, and no longer apply.")
+
+
+def _output(folder: Path) -> Output:
+    return Output(folder, "bundle", movable=lambda path: True)
+
+
+def _edited_rule(folder: Path) -> AcceptanceRule | None:
+    """The rule of the bundle in `folder`, if there is one that works and its model came with another."""
+    with suppress(UserError):
+        if (rule := Inspector(folder).rule) != Inspector(folder / BUNDLE_MODEL).rule:
+            return rule
+    return None
+
+
+def _is_same_model(old: Path, new: Path) -> bool:
+    return same_graph(old, import_extra("onnx").load(new)) and Inspector(old).rule == Inspector(new).rule

@@ -15,6 +15,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.modeling import Detector
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from contreg_d2.runs.guards import refuse_other_checkpoint
 from contreg_d2.runtime.network import STRIDE
 from contreg_d2.runtime.onnx_network import checksum, import_extra
 
@@ -36,13 +37,34 @@ def export(weights: str | Path, output: str | Path) -> float | None:
     suffix = output.suffix.lower()
     if suffix not in (".onnx", ".pth"):
         raise UserError(f"{output}: the name must end in .onnx or .pth")
-    if output.resolve() == weights.resolve():
-        raise UserError(f"{output}: exporting over the checkpoint itself would lose its training state")
+    if suffix == ".pth":
+        refuse_other_checkpoint(weights, output, new_rule=False)
     checkpoint = replace(load_checkpoint(weights), regularizer={}, training={})
     if suffix == ".pth":
         save_checkpoint(checkpoint, output)
         return None
     return _export_onnx(checkpoint, weights, output)
+
+
+def same_graph(path: Path, model: Any) -> bool:
+    """Whether the file `path` holds the network of the ModelProto `model`, whatever its metadata."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        return (
+            path.is_file() and import_extra("onnx").load_from_string(path.read_bytes()).graph == model.graph
+        )
+    except DecodeError:
+        return False
+
+
+def refuse_other_graph(output: Path, weights: Path, *models: Any) -> None:
+    """Refuse an `output` that exists and holds none of `models`, which are ModelProtos made of `weights`."""
+    if output.exists() and not any(same_graph(output, model) for model in models):
+        raise UserError(
+            f"{output} is not this export of {weights}, and would be lost: "
+            "delete it, or choose another --output"
+        )
 
 
 def save_onnx(model: Any, metadata: Mapping[str, str], path: Path) -> None:
@@ -90,6 +112,7 @@ def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
         raise UserError(
             f"{weights}: the ONNX graph differs from PyTorch by {distance:.2g}, so it was not written"
         )
+    refuse_other_graph(output, weights, model)
     save_onnx(model, describe(checkpoint, detector.suppression), output)
     return distance
 

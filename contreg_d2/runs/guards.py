@@ -1,10 +1,13 @@
-"""The checks that keep a run's files from overwriting the user's own, or from spoiling a data set."""
+"""The checks that keep a run or a model from overwriting the user's files, or from spoiling a data set."""
 
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 from contreg_d2.errors import UserError
 
+from .checkpoint import load_checkpoint
 from .folder import SCORED_SPLITS, RunFolder
 
 
@@ -25,6 +28,33 @@ def refuse_foreign_files(folder: RunFolder) -> None:
     if taken := [] if _has_begun(folder) else [path for path in folder.replaced_files() if path.exists()]:
         names = ", ".join(str(path.relative_to(folder.path)) for path in taken)
         raise UserError(f"a run in {folder.path} would overwrite your {names}: choose another OUTPUT_DIR")
+
+
+def refuse_other_checkpoint(weights: Path, output: Path, *, new_rule: bool) -> None:
+    """Refuse to write a copy of the checkpoint `weights` to `output`, unless that is new or an earlier copy.
+
+    Args:
+        new_rule: whether the copy gets a rule of its own, which may then replace the earlier copy's.
+    """
+    if output.exists() and output.samefile(weights):
+        raise UserError(
+            f"{output}: writing over the checkpoint itself would lose it; choose another --output"
+        )
+    run = RunFolder(output.parent)
+    if run.splits.exists() and output in (run.best, run.final, *run.checkpoints()):
+        raise UserError(f"{output} belongs to a training run: choose another --output")
+    if not output.exists():
+        return
+    source, loss = load_checkpoint(weights), "is not a copy of"
+    with suppress(UserError):
+        old = load_checkpoint(output)
+        if old.detector.keys() == source.detector.keys() and all(
+            torch.equal(tensor, source.detector[name]) for name, tensor in old.detector.items()
+        ):
+            if not old.training and (new_rule or (old.rule == source.rule and not old.regularizer)):
+                return
+            loss = "holds a rule or training state that is not in this copy of"
+    raise UserError(f"{output} {loss} {weights}, and would be lost: delete it, or choose another --output")
 
 
 def _is_unused(folder: RunFolder) -> bool:

@@ -1,4 +1,6 @@
 import ast
+import json
+import resource
 import shutil
 import subprocess
 import sys
@@ -14,11 +16,12 @@ from PIL import Image
 
 from contreg_d2.commands import main
 from contreg_d2.data.dataset.folder import load_dataset
-from contreg_d2.engine import quantising
 from contreg_d2.inference.export import save_onnx
 from contreg_d2.inference.int8 import quantise
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runtime import AcceptanceRule, Inspector
+from contreg_d2.scoring import quantising
+from tests.tiny import contents, read_json
 
 RELEASED = Path(__file__).parents[1] / "released/6a64689"
 # What pip installs for requirements.txt, by the names of the folders.
@@ -79,6 +82,45 @@ def test_it_replaces_an_earlier_bundle_and_no_other_folder(finished_run, bundle,
     assert (earlier / "station.py").read_text() == "mine"
     assert export(tmp_path / "a.pth", "--bundle", tmp_path) == 1
     assert "is in use" in capsys.readouterr().err
+
+
+def test_an_edited_rule_stays_with_its_model_and_is_kept_aside_for_another(bundle, tmp_path, capsys):
+    line = shutil.copytree(bundle, tmp_path / "line")
+    edited = json.dumps(read_json(line / "rule.json") | {"threshold": 0.0625})
+    (line / "rule.json").write_text(edited)
+    assert export(bundle / "model.onnx", "--bundle", line) == 0
+    assert Inspector(line).rule.threshold == 0.0625 and not (line / "kept").exists()
+    assert export(RELEASED / "model.onnx", "--bundle", line) == 0
+    assert Inspector(line).rule == Inspector(RELEASED / "model.onnx").rule
+    assert {path.name: path.read_text() for path in (line / "kept").iterdir()} == {"rule.json": edited}
+    assert "no longer apply" in capsys.readouterr().out
+
+
+def test_a_bundle_without_a_record_is_replaced_and_loses_nothing(bundle, tmp_path):
+    line = shutil.copytree(bundle, tmp_path / "line", ignore=shutil.ignore_patterns(".contreg"))
+    (line / "requirements.txt").write_text("mine")
+    assert export(bundle / "model.onnx", "--bundle", line) == 0
+    assert {path.name: path.read_text() for path in (line / "kept").iterdir()} == {"requirements.txt": "mine"}
+
+
+def test_a_full_disk_leaves_the_earlier_bundle_as_it_was(bundle, tmp_path):
+    line = shutil.copytree(bundle, tmp_path / "line")
+    before, limits = contents(line), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((RELEASED / "model.onnx").stat().st_size - 1, limits[1]))
+    try:
+        status = export(RELEASED / "model.onnx", "--bundle", line)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and contents(line) == before
+
+
+def test_int8_replaces_an_export_of_its_own_model_and_no_other(bundle, tmp_path, capsys):
+    own, other = shutil.copy(bundle / "model.onnx", tmp_path / "a.onnx"), tmp_path / "b.onnx"
+    shutil.copy(RELEASED / "model.onnx", other)
+    flags = ["--int8", "--max-ap-loss", 3, "--output"]
+    assert [export(bundle / "model.onnx", *flags, path) for path in (own, own, other)] == [0, 0, 1]
+    assert "would be lost" in capsys.readouterr().err
+    assert other.read_bytes() == (RELEASED / "model.onnx").read_bytes()
 
 
 def test_a_released_onnx_file_becomes_a_bundle(tmp_path):
