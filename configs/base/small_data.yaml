@@ -4,15 +4,9 @@ MODEL:
   BACKBONE:
     NAME: build_timm_backbone
     FREEZE_AT: 2
-  TIMM:
-    NAME: resnet18.a1_in1k
-  DENSE_HEAD:
-    ASSIGNMENT: auto
-    LEVELS: auto
 INPUT:
   TILING:
     SCALE: 0.0
-    WINDOW: -1
   AUGMENT:
     VERTICAL_FLIP: 0.5
     SCALE: [0.85, 1.25]

@@ -3,9 +3,6 @@ MODEL:
   CONTINUITY:
     DETECTOR: DenseDetector
     SOURCES: [p3, p4, p5]
-  DENSE:
-    FLIP_AVERAGING: auto
-    VOTE_IOU: 0.6
   TIMM:
     NAME: resnet18.tv_in1k
     DROP_PATH: 0.15

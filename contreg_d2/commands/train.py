@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from detectron2.utils import comm
 
     from contreg_d2.config import load_config
-    from contreg_d2.config.values import flatten
+    from contreg_d2.schema.values import flatten
 
     cfg = load_config(args.config_file, args.overrides)
     if args.num_gpus < 0:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.keys.data import chosen_fold, read_options
 from contreg_d2.data.dataset.catalog import load_registered
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.good import with_good_parts
@@ -13,6 +12,7 @@ from contreg_d2.data.dataset.unlabelled import with_unlabelled
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
+from contreg_d2.schema.keys import chosen_fold, read_options
 
 logger = logging.getLogger(__name__)
 

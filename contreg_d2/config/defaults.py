@@ -1,17 +1,14 @@
 """A config with every key: Detectron2's, this project's, each detector's and each plug-in's."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import META_ARCH_REGISTRY
 
+import contreg_d2.modeling  # noqa: F401  registers the shipped detectors
 from contreg_d2.plugins import CONFIG_FUNCTIONS, load_plugins
-
-from .keys import GROUPS
-
-CONFIG_VERSION = 1
+from contreg_d2.schema.keys import add_keys
 
 
 def add_contreg_config(cfg: CfgNode) -> None:
@@ -22,14 +19,9 @@ def add_contreg_config(cfg: CfgNode) -> None:
     Args:
         cfg: from Detectron2's `get_cfg()`.
     """
-    # The shipped detectors register themselves as plug-ins do, so this layer names none of them.
-    importlib.import_module("contreg_d2.modeling")
     load_plugins()
-    cfg.CONTREG_VERSION = CONFIG_VERSION
-    cfg.PLUGINS = []
-    cfg.DERIVED = []
-    for add_keys in (*(group.add_keys for group in GROUPS), *registered_key_functions()):
-        add_keys(cfg)
+    for add in (add_keys, *registered_key_functions()):
+        add(cfg)
 
 
 def registered_key_functions() -> list[Callable[[CfgNode], Any]]:

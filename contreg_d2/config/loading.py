@@ -7,15 +7,13 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from contreg_d2.errors import UserError
-from contreg_d2.files import require_version
 from contreg_d2.plugins import require_plugins
+from contreg_d2.schema.keys import CONFIG_VERSION, validate
+from contreg_d2.schema.values import MAX_DEPTH, apply_overrides, assign, flatten, parse_yaml, read_yaml
 
-from .defaults import CONFIG_VERSION, default_config
-from .migration import CORRECTIONS, RECIPE_CHANGES, is_version_1
-from .safe_yaml import MAX_DEPTH, parse_yaml, read_yaml
+from .defaults import default_config
 from .stored import undo_derived
-from .validation import validate
-from .values import apply_overrides, assign, flatten
+from .upgrade import defaults_of, recipe_of, upgraded, version_of
 
 # A wheel carries the shipped configs inside the package; a clone has them beside it.
 _SHIPPED = [folder / "configs" for folder in Path(__file__).resolve().parents[1:3]]
@@ -30,18 +28,14 @@ def load_config(config_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNo
     Returns:
         A Detectron2 config, which may still be changed.
     """
-    return _load(find_config(config_file), overrides, released=False)
+    return load_as_of(CONFIG_VERSION, config_file, overrides)
 
 
-def load_released_config(config_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
-    """`load_config` with the shipped recipes as they were in version 1, for a study that began with those."""
-    return _load(find_config(config_file), overrides, released=True)
-
-
-def _load(path: Path, overrides: Sequence[Any], released: bool) -> CfgNode:
-    cfg = default_config()
-    _set_released(cfg, CORRECTIONS if released else {})
-    _merge_file(cfg, path, depth=0, released=released)
+def load_as_of(version: int, config_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
+    """`load_config` with the defaults and shipped recipes of `version`, for a study that began with those."""
+    path, cfg = find_config(config_file), default_config()
+    _merge(cfg, defaults_of(version), path)
+    _merge_file(cfg, path, version, depth=0)
     apply_overrides(cfg, overrides)
     cfg.OUTPUT_DIR = cfg.OUTPUT_DIR or str(Path("output", path.resolve().parent.name, path.stem))
     validate(cfg)
@@ -51,7 +45,7 @@ def _load(path: Path, overrides: Sequence[Any], released: bool) -> CfgNode:
 def config_from_text(text: str | bytes, origin: str | Path) -> CfgNode:
     """The config that a run or a checkpoint stored. `origin` names it in errors."""
     cfg = default_config()
-    _merge(cfg, parse_yaml(text, origin), origin)
+    _merge(cfg, upgraded(parse_yaml(text, origin), origin), origin)
     return cfg
 
 
@@ -63,22 +57,23 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
     raise UserError(f"{name}: no such config file, and no shipped config has that name")
 
 
-def _merge_file(cfg: CfgNode, path: Path, depth: int, released: bool) -> None:
+def _merge_file(cfg: CfgNode, path: Path, version: int, depth: int) -> None:
     # yacs would follow `_BASE_` too, but to files that have not been checked, and to URLs.
     if depth > MAX_DEPTH:
         raise UserError(f"{path}: _BASE_ files refer to each other, or go more than {MAX_DEPTH} deep")
     content = read_yaml(path)
+    if "CONTREG_VERSION" in content:
+        version = min(version, version_of(content, path))
+        _merge(cfg, defaults_of(version), path)
     bases = content.pop("_BASE_", [])
     for base in bases if isinstance(bases, list) else [bases]:
-        _merge_file(cfg, find_config(str(base), path.parent), depth + 1, released)
-    _merge(cfg, content, path)
-    for name, changes in RECIPE_CHANGES.items() if released else ():
-        if any(path.resolve() == folder / name for folder in _SHIPPED):
-            _set_released(cfg, changes)
+        _merge_file(cfg, find_config(str(base), path.parent), version, depth + 1)
+    _merge(cfg, content | {"CONTREG_VERSION": CONFIG_VERSION}, path)
+    for folder in filter(path.resolve().is_relative_to, _SHIPPED):
+        _merge(cfg, recipe_of(version, path.resolve().relative_to(folder).as_posix()), path)
 
 
 def _merge(cfg: CfgNode, content: Mapping[str, Any], origin: str | Path) -> None:
-    require_version(content.get("CONTREG_VERSION", CONFIG_VERSION), CONFIG_VERSION, origin)
     try:
         # First, or the user would hear of the plug-in's keys and not of the plug-in.
         assign(cfg, "PLUGINS", content.get("PLUGINS", cfg.PLUGINS))
@@ -86,12 +81,5 @@ def _merge(cfg: CfgNode, content: Mapping[str, Any], origin: str | Path) -> None
         for key, value in flatten(content):
             assign(cfg, key, value)
         undo_derived(cfg)
-        if is_version_1(content):
-            _set_released(cfg, CORRECTIONS)
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
-
-
-def _set_released(cfg: CfgNode, changes: Mapping[str, tuple[Any, Any]]) -> None:
-    for key, (released, _) in changes.items():
-        assign(cfg, key, released)

@@ -12,13 +12,18 @@ from contreg_d2.data.dataset.intensity import measure_intensity_range
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
+from contreg_d2.schema.keys import (
+    CONFIG_VERSION,
+    DATA_FOLDERS,
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    detector_class,
+    validate,
+)
+from contreg_d2.schema.values import flatten, with_values
 
-from .keys.data import DATA_FOLDERS
-from .keys.model import IMAGENET_MEAN, IMAGENET_STD, detector_class
-from .migration import for_resuming
 from .stored import undo_derived
-from .validation import validate
-from .values import flatten, with_values
+from .upgrade import for_resuming
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +38,7 @@ def checked_copy(cfg: CfgNode) -> CfgNode:
     cfg.defrost()
     undo_derived(cfg)
     validate(cfg)
-    cfg.freeze()
-    return cfg
+    return with_values(cfg, {"CONTREG_VERSION": CONFIG_VERSION})
 
 
 def resolve(

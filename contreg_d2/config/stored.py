@@ -8,12 +8,10 @@ from detectron2.config import CfgNode, get_cfg
 from contreg_d2.continuity.registry import METHOD_REGISTRY, option_defaults
 from contreg_d2.errors import UserError
 from contreg_d2.plugins import plugin_of
+from contreg_d2.schema.keys import add_keys, class_counts, detector_class
+from contreg_d2.schema.values import assign, flatten, value_of, with_values
 
-from .checks import value_of
 from .defaults import registered_key_functions
-from .keys import GROUPS
-from .keys.model import detector_class
-from .values import assign, flatten, with_values
 
 
 def dump_config(cfg: CfgNode) -> str:
@@ -67,13 +65,6 @@ def for_detectron2(cfg: CfgNode, *, device: str, iterations: int) -> CfgNode:
     return with_values(cfg, derived | {"DERIVED": changes})
 
 
-def class_counts(cfg: CfgNode) -> dict[str, int]:
-    """The keys from which Detectron2's own detectors take MODEL.NUM_CLASSES."""
-    return dict.fromkeys(
-        ["MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES"], cfg.MODEL.NUM_CLASSES
-    )
-
-
 def undo_derived(cfg: CfgNode) -> None:
     """Take back, in place, what `for_detectron2` changed, except where the user has changed it again."""
     values = dict(flatten(cfg)) if cfg.DERIVED else {}
@@ -97,12 +88,11 @@ def _keys_by_plugin() -> dict[str, dict[str, Any]]:
         options = {f"MODEL.CONTINUITY.{name.upper()}": v for name, v in option_defaults(method).items()}
         own.setdefault(plugin_of(method), {}).update(options)
     cfg = get_cfg()
-    for group in GROUPS:
-        group.add_keys(cfg)
-    for add_keys in registered_key_functions():
+    add_keys(cfg)
+    for add in registered_key_functions():
         known = dict(flatten(cfg))
-        add_keys(cfg)
-        own.setdefault(plugin_of(add_keys), {}).update((k, v) for k, v in flatten(cfg) if k not in known)
+        add(cfg)
+        own.setdefault(plugin_of(add), {}).update((k, v) for k, v in flatten(cfg) if k not in known)
     shipped = own[None]
     return {name: {k: keys[k] for k in keys if k not in shipped} for name, keys in own.items() if name}
 

@@ -8,13 +8,13 @@ import torch
 from detectron2.config import CfgNode
 from torch import nn
 
-from contreg_d2.config.values import with_values
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.modeling import ContinuityDetector, Detector, build_model
 from contreg_d2.modeling.weights.classes import keep_classes
 from contreg_d2.modeling.weights.detectron2_files import load_detectron2_weights
 from contreg_d2.runs.checkpoint import Checkpoint, ForeignWeights, load_checkpoint
+from contreg_d2.schema.values import with_values
 
 logger = logging.getLogger(__name__)
 

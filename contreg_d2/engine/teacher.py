@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 from detectron2.config import CfgNode
 
-from contreg_d2.config.values import with_values
 from contreg_d2.data.dataset.bare import without_labels
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.data.sampling.lessons import (
@@ -21,6 +20,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.inference.predictor import restore_model
 from contreg_d2.runs.checkpoint import load_checkpoint
+from contreg_d2.schema.values import with_values
 
 from .distributed import share_buffers
 from .hooks import StatefulHook

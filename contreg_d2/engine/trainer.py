@@ -207,7 +207,7 @@ class Trainer(TrainerBase):
         """Take up `state_dict`'s values."""
         super().load_state_dict(state)
         self._updates.load_state_dict(state)
-        self.clock.load_state_dict(state.get("clock", {"done": state["done"]}))
+        self.clock.load_state_dict(state["clock"])
         self.seconds, self.converged = state["seconds"], state["converged"]
 
     def _keep_time(self, started: float) -> None:

@@ -11,12 +11,9 @@ from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
-from contreg_d2.config.checks import value_of
 from contreg_d2.config.datasets import load_data, require_boxes
-from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.config.resolve import checked_copy, resolve
 from contreg_d2.config.stored import for_detectron2
-from contreg_d2.config.values import with_values
 from contreg_d2.data.dataset.fingerprint import Fingerprint, fingerprint
 from contreg_d2.data.dataset.splits import train_subset
 from contreg_d2.data.records import Dataset
@@ -27,6 +24,8 @@ from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder, RunSummary
 from contreg_d2.runs.guards import refuse_foreign_files, refuse_inside_data
 from contreg_d2.runtime.frames import summarise_frames
+from contreg_d2.schema.keys import DATA_FOLDERS
+from contreg_d2.schema.values import value_of, with_values
 from contreg_d2.scoring.scorer import log_results, score_dataset
 
 from .building import build_trainer

@@ -55,7 +55,7 @@ class Updates:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up a run's state, which may come from a device with another 16-bit type."""
         self.optimizer.load_state_dict(state["optimizer"])
-        own = state.get("updates", {"count": state["done"], "pending": 0, "gradients": {}, "scaler": {}})
+        own = state["updates"]
         self._count, self._pending = own["count"], own["pending"]
         if own["scaler"]:
             self._scaler.load_state_dict(own["scaler"])

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from contreg_d2.config.values import with_values
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.modeling import Detector
@@ -18,6 +17,7 @@ from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpo
 from contreg_d2.runs.guards import refuse_other_checkpoint
 from contreg_d2.runtime.network import STRIDE
 from contreg_d2.runtime.onnx_network import checksum, import_extra
+from contreg_d2.schema.values import with_values
 
 from .onnx_model import describe
 from .parity import difference

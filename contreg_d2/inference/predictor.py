@@ -63,8 +63,8 @@ def restore_model(checkpoint: "Checkpoint", origin: Path) -> "ContinuityDetector
 
     `origin` is the file to name in an error.
     """
-    from contreg_d2.config.values import with_values
     from contreg_d2.modeling import build_model
+    from contreg_d2.schema.values import with_values
 
     # Detectron2's detectors drop scores that are not numbers, and so would pass every part.
     if bad := next((name for name, values in checkpoint.detector.items() if values.isnan().any()), None):
@@ -82,8 +82,8 @@ def restore_model(checkpoint: "Checkpoint", origin: Path) -> "ContinuityDetector
 
 
 def _for_prediction(checkpoint: "Checkpoint", device: str) -> "Checkpoint":
-    from contreg_d2.config.keys.model import detector_class
-    from contreg_d2.config.values import with_values
+    from contreg_d2.schema.keys import detector_class
+    from contreg_d2.schema.values import with_values
 
     from .pipeline import gives_candidates
 

@@ -4,8 +4,7 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY
 
-from contreg_d2.config.checks import one_of, require
-from contreg_d2.config.values import with_values
+from contreg_d2.schema.values import one_of, require, with_values
 
 from .devices import resolve_device
 from .wrapper import ContinuityDetector, build_detector

@@ -12,12 +12,11 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.utils import comm
 from torch import Tensor, nn
 
-from contreg_d2.config.keys.model import continuity_settings, registered_detector
-from contreg_d2.config.stored import class_counts
-from contreg_d2.config.values import with_values
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.continuity.regularizer import TeacherView
 from contreg_d2.errors import UserError
+from contreg_d2.schema.keys import class_counts, continuity_settings, registered_detector
+from contreg_d2.schema.values import with_values
 
 from .detector import FeatureMap, named_outputs, stack_padded
 from .masked_pass import hide_blocks, running_statistics_held

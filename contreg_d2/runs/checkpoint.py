@@ -13,6 +13,7 @@ from torch import Tensor
 
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.config.stored import dump_config
+from contreg_d2.config.upgrade import upgraded_training
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing, require_version
@@ -119,7 +120,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
         categories=categories,
         detector=content["model"],
         regularizer=content["regularizer"],
-        training=content["training"],
+        training=upgraded_training(content["training"]),
         **judging,
     )
 

@@ -12,14 +12,14 @@ from typing import Any
 from detectron2.config import CfgNode
 from filelock import FileLock, Timeout
 
-from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.config.stored import dump_config
-from contreg_d2.config.values import flatten
 from contreg_d2.data.dataset.fingerprint import Fingerprint
 from contreg_d2.data.records import Category, Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.files import PARTIAL, replacing, require_version, write_json
+from contreg_d2.schema.keys import DATA_FOLDERS
+from contreg_d2.schema.values import flatten
 
 FORMAT_VERSION = 1
 SCORED_SPLITS = ("val", "test")

@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
-from contreg_d2.config.checks import value_of
-from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.data.records import SPLITS
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.examples import Example, Mark, worst_false_alarms, worst_misses
@@ -18,6 +16,8 @@ from contreg_d2.evaluation.splits import JudgedSplit
 from contreg_d2.evaluation.suspects import suspect_labels
 from contreg_d2.files import require_version, write_csv, write_json
 from contreg_d2.runtime.pipeline import Pipeline
+from contreg_d2.schema.keys import DATA_FOLDERS
+from contreg_d2.schema.values import value_of
 
 from .folder import FORMAT_VERSION, RunFolder, read_json
 

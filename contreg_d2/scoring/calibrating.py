@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from contreg_d2.config.values import flatten, with_values
 from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.bootstrap import image_groups
@@ -20,6 +19,7 @@ from contreg_d2.inference.predictor import restore_model
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.schema.values import flatten, with_values
 
 from .labelled import (
     ALL,

@@ -6,8 +6,8 @@ from pathlib import Path
 from detectron2.config import CfgNode
 
 from contreg_d2.config.defaults import default_config
-from contreg_d2.config.keys.data import DATA_FOLDERS
 from contreg_d2.errors import UserError
+from contreg_d2.schema.keys import DATA_FOLDERS
 
 from .jobs import Request
 

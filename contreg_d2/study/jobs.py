@@ -12,15 +12,15 @@ from detectron2.config import CfgNode
 
 from contreg_d2.config.datasets import load_data
 from contreg_d2.config.defaults import default_config
-from contreg_d2.config.keys.data import DATA_FOLDERS
-from contreg_d2.config.migration import CORRECTIONS
 from contreg_d2.config.stored import portable_config
-from contreg_d2.config.values import flatten, with_values
+from contreg_d2.config.upgrade import upgraded, version_of
 from contreg_d2.data.dataset.fingerprint import Fingerprint, fingerprint
 from contreg_d2.errors import UserError
 from contreg_d2.files import require_version, write_json
 from contreg_d2.plugins import require_plugins
 from contreg_d2.runs.folder import RunFolder, read_json
+from contreg_d2.schema.keys import CONFIG_VERSION, DATA_FOLDERS
+from contreg_d2.schema.values import flatten, with_values
 
 logger = logging.getLogger(__name__)
 
@@ -43,24 +43,21 @@ def as_config(request: Request) -> CfgNode:
 def read_request(folder: Path) -> Request:
     """The request that is stored beside a run's `folder`."""
     path = folder.with_suffix(".json")
+    return upgraded(_stored_request(path), path)
+
+
+def first_version(study_folder: Path) -> int:
+    """The config version that a study began under."""
+    records = (path for stage in ("search", "runs") for path in (study_folder / stage).rglob("seed*.json"))
+    return min((version_of(_stored_request(path), path) for path in records), default=CONFIG_VERSION)
+
+
+def _stored_request(path: Path) -> Request:
     content = read_json(path)
     if not (isinstance(content, dict) and isinstance(content.get("config"), dict)):
         raise UserError(f"{path}: damaged: it holds no config")
     require_version(content.get("format_version"), FORMAT_VERSION, path)
-    request = content["config"]
-    if _is_of_version_1(request):
-        return {key: released for key, (released, _) in CORRECTIONS.items()} | request
-    return request
-
-
-def began_with_version_1(study_folder: Path) -> bool:
-    """Whether any run of a study was requested by version 0.1."""
-    records = (path for stage in ("search", "runs") for path in (study_folder / stage).rglob("seed*.json"))
-    return any(_is_of_version_1(read_request(path.with_suffix(""))) for path in records)
-
-
-def _is_of_version_1(request: Request) -> bool:
-    return "PLUGINS" not in request
+    return content["config"]
 
 
 @dataclass(frozen=True, eq=False)

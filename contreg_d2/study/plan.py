@@ -9,17 +9,16 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config import load_config
-from contreg_d2.config.keys.data import DATA_FOLDERS
-from contreg_d2.config.loading import find_config, load_released_config
+from contreg_d2.config.loading import find_config, load_as_of
 from contreg_d2.config.stored import portable_config
 from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import Condition, settings_text
 from contreg_d2.runs.folder import RunFolder
+from contreg_d2.schema.keys import DATA_FOLDERS
 
 from .checks import require_network
 from .design import ArmSpec, Grid, Study, is_placeholder
-from .jobs import Folders, Job, Request, as_request, began_with_version_1
+from .jobs import Folders, Job, Request, as_request, first_version
 
 _MAX_NAME_BYTES = 120
 
@@ -60,9 +59,8 @@ class Plan:
 
     def __init__(self, study: Study) -> None:
         self.study = study
-        self._folders, self._load = Folders(), load_config
-        if began_with_version_1(study.output_dir):
-            self._load = load_released_config  # or its old and new runs would be no pairs
+        self._folders = Folders()
+        self._version = first_version(study.output_dir)  # under other defaults, new runs would be no pairs
         self._jobs: dict[PlannedArm, dict[int, Job]] = {}
         self.arms = [
             self._arm(name, spec, condition, variant)
@@ -128,7 +126,7 @@ class Plan:
                 config = config.replace(f"{{{key}}}", str(value))
             else:
                 overrides += [key, value]
-        cfg = self._load(find_config(config, study.path.parent), overrides)
+        cfg = load_as_of(self._version, find_config(config, study.path.parent), overrides)
         require_network(cfg)
         return cfg
 

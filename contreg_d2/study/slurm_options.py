@@ -5,8 +5,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from contreg_d2.config.safe_yaml import parse_yaml
 from contreg_d2.errors import UserError
+from contreg_d2.schema.values import parse_yaml
 
 SLURM_DEFAULTS = {
     "name": "contreg",

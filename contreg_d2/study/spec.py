@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from contreg_d2.config.loading import find_config
-from contreg_d2.config.safe_yaml import parse_yaml, read_yaml
-from contreg_d2.config.values import flatten
 from contreg_d2.errors import UserError
 from contreg_d2.files import require_version
+from contreg_d2.schema.values import flatten, parse_yaml, read_yaml
 
 from .design import MAX_RUNS, ArmSpec, Grid, Study, check_study
 

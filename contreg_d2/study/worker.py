@@ -9,12 +9,12 @@ from pathlib import Path
 from filelock import FileLock
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from contreg_d2.config.values import with_values
 from contreg_d2.engine import train
 from contreg_d2.engine.signals import STOPPED
 from contreg_d2.errors import UserError
 from contreg_d2.plugins import load_plugins
 from contreg_d2.report import write_run_report
+from contreg_d2.schema.values import with_values
 
 from .jobs import Job, as_config, read_request
 

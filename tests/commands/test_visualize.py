@@ -7,13 +7,13 @@ import torch
 from PIL import Image
 
 from contreg_d2.commands import main
-from contreg_d2.config.values import with_values
 from contreg_d2.continuity import region_weights
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.inference import Detections
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.schema.values import with_values
 from contreg_d2.visualization.figure import draw_figure
 from contreg_d2.visualization.probe import Probe, mark_outcomes, shared_maps
 from contreg_d2.visualization.subjects import worst_errors

@@ -8,8 +8,8 @@ from detectron2.config import get_cfg
 from contreg_d2.config import load_config
 from contreg_d2.config.defaults import default_config
 from contreg_d2.config.loading import config_from_text
-from contreg_d2.config.values import flatten
 from contreg_d2.errors import UserError
+from contreg_d2.schema.values import flatten
 
 ROOT = Path(__file__).parents[2]
 
@@ -72,7 +72,7 @@ def test_a_mistake_is_one_line(overrides, message):
         ("SEED: [", "not valid YAML"),
         ("- SEED", "expected keys with values"),
         ("_BASE_: mine.yaml", "refer to each other"),
-        ("CONTREG_VERSION: 2", "needs a newer contreg_d2"),
+        ("CONTREG_VERSION: 3", "needs a newer contreg_d2"),
         ("SEED: " + "[" * 5000, "nested deeper"),
         ("#" * 200_000, "larger than the limit"),
         ("A: &a [*a]", "aliases expand"),

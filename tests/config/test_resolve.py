@@ -6,12 +6,11 @@ import pytest
 from PIL import Image
 
 from contreg_d2.config import load_config
-from contreg_d2.config.loading import load_released_config
-from contreg_d2.config.migration import RECIPE_CHANGES
+from contreg_d2.config.loading import load_as_of
 from contreg_d2.config.resolve import resolve
-from contreg_d2.config.values import flatten, with_values
 from contreg_d2.data.records import Category, Dataset
 from contreg_d2.errors import UserError
+from contreg_d2.schema.values import with_values
 from tests.data.exports import record
 
 
@@ -76,17 +75,11 @@ def test_fine_tuning_keeps_the_checkpoints_scale_tiling_and_levels(data):
 
 @pytest.mark.parametrize("name", ["dense/r18_mc.yaml", "fast_detr/r18_mc.yaml", "yolo11/m_mc.yaml"])
 def test_a_run_of_the_released_recipe_resumes_as_it_began(data, name):
-    saved = resolve(load_released_config(name), data(640, 8))
+    saved = resolve(load_as_of(0, name), data(640, 8))
     assert saved != resolve(load_config(name), data(640, 8))
     assert resolve(load_config(name), data(640, 8), saved) == saved
     changed = resolve(load_config(name, ["SOLVER.BASE_LR", 0.5]), data(640, 8), saved)
     assert changed.SOLVER.BASE_LR == 0.5
-
-
-def test_the_table_of_changed_recipes_has_todays_values():
-    for name, changes in RECIPE_CHANGES.items():
-        today = dict(flatten(load_config(name)))
-        assert {key: today[key] for key in changes} == {key: values[1] for key, values in changes.items()}
 
 
 @pytest.mark.parametrize(("name", "warned"), [("detr/r50", "MODEL.DETR"), ("deformable_detr/r50", None)])

@@ -6,10 +6,10 @@ import torch
 
 from contreg_d2.commands import main
 from contreg_d2.config import load_config
-from contreg_d2.config.keys.model import detector_class
 from contreg_d2.engine import precision, train
 from contreg_d2.inference import Predictor
 from contreg_d2.modeling.detectors.mamba_yolo.network import SIZES, Size
+from contreg_d2.schema.keys import detector_class
 from tests.gpu.device import DEVICE, needs_device
 from tests.modeling.shipped import FAMILIES, small_config
 from tests.tiny import StopAt, logged, pairs

@@ -16,10 +16,10 @@ import pytest
 from contreg_d2.commands import main
 from contreg_d2.config import load_config
 from contreg_d2.config.defaults import default_config
-from contreg_d2.config.values import flatten
 from contreg_d2.engine import evaluate, train
 from contreg_d2.inference import Predictor
 from contreg_d2.report import write_run_report
+from contreg_d2.schema.values import flatten
 from tests.tiny import logged, read_json
 
 HERE = Path(__file__).parent

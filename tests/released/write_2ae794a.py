@@ -12,11 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
+from contreg_d2.config.values import flatten
+
 import contreg_d2
 from contreg_d2.commands import COMMANDS, main
 from contreg_d2.config import load_config
 from contreg_d2.config.defaults import default_config
-from contreg_d2.config.values import flatten
 from contreg_d2.engine import train
 from contreg_d2.inference import Predictor
 from tests.tiny import StopAt, logged, pairs, read_json

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from contreg_d2.config.loading import load_released_config
+from contreg_d2.config.loading import load_as_of
 from contreg_d2.errors import UserError
 from contreg_d2.study.jobs import Job, as_request
 from contreg_d2.study.plan import Plan
@@ -56,14 +56,16 @@ def test_a_folder_is_reused_only_for_the_same_config(tmp_path):
     assert (first_job(), first_job("SOLVER.BASE_LR", "1e-1")) == (original, changed)
 
 
-def test_a_study_that_version_1_began_keeps_its_recipes_and_its_runs(tmp_path):
+def test_a_study_that_the_first_release_began_keeps_its_recipes_and_its_runs(tmp_path):
     def jobs():
         plan = plan_of(tmp_path, "{SEEDS: [0, 1], ARMS: {dense: {CONFIG: dense/r18_baseline.yaml}}}")
         return plan.reported_jobs(plan.arms[0])
 
-    today, released = jobs()[0], as_request(load_released_config("dense/r18_baseline.yaml"))
+    today, released = jobs()[0], as_request(load_as_of(0, "dense/r18_baseline.yaml"))
     keys = json.loads((STUDIES.parents[1] / "tests/released/6a64689/keys.json").read_bytes())
-    Job(today.folder, {key: released[key] for key in keys if key != "OUTPUT_DIR"}).prepare()
+    Job(
+        today.folder, {key: released[key] for key in keys if key != "OUTPUT_DIR"} | {"CONTREG_VERSION": 1}
+    ).prepare()
     for _ in range(2):
         old, new = jobs().values()
         old.prepare(), new.prepare()

@@ -3,9 +3,9 @@ import json
 import shutil
 
 from contreg_d2.commands import main
-from contreg_d2.config.values import with_values
 from contreg_d2.engine import train
 from contreg_d2.runs.folder import RunFolder
+from contreg_d2.schema.values import with_values
 from contreg_d2.study.jobs import as_config
 from contreg_d2.study.plan import Plan
 from contreg_d2.study.running import gather, train_all

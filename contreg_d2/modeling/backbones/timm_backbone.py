@@ -9,8 +9,8 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 from torch import Tensor, nn
 
-from contreg_d2.config.keys.model import IMAGENET_MEAN, IMAGENET_STD
 from contreg_d2.errors import UserError
+from contreg_d2.schema.keys import IMAGENET_MEAN, IMAGENET_STD
 
 
 class TimmBackbone(Backbone):

@@ -6,10 +6,20 @@ import re
 from detectron2.config import CfgNode
 
 from contreg_d2.data.dataset.advice import Advice
+from contreg_d2.errors import UserError
+from contreg_d2.schema.keys import CONFIG_VERSION
 
 logger = logging.getLogger(__name__)
 
 _USUAL_LEVELS = ["res3", "res4", "res5"]
+
+
+def assignment_of(cfg: CfgNode) -> str:
+    """MODEL.DENSE_HEAD.ASSIGNMENT. Weights that were trained under the other one give shifted boxes."""
+    # Detectron2's merge_from_file upgrades nothing, so a key that the file lacks has today's default.
+    if cfg.MODEL.DENSE_HEAD.ASSIGNMENT == "auto" and cfg.CONTREG_VERSION != CONFIG_VERSION:
+        raise UserError("this config is of an earlier version: read it with contreg_d2.config.load_config")
+    return cfg.MODEL.DENSE_HEAD.ASSIGNMENT
 
 
 def inherit_config(cfg: CfgNode, earlier: CfgNode) -> None:

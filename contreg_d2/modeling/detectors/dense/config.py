@@ -2,9 +2,9 @@
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.checks import NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, SHARE, one_of, require
 from contreg_d2.data.dataset.advice import Advice
 from contreg_d2.modeling.heads import config as head_config
+from contreg_d2.schema.values import NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, SHARE, one_of, require
 
 _LARGEST_FLIPPED = 256  # pixels; up to here each further view costs only milliseconds
 
@@ -13,10 +13,10 @@ def add_config(cfg: CfgNode) -> None:
     """Add the keys with their defaults, in place."""
     keys = cfg.MODEL.DENSE = CfgNode()
     keys.WIDTH = 64
-    keys.FLIP_AVERAGING = "off"
+    keys.FLIP_AVERAGING = "auto"
     keys.NMS_IOU = 0.7
     keys.NMS_SIGMA = 0.25
-    keys.VOTE_IOU = 0.0
+    keys.VOTE_IOU = 0.6
 
 
 def check_config(cfg: CfgNode) -> None:

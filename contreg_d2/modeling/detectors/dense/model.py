@@ -8,6 +8,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
+from contreg_d2.modeling.heads.config import assignment_of
 from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput
 from contreg_d2.modeling.heads.dense_loss import dense_losses
 from contreg_d2.modeling.heads.pyramid import Pyramid
@@ -59,7 +60,7 @@ class DenseDetector(Detector):
                 [width] * len(shapes),
                 [shape.stride for shape in shapes],
                 cfg.MODEL.NUM_CLASSES,
-                cfg.MODEL.DENSE_HEAD.ASSIGNMENT,
+                assignment_of(cfg),
             ),
             "suppression": Suppression(keys.NMS_IOU, keys.NMS_SIGMA, keys.VOTE_IOU),
             "flip_averaging": keys.FLIP_AVERAGING == "on",

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.checks import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule, one_of, require
 from contreg_d2.data.dataset.advice import Advice
 from contreg_d2.modeling.heads import config as head_config
+from contreg_d2.schema.values import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule, one_of, require
 
 logger = logging.getLogger(__name__)
 

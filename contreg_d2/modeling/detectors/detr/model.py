@@ -14,6 +14,7 @@ from torchvision.ops import box_convert
 
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
+from contreg_d2.modeling.heads.config import assignment_of
 from contreg_d2.modeling.heads.dense_loss import dense_losses
 from contreg_d2.modeling.ops.targets import PaddedTargets, box_extents
 
@@ -83,7 +84,7 @@ class Detr(Detector):
                 sources=sources,
                 points=keys.SAMPLING_POINTS,
                 num_classes=cfg.MODEL.NUM_CLASSES,
-                assignment=cfg.MODEL.DENSE_HEAD.ASSIGNMENT,
+                assignment=assignment_of(cfg),
                 **common,
             )
         elif finer:

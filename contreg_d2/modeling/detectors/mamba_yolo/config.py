@@ -2,7 +2,7 @@
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.checks import one_of, require
+from contreg_d2.schema.values import one_of, require
 
 from .network import SIZES
 

@@ -4,9 +4,9 @@ import logging
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.checks import BELOW_ONE, POSITIVE, Rule, one_of, require
 from contreg_d2.data.dataset.advice import Advice
 from contreg_d2.modeling.backbones import timm_backbone
+from contreg_d2.schema.values import BELOW_ONE, POSITIVE, Rule, one_of, require
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.checks import one_of, require
+from contreg_d2.schema.values import one_of, require
 
 _SIZES = {"yolov8": "nsmlx", "yolov10": "nsmblx", "yolo11": "nsmlx", "yolov12": "nsmlx"}
 

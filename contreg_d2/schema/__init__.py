@@ -1,0 +1,1 @@
+"""Config keys and their checks, below everything that reads a config."""
