@@ -53,25 +53,27 @@ def _read_image(image: Element, file: str, tree: Tree, findings: Findings) -> En
     entry = Entry(path, file, split=split)
     entry.stated_size = parsing.stated_size(image.get("width"), image.get("height"))
     parts = []
+    unread: list[tuple[float, float] | None] = []
     for element in image:
         with findings.reading(file, int(element.attrib["line"])):
             label = parsing.class_name(element.get("label"), f"the label of a <{element.tag}>")
             if box := _shape(element, label, tree.max_pixels):
                 group = element.get("group_id")
                 parts.append((box, None if group == "0" else group))
-            elif element.tag != "tag" or not says_good(label):
-                findings.note(f"<{element.tag}> labels dropped because they outline no area", path)
+            elif element.tag != "tag":
+                # A skeleton holds its points as children.
+                points = [value for each in element.iter("points") for value in _series(each, "points")]
+                unread += list(zip(points[::2], points[1::2], strict=False)) or [None]
+            elif not says_good(label):
                 entry.doubt = "none of their labels outlines an area"
     entry.boxes = shapes.join_groups(parts)
+    entry.leave_out_unless_covered(unread)
     return entry
 
 
 def _shape(element: Element, label: str, max_pixels: int) -> Box | None:
     def numbers(*names: str) -> list[float]:
         return [parsing.number(element.get(name), f"{name} of a <{element.tag}>") for name in names]
-
-    def series(name: str) -> list[float]:
-        return parsing.numbers(re.findall(r"[^,;\s]+", element.get(name, "")), name)
 
     turn = math.radians(parsing.number(element.get("rotation", 0), "rotation"))
     match element.tag:
@@ -82,11 +84,15 @@ def _shape(element: Element, label: str, max_pixels: int) -> Box | None:
             x, y, radius_x, radius_y = numbers("cx", "cy", "rx", "ry")
             return shapes.ellipse(x, y, radius_x, radius_y, label, turn)
         case "polygon":
-            return shapes.polygon(series("points"), label)
+            return shapes.polygon(_series(element, "points"), label)
         case "polyline":
-            return shapes.line(series("points"), label)
+            return shapes.line(_series(element, "points"), label)
         case "mask":
             left, top, width, height = numbers("left", "top", "width", "height")
-            marked = shapes.from_run_lengths(series("rle"), (int(height), int(width)), max_pixels)
+            marked = shapes.from_run_lengths(_series(element, "rle"), (int(height), int(width)), max_pixels)
             return shapes.painted(marked, label, left, top)
     return None
+
+
+def _series(element: Element, name: str) -> list[float]:
+    return parsing.numbers(re.findall(r"[^,;\s]+", element.get(name, "")), name)

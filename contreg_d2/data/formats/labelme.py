@@ -36,7 +36,7 @@ def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
     flags = content["flags"] if isinstance(content.get("flags"), dict) else {}
     raised = [flag for flag, on in flags.items() if on and flag != MODEL_LABELLED]
     doubt = "" if all(map(says_good, raised)) else _NO_AREA
-    parts = []
+    parts, points = [], []
     for index, shape in enumerate(parsing.listed(content.get("shapes"), '"shapes"')):
         with findings.reading(file, part=f"shapes[{index}]"):
             shape = parsing.mapping(shape, "a shape")
@@ -45,11 +45,15 @@ def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
                 findings.note(f"shapes dropped because they are labelled {name}", file)
             elif shape.get("shape_type") in ("point", "points"):
                 findings.note("points dropped because they have no extent", file)
+                points += parsing.points(shape.get("points"))
                 doubt = _NO_AREA
             else:
                 parts.append((_box(shape, name), None if group in (None, "") else str(group)))
     size = parsing.stated_size(content.get("imageWidth"), content.get("imageHeight"))
-    return Entry(_image(content, file, tree, findings), file, shapes.join_groups(parts), size, doubt=doubt)
+    entry = Entry(_image(content, file, tree, findings), file, shapes.join_groups(parts), size, doubt=doubt)
+    if parts and not entry.covers(zip(points[::2], points[1::2], strict=True)):
+        raise Malformed("a point outside every shape would be trained as good surface; outline or delete it")
+    return entry
 
 
 def _image(content: dict[str, Any], file: str, tree: Tree, findings: Findings) -> str:

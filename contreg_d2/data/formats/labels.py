@@ -55,6 +55,18 @@ class Entry:
     split: str | None = None
     doubt: str = ""
 
+    def covers(self, marks: Iterable[tuple[float, float] | None]) -> bool:
+        """Whether each point x, y lies in a box. None, for a shape of a kind that is not read, does not."""
+        boxes = np.sort(np.reshape([box.corners for box in self.boxes], (-1, 2, 2)), 1)
+        return all(mark and ((boxes[:, 0] <= mark) & (boxes[:, 1] >= mark)).all(1).any() for mark in marks)
+
+    def leave_out_unless_covered(self, marks: Iterable[tuple[float, float] | None]) -> None:
+        """For a format that lists every image: never train a mark without a box as good surface."""
+        if not self.covers(marks):
+            # Without a source it is left out even of a run's saved splits, where it would now pass as good.
+            self.source = "" if self.boxes else self.source
+            self.boxes, self.doubt = [], "they have a point outside every box, or a shape of unknown kind"
+
 
 @dataclass
 class Labels:

@@ -6,6 +6,10 @@ import numpy as np
 
 from contreg_d2.data.formats.labels import Corners
 
+NOISE = 8  # of 255: what compression leaves on the background
+FAINT = 31  # of 255: a patch no brighter is no defect beside a bright one
+_LEAST_FAINT_AREA = 16  # pixels; a smaller faint patch is a stray touch of the brush
+
 
 @dataclass(frozen=True)
 class Region:
@@ -41,6 +45,25 @@ def find_regions(marked: np.ndarray, max_gap: int) -> list[Region]:
         (x0, y0), (x1, y1) = points.min(0).tolist(), points.max(0).tolist()
         regions.append(Region((x0, y0, x1, y1), int(own.sum()), outline))
     return sorted(regions, key=lambda region: (region.corners[1], region.corners[0]))
+
+
+def above_half(strength: np.ndarray) -> np.ndarray:
+    """H×W bools from soft levels of 0 to 255.
+
+    Each patch is cut at half its own peak, so that a faint defect is not lost beside a bright one.
+    """
+    from scipy import ndimage
+
+    if 0 < (top := int(strength.max())) <= FAINT:
+        strength = strength.astype(np.int16) * 255 // top
+    patches, _ = ndimage.label(strength > NOISE, np.ones((3, 3)))
+    inside, bright = np.zeros(strength.shape, bool), strength.max() / 2
+    for number, window in enumerate(ndimage.find_objects(patches), 1):
+        own = np.where(patches[window] == number, strength[window], 0)
+        core = own > (peak := own.max()) / 2
+        if peak > bright or (peak > FAINT and core.sum() >= _LEAST_FAINT_AREA):
+            inside[window] |= core
+    return inside
 
 
 def trace(marked: np.ndarray, left: float = 0, top: float = 0) -> list[np.ndarray]:

@@ -46,7 +46,19 @@ def test_groups_tags_and_images_without_shapes(tmp_path):
         "images/1.png": [],
         "images/2.png": [],
     }
-    assert "2 (images/3.png, images/4.png)" in note(dataset, "left out")
+    assert "1 (images/3.png)" in note(dataset, "outlines an area")
+    assert "1 (images/4.png)" in note(dataset, "a point outside")
+
+
+def test_a_mark_without_a_box_is_not_trained_as_good_surface(tmp_path):
+    box = '<box label="cut" xtl="1" ytl="2" xbr="9" ybr="5"/>'
+    marks = [
+        '<skeleton label="cut"><points label="tip" points="2,3"/></skeleton><tag label="dark"/>',
+        '<points label="pit" points="2,3;30,15"/>',
+        '<cuboid label="dent"/>',
+    ]
+    dataset = load_dataset(folder(tmp_path, *(box + mark for mark in marks)))
+    assert contents(dataset) == {"images/0.png": [("cut", 1, 2, 9, 5)]}
 
 
 def test_the_subsets_of_a_project_are_its_splits(tmp_path):

@@ -78,3 +78,10 @@ def test_embedded_images_are_read_without_touching_the_folder(tmp_path, monkeypa
     assert sorted((tmp_path / "set").rglob("*")) == before
     write(tmp_path / "set/b.json", {"shapes": [], "imageData": "A"})
     assert "b.json: its image is missing, and imageData" in refusal(tmp_path / "set")
+
+
+def test_a_point_beside_the_shapes_is_not_trained_as_good_surface(tmp_path):
+    box = {"label": "pit", "shape_type": "rectangle", "points": [[14, 9], [5, 2]]}
+    inside, outside = ({"label": "pit", "shape_type": "point", "points": [[x, 4]]} for x in (6, 30))
+    assert contents(load_dataset(folder(tmp_path, box, inside))) == {"a.png": [("pit", 5, 2, 14, 9)]}
+    assert "a.json: a point outside every shape" in refusal(folder(tmp_path, box, outside))
