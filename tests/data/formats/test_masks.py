@@ -7,6 +7,8 @@ from PIL import Image
 from scipy import ndimage
 
 from contreg_d2.data.dataset.folder import load_dataset
+from contreg_d2.data.formats import Tree
+from contreg_d2.data.formats.masks.pairing import pair_masks
 from contreg_d2.data.formats.regions import find_regions
 from contreg_d2.data.options import ReadOptions
 from tests.data.exports import (
@@ -162,6 +164,9 @@ def test_soft_colours_stay_two_classes(tmp_path):
         ((100, 200), {}, ("100", "200")),
         ((1, 2), {"classes.txt": "pit\ncut"}, ("pit", "cut")),
         ((1, 2), {"class_names.txt": "_background_\npit\ncut"}, ("pit", "cut")),
+        ((1, 2), {"classes.txt": "unlabeled\npit\ncut"}, ("pit", "cut")),
+        ((1, 2), {"classes.txt": "OK\npit\ncut\ndent"}, ("pit", "cut")),
+        ((1, 2), {"classes.txt": "__ignore__\n_background_\npit\ncut"}, ("pit", "cut")),
         ((RED, BLUE), {}, ("#c80000", "#0000ff")),
         (
             (RED, BLUE),
@@ -260,3 +265,126 @@ def test_a_colour_that_cannot_be_read_is_named(tmp_path):
     write_mask(tmp_path / "a.png", (RED, *BOX), background=BLACK)
     write(tmp_path / "labelmap.txt", "background:0,0,0::\npit:200;0;0::")
     assert "labelmap.txt:2: " in refusal(tmp_path)
+
+
+def drawn(*boxes, blur=0):
+    pixels = np.zeros((20, 40), np.uint8)
+    for value, x0, y0, x1, y1 in boxes:
+        pixels[y0:y1, x0:x1] = value
+    return ndimage.gaussian_filter(pixels, blur)
+
+
+def with_masks(root, *masks, names=""):
+    for number, mask in enumerate(masks):
+        write_image(root / f"images/{number}.png", mask.shape[1::-1])
+        write_pixels(root / f"masks/{number}.png", mask)
+    if names:
+        write(root / "classes.txt", names.replace(" ", "\n"))
+    return root
+
+
+def all_boxes(root, **options):
+    return [
+        boxes for _, boxes in sorted(contents(load_dataset(root, options=ReadOptions(**options))).items())
+    ]
+
+
+@pytest.mark.parametrize(("file", "format"), [("a.jpg", "JPEG"), ("a.png", "JPEG"), ("a.webp", "WEBP")])
+def test_class_numbers_do_not_survive_lossy_compression(tmp_path, file, format):
+    write_image(tmp_path / "images/a.png")
+    write_pixels(tmp_path / "masks" / file, drawn((1, *BOX), (2, *OTHER)), format=format, quality=95)
+    assert f"masks/{file}: holds small class numbers, which JPEG" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("value", [2, 5])
+@pytest.mark.parametrize("factor", [1.3, 2, 4, 9])
+@pytest.mark.parametrize("names", ["", "background a b c d e"])
+def test_interpolated_class_numbers_are_refused(tmp_path, value, factor, names):
+    sharp = Image.fromarray(drawn((value, *BOX), (1, *OTHER)))
+    nearest, smooth = (
+        np.asarray(sharp.resize((int(40 * factor), int(20 * factor)), way))
+        for way in (Image.NEAREST, Image.BILINEAR)
+    )
+    _, problem = refusal(with_masks(tmp_path, nearest, smooth, names=names)).splitlines()
+    assert "masks/1.png" in problem and "interpolation" in problem
+    assert [len(boxes) for boxes in all_boxes(tmp_path, mask_classes="one")] == [2, 2]
+
+
+def test_classes_that_touch_or_nest_are_not_taken_for_interpolation(tmp_path):
+    beside, inside = [("1", *BOX), ("2", 24, 6, 30, 14)], [("1", 2, 1, 38, 19), ("2", 18, 8, 22, 12)]
+    with_masks(tmp_path, *(drawn(*[(int(name), *box) for name, *box in each]) for each in (beside, inside)))
+    assert all_boxes(tmp_path) == [beside, inside]
+
+
+def test_a_true_rim_needs_the_users_word(tmp_path):
+    assert "--mask-classes value" in refusal(with_masks(tmp_path, drawn((1, 7, 5, 25, 15), (2, *BOX))))
+    assert all_boxes(tmp_path, mask_classes="value") == [[("1", 7, 5, 25, 15), ("2", *BOX)]]
+
+
+@pytest.mark.parametrize(("value", "stray"), [(255, 1), (255, 7), (255, 254), (1, 255), (200, 2)])
+def test_stray_pixels_do_not_change_what_other_masks_mean(tmp_path, value, stray):
+    specks = [(stray, x, 18, x + 1, 19) for x in (2, 38)]
+    with_masks(tmp_path, drawn((value, *BOX), *specks), drawn((value, *BOX)), drawn(specks[0]))
+    first, second, third = all_boxes(tmp_path)
+    assert first == second == [("defect", *BOX)] and third == [("defect", 2, 18, 3, 19)]
+
+
+def test_one_mask_does_not_make_255_void_in_all(tmp_path):
+    with_masks(tmp_path, drawn((255, *BOX), (1, *OTHER)), *[drawn((255, *BOX))] * 2)
+    assert "masks/0.png: has a small class number beside 255" in refusal(tmp_path)
+    assert [len(boxes) for boxes in all_boxes(tmp_path, mask_classes="one")] == [2, 1, 1]
+
+
+def test_the_void_of_a_deep_mask_does_not_merge_its_classes(tmp_path):
+    write_mask(tmp_path / "a.png", (65535, 0, 16, 40, 20), (1, *BOX), (2, *OTHER), dtype=np.uint16)
+    assert boxes_of(tmp_path) == [("1", *BOX), ("2", *OTHER)]
+
+
+@pytest.mark.parametrize("blur", [0.5, 1])
+def test_a_soft_mask_does_not_merge_the_classes_of_sharp_ones(tmp_path, blur):
+    boxes = (128, *BOX), (255, *OTHER)
+    _, problem = refusal(with_masks(tmp_path, drawn(*boxes), drawn(*boxes, blur=blur))).splitlines()
+    assert "masks/1.png: its edges are soft" in problem
+
+
+def test_soft_masks_cannot_hold_the_classes_of_a_list(tmp_path):
+    with_masks(tmp_path, drawn((128, *BOX), (255, *OTHER), blur=1))
+    assert note(load_dataset(tmp_path), "every grey level")
+    write(tmp_path / "labelmap.txt", "pit:128,128,128::\ncut:255,255,255::")
+    assert "masks/0.png: its edges are soft" in refusal(tmp_path)
+
+
+def test_a_soft_colour_keeps_the_name_of_its_class(tmp_path):
+    write_mask(tmp_path / "a.png", (RED, *BOX), (BLUE, *OTHER), background=BLACK)
+    write_pixels(tmp_path / "a.png", ndimage.gaussian_filter(Image.open(tmp_path / "a.png"), (0.6, 0.6, 0)))
+    write(tmp_path / "labelmap.txt", "background:0,0,0::\npit:200,0,0::\ncut:0,0,255::")
+    assert sorted(boxes_of(tmp_path)) == [("cut", *OTHER), ("pit", *BOX)]
+
+
+@pytest.mark.parametrize("peak", [30, 12])
+def test_a_very_faint_soft_mask_among_bright_ones_is_one_defect(tmp_path, peak):
+    with_masks(tmp_path, drawn((255, *BOX), blur=1), drawn((peak, *BOX), blur=1))
+    assert all_boxes(tmp_path) == [[("defect", *BOX)]] * 2
+
+
+@pytest.mark.parametrize("names", ["Hintergrund pit cut", "steel pit cut dent", "unlabeled pit"])
+def test_a_list_that_could_count_from_0_or_1_is_refused(tmp_path, names):
+    message = refusal(with_masks(tmp_path, drawn((1, *BOX), (2, *OTHER)), names=names))
+    assert f"classes.txt: does not show whether {names.split()[0]!r} is value 0 or 1" in message
+
+
+def test_lists_that_disagree_are_refused(tmp_path):
+    for part, names in (("train", "pit cut"), ("val", "cut pit")):
+        with_masks(tmp_path / part, drawn((1, *BOX), (2, *OTHER)), names=names)
+    assert "val/classes.txt: names the values otherwise than train/classes.txt" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [("images/p{}", "masks/p{}"), ("images/p{}", "masks/pit/p{}"), ("images/left/p{}", "masks/p{}")],
+)
+def test_thousands_of_namesakes_each_find_their_own_mask(tmp_path, image, mask):
+    pairs = {f"{mask.format(part)}/0.png": f"{image.format(part)}/0.png" for part in range(1500)}
+    for file in (*pairs, *pairs.values()):
+        write(tmp_path / file, b"")
+    assert pair_masks(Tree(tmp_path)).images == pairs

@@ -75,7 +75,7 @@ def _background(tree: Tree, masks: list[str], findings: Findings) -> tuple[int, 
 
 
 def _read_file(path: str, image: str, background: tuple[int, ...], tree: Tree) -> MaskFile:
-    mask = read_mask(tree.root / path, background, tree.max_pixels)
+    mask = read_mask(tree.root / path, background, tree.max_pixels, tree.options.mask_classes == "value")
     values = np.unique(mask.values[mask.values > 0]).tolist()
     if len(values) > _MOST_VALUES:
         raise Malformed(f"has {len(values):,} colours, but a mask may have {_MOST_VALUES}")
@@ -83,7 +83,7 @@ def _read_file(path: str, image: str, background: tuple[int, ...], tree: Tree) -
     if (count := sum(map(len, regions.values()))) > _MOST_REGIONS:
         raise Malformed(f"has {count:,} regions, but a mask may have {_MOST_REGIONS:,}")
     height, width = mask.values.shape
-    return MaskFile(path, image, (width, height), regions, mask.soft, mask.indices)
+    return MaskFile(path, image, (width, height), regions, mask.soft, mask.indices, mask.peak)
 
 
 def _boxes(

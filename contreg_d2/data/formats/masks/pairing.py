@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from contreg_d2.data.formats.names import (
     IMAGE_FOLDERS,
@@ -81,9 +82,9 @@ def pair_masks(tree: Tree) -> Pairing:
             by_stem[folded(posixpath.basename(file))].append(file)
             by_core[_unmarked(file, _MARKED_IMAGE)].append(file)
     by_core.pop("", None)
-    images = by_core | by_stem
+    images = {name: _Namesakes(own) for name, own in (by_core | by_stem).items()} if masks else {}
     for mask, name in _image_names(sorted(masks), images.keys()).items():
-        match _nearest(mask, images.get(name, [])):
+        match images[name].nearest(mask) if name in images else []:
             case [image]:
                 pairing.images[mask] = image
             case [first, second, *_]:
@@ -166,21 +167,44 @@ def _own_words(folder: str) -> list[str]:
     return [folded(folder)]
 
 
-def _nearest(mask: str, namesakes: list[str]) -> list[str]:
-    """The namesakes whose folders agree best with the mask's, the words that name a role aside."""
+@lru_cache(1 << 16)
+def _place(file: str) -> frozenset[str]:
+    return frozenset(word for name in file.split("/")[:-1] for word in _own_words(name))
 
-    def place(file: str) -> set[str]:
-        return {word for name in file.split("/")[:-1] for word in _own_words(name)}
 
-    split = split_of_folder(mask)
-    scores = {}
-    for image in namesakes:
-        name = {folded(stem(image))}  # a folder may be named after the image
-        own, theirs, their_split = place(mask) - name, place(image) - name, split_of_folder(image)
-        other_split = split and their_split and split != their_split
-        # ground_truth/scratch/000 must not fall to test/good/000 when its own image is lost.
-        other_class = own - theirs and theirs - own and (len(namesakes) > 1 or in_good_folder(image))
-        if not other_split and not other_class:
-            shared = len(posixpath.commonprefix([mask.split("/"), image.split("/")]))
-            scores[image] = (-len(own ^ theirs), split == their_split, shared, not in_good_folder(image))
-    return [image for image, score in scores.items() if score == max(scores.values())]
+class _Namesakes:
+    """The images of one name. They may be thousands, as with part7/0.png, so they are indexed by folder."""
+
+    def __init__(self, images: list[str]) -> None:
+        self._images = images
+        self._names = {folded(stem(image)) for image in images}  # a folder may be named after the image
+        self._with: dict[str, list[str]] = defaultdict(list)
+        self._by_rarest: dict[str | None, list[str]] = defaultdict(list)
+        places = {image: _place(image) - self._names for image in images} if images[1:] else {}
+        for image, place in places.items():
+            for word in place:
+                self._with[word].append(image)
+        for image, place in places.items():
+            self._by_rarest[self._rarest(place)].append(image)
+
+    def nearest(self, mask: str) -> list[str]:
+        """Those whose folders agree best with the mask's, the words that name a role aside."""
+        own, split, candidates = _place(mask) - self._names, split_of_folder(mask), self._images
+        if candidates[1:] and (rarest := self._rarest(own)):
+            # Only an image that has all of the mask's words, or has no others, can be its own.
+            fewer = [image for word in (None, *own) for image in self._by_rarest[word]]
+            candidates = sorted({*self._with[rarest], *fewer})
+        scores = {}
+        for image in candidates:
+            theirs, their_split = _place(image) - self._names, split_of_folder(image)
+            other_split = split and their_split and split != their_split
+            # ground_truth/scratch/000 must not fall to test/good/000 when its own image is lost.
+            other_class = own - theirs and theirs - own and (len(self._images) > 1 or in_good_folder(image))
+            if not other_split and not other_class:
+                shared = len(posixpath.commonprefix([mask.split("/"), image.split("/")]))
+                scores[image] = (-len(own ^ theirs), split == their_split, shared, not in_good_folder(image))
+        best = max(scores.values(), default=None)
+        return [image for image, score in scores.items() if score == best]
+
+    def _rarest(self, place: frozenset[str]) -> str | None:
+        return min(place, key=lambda word: len(self._with[word]), default=None)

@@ -1,5 +1,6 @@
 """A mask file to the value of each pixel: 0 for good surface, else a grey level, an index or a colour."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,13 +8,13 @@ import numpy as np
 from PIL import PngImagePlugin
 
 from contreg_d2.data.findings import Malformed
+from contreg_d2.data.formats.regions import NOISE, above_half
 from contreg_d2.runtime.decoding import BadImage, decode
 
 COLOURED = 1 << 24  # added to 0xRRGGBB, to tell a colour from a grey level
 WHITE = 255
-LARGEST_INDEX = 31  # a mask with no higher value holds class numbers, and is never soft
-_LEAST_FAINT_AREA = 16  # pixels; a smaller faint patch is a stray touch of the brush
-_NOISE = 8  # of 255: what compression leaves on the background
+LARGEST_INDEX = 31  # a mask with no higher value holds class numbers, or is very faint
+_LOSSY = re.compile(rb"\xff\xd8\xff|RIFF....WEBPVP8 ", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,13 @@ class Mask:
         values: H×W int32. A soft mask is already cut at its level.
         soft: whether its edges faded, so that its values are only approximate.
         indices: the palette index of each value, if the file has a palette.
+        peak: the greatest difference from good surface, before any cut.
     """
 
     values: np.ndarray
     soft: bool = False
     indices: dict[int, int] = field(default_factory=dict)
+    peak: int = 0
 
 
 def edge_colour(path: Path, max_pixels: int) -> tuple[int, ...] | None:
@@ -39,24 +42,32 @@ def edge_colour(path: Path, max_pixels: int) -> tuple[int, ...] | None:
     return tuple(colours[counts.argmax()].tolist()) if counts.max() >= 0.9 * len(border) else None
 
 
-def read_mask(path: Path, background: tuple[int, ...], max_pixels: int) -> Mask:
-    """Decode a mask whose good surface has the grey level or RGB colour `background`."""
+def read_mask(path: Path, background: tuple[int, ...], max_pixels: int, exact: bool = False) -> Mask:
+    """Decode a mask whose good surface has the grey level or RGB colour `background`.
+
+    Args:
+        exact: whether class numbers are taken as they are, even if they look interpolated.
+    """
     pixels, indices = _decoded(path, max_pixels)
     strength = np.abs(pixels.astype(np.int16) - np.array(background, np.int16)).max(2)
-    lossy = path.suffix.lower() in (".jpg", ".jpeg", ".jfif")
     peak = int(strength.max())
     if not peak:
         return Mask(np.zeros(strength.shape, np.int32))
-    soft = peak > LARGEST_INDEX and (lossy or _fades(strength))
-    plain = (strength[:, 1:] <= _NOISE) | (strength[:, 1:] == strength[:, :-1])
-    if (plain.size and plain.mean() < 0.5 and soft) or (soft and strength.min() > _NOISE):
+    lossy = bool(_LOSSY.match(_head(path)))
+    if lossy and peak <= LARGEST_INDEX:
+        raise Malformed(
+            "holds small class numbers, which JPEG and lossy WebP garble; export the masks as PNG"
+        )
+    soft = lossy or ((peak > LARGEST_INDEX or not exact) and _fades(strength))
+    plain = (strength[:, 1:] <= NOISE) | (strength[:, 1:] == strength[:, :-1])
+    if (plain.size and plain.mean() < 0.5 and soft) or (soft and strength.min() > NOISE):
         raise Malformed("is named like a mask, but looks like a photograph; move it out of the data set")
-    inside = _above_half(strength) if soft else strength > (peak / 2 if lossy else 0)
+    inside = above_half(strength) if soft else strength > 0
     values = np.zeros(strength.shape, np.int32)
     values[inside] = _packed(pixels[inside])
     if soft:
         _flatten(values, pixels)
-    return Mask(values, soft, indices)
+    return Mask(values, soft, indices, peak)
 
 
 def snapped(value: int) -> int:
@@ -64,20 +75,6 @@ def snapped(value: int) -> int:
     if value < COLOURED:
         return WHITE
     return _pure(np.array([value >> 16 & 255, value >> 8 & 255, value & 255]))
-
-
-def _above_half(strength: np.ndarray) -> np.ndarray:
-    """Each patch is cut at half its own peak, so that a faint defect is not lost beside a bright one."""
-    from scipy import ndimage
-
-    patches, _ = ndimage.label(strength > _NOISE, np.ones((3, 3)))
-    inside, bright = np.zeros(strength.shape, bool), strength.max() / 2
-    for number, window in enumerate(ndimage.find_objects(patches), 1):
-        own = np.where(patches[window] == number, strength[window], 0)
-        core = own > (peak := own.max()) / 2
-        if peak > bright or (peak > LARGEST_INDEX and core.sum() >= _LEAST_FAINT_AREA):
-            inside[window] |= core
-    return inside
 
 
 def _pure(colour: np.ndarray) -> int:
@@ -109,17 +106,29 @@ def _packed(pixels: np.ndarray) -> np.ndarray:
 
 
 def _fades(strength: np.ndarray) -> bool:
-    """Whether most values between none and the highest lie on a slope, as no class's own value does."""
+    """Whether edges climb through the levels between, as after blurring or interpolation, and do not jump."""
     import cv2
 
-    between = (strength > 0) & (strength < strength.max())
+    peak, around = strength.max(), np.ones((3, 3), np.uint8)
+    between = (strength > 0) & (strength < peak)
     if not between.any():
         return False
-    around, levels = np.ones((3, 3), np.uint8), strength[between]
-    sloped = (cv2.erode(strength, around)[between] < levels) & (
-        levels < cv2.dilate(strength, around)[between]
-    )
-    return bool(sloped.mean() > 0.5)
+    highest = cv2.dilate(strength, around)
+    foot = (strength < highest) & (highest > 1)  # the step from 0 to 1 has no level between
+    sloped = (between & foot & (cv2.erode(strength, around) < strength)).sum()
+    if sloped > foot.sum() / 4 or (peak > LARGEST_INDEX and sloped > between.sum() / 2):
+        return True
+    # Enlarging makes terraces: a 2 then meets no 0, but lies in a band of 1s that follows its edge.
+    _, patches = cv2.connectedComponents((strength > 0).view(np.uint8))
+    terraced = np.isin(patches, patches[strength > 1]).view(np.uint8)
+    shore = (cv2.dilate(terraced, around) > terraced).sum()
+    jumps, step = (foot & (strength == 0)).sum(), (highest - strength)[foot].mean()
+    return bool(jumps < foot.sum() / 10 and shore < 2 * foot.sum() and step < 2)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return stream.read(16)
 
 
 def _decoded(path: Path, max_pixels: int) -> tuple[np.ndarray, dict[int, int]]:
@@ -131,11 +140,12 @@ def _decoded(path: Path, max_pixels: int) -> tuple[np.ndarray, dict[int, int]]:
     if pixels.dtype != np.uint8:
         levels = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0).clip(0)
         top = float(levels.max())
+        if top > WHITE and levels[levels < top].max(initial=0) <= LARGEST_INDEX:  # class numbers, and a void
+            return levels.clip(0, WHITE).astype(np.uint8), {}
         rescaled = top > WHITE or (pixels.dtype.kind == "f" and 0 < top <= 1)
         return np.ceil(levels / top * WHITE if rescaled else levels).astype(np.uint8), {}
-    with path.open("rb") as stream:
-        if stream.read(4) != b"\x89PNG":
-            return pixels, {}
+    if not _head(path).startswith(b"\x89PNG"):
+        return pixels, {}
     # Photographs lose their palette and alpha in `decode`. A mask may have nothing else.
     with PngImagePlugin.PngImageFile(path) as image:
         if image.size != pixels.shape[1::-1]:
