@@ -15,6 +15,8 @@ from .detections import Category, Detections
 from .outputs import LABELS, OutputFolder
 
 SUFFIXES = {"yolo": ".txt", "voc": ".xml", "labelme": ".json"}
+# LabelImg needs the first beside each YOLO label, and rewrites it. The second shows what it was.
+CLASSES, MODEL_CLASSES = "classes.txt", "model_classes.txt"
 _MARK = "model-labelled"
 _LABEL_FOLDERS = dict.fromkeys(
     ("images", "jpegimages"), ("labels", "annotations", "Annotations", "ANNOTATIONS")
@@ -31,14 +33,17 @@ class LabelWriter:
 
     def __init__(self, folder: OutputFolder, kind: str, categories: list[Category]) -> None:
         self._folder, self._kind, self.written, self.kept = folder, kind, 0, 0
-        self._classes = "".join(" ".join(category.name.split()) + "\n" for category in categories).encode()
+        self._classes = [" ".join(category.name.split()) for category in categories]
+        self._listed: set[PurePosixPath] = set()
+        for record in sorted((folder.path / LABELS).rglob(MODEL_CLASSES)) if kind == "yolo" else ():
+            _require_classes(record.with_name(CLASSES), _classes_in(record))
 
     def write(self, name: str, image: Path, shape: tuple[int, ...], defects: Detections) -> None:
         """The label of the H×W×C file `image`, whose name in the results is `name`."""
         label = PurePosixPath(LABELS, name).with_suffix(SUFFIXES[self._kind])
         path = self._folder.path / label
         if self._kind == "yolo":
-            self._list_classes(label.with_name("classes.txt"))  # LabelImg looks for it beside each label
+            self._list_classes(label.parent)
         if has_label(image) or os.path.lexists(path):
             self.kept += 1
             return
@@ -52,12 +57,30 @@ class LabelWriter:
             stream.write(content)
         self.written += 1
 
-    def _list_classes(self, name: PurePosixPath) -> None:
-        path = self._folder.path / name
-        if not path.exists():
-            self._folder.claim(str(name)).write_bytes(self._classes)
-        elif path.read_bytes().splitlines()[: self._classes.count(b"\n")] != self._classes.splitlines():
-            raise UserError(f"{path} lists other classes than this model's; choose another --output")
+    def _list_classes(self, folder: PurePosixPath) -> None:
+        if folder in self._listed:
+            return
+        names = [folder / CLASSES, folder / MODEL_CLASSES]
+        for name in names:
+            _require_classes(self._folder.path / name, self._classes)
+        for name in names:
+            if not (self._folder.path / name).exists():
+                with replacing(self._folder.claim(str(name))) as stream:
+                    stream.write("".join(line + "\n" for line in self._classes).encode())
+        self._listed.add(folder)
+
+
+def _classes_in(path: Path) -> list[str]:
+    return [line.strip() for line in path.read_text("utf-8-sig", "replace").strip().splitlines()]
+
+
+def _require_classes(path: Path, classes: list[str]) -> None:
+    """A person may add classes at the end of a list. Any other change gives the numbers a new meaning."""
+    if path.exists() and _classes_in(path)[: len(classes)] != classes:
+        raise UserError(
+            f"{path} does not start with the classes {', '.join(classes)}: another model wrote it, or "
+            "LabelImg rewrote it and renumbered the files that it saved. Choose another --output."
+        )
 
 
 def has_label(image: Path) -> bool:

@@ -12,7 +12,7 @@ from contreg_d2.data.formats.names import folders, split_named, stem
 from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.shapes import polygon
 from contreg_d2.data.formats.tree import Tree
-from contreg_d2.data.formats.yolo_project import Project, is_names_file, read_project
+from contreg_d2.data.formats.yolo_project import Project, check_prelabels, is_names_file, read_project
 from contreg_d2.data.records import Category
 
 _LABEL_LINE = re.compile(rb"^[^\w\n]*\d[\d.e+]*([ \t,;]+[-+\d.eE]+){4}", re.MULTILINE)
@@ -61,7 +61,8 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
         )
         ids = {int(box.name) for entry in entries for box in entry.boxes}
         categories = [Category(id, str(id)) for id in sorted(ids)]
-    return Labels(entries, categories, project.split_sources)
+    records = check_prelabels(project, lines, tree, findings)
+    return Labels(entries, categories, project.split_sources, other_files=records)
 
 
 def holds_boxes(tree: Tree, file: str) -> bool:

@@ -2,7 +2,9 @@
 
 import posixpath
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from contreg_d2.data.findings import Findings, Malformed
@@ -10,6 +12,7 @@ from contreg_d2.data.formats import parsing
 from contreg_d2.data.formats.names import SPLIT_WORDS, folded, folders, stem
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import Category
+from contreg_d2.runtime.prelabels import CLASSES, MODEL_CLASSES
 
 
 @dataclass
@@ -23,11 +26,18 @@ class Project:
 
     def names_for(self, label: str) -> dict[int, str] | None:
         """Class names by number for a label file: the nearest, since LabelImg writes a list a folder."""
+        around = tuple(folders(label))
+        places = (around[:depth] for depth in range(len(around), -1, -1))
+        return next((self._names_below[place] for place in places if place in self._names_below), None)
 
-        def nearness(file: str) -> tuple[int, int]:
-            return len(posixpath.commonprefix([folders(file), folders(label)])), -len(folders(file))
-
-        return self.names_in[max(self.names_in, key=nearness)] if self.names_in else None
+    @cached_property
+    def _names_below(self) -> dict[tuple[str, ...], dict[int, str]]:
+        """For each folder, the list that lies least deep in it."""
+        below: dict[tuple[str, ...], dict[int, str]] = {}
+        for file in sorted(self.names_in, key=lambda file: file.count("/")):
+            for depth in range(file.count("/") + 1):
+                below.setdefault(tuple(folders(file)[:depth]), self.names_in[file])
+        return below
 
     def categories(self) -> list[Category]:
         """One class for each name, under its first number."""
@@ -73,6 +83,33 @@ def read_project(tree: Tree, findings: Findings) -> Project:
                     {key.strip(): value.strip() for key, _, value in pairs}, file, tree, project, findings
                 )
     return project
+
+
+def check_prelabels(project: Project, labels: Collection[str], tree: Tree, findings: Findings) -> list[str]:
+    """Report pre-labels whose numbers have changed their meaning. Returns the model's lists of classes."""
+    records = [file for file in tree.ending(MODEL_CLASSES) if posixpath.basename(file) == MODEL_CLASSES]
+    labelled = set(map(posixpath.dirname, labels))
+
+    def names_in(file: str, encoding: str) -> list[str]:
+        return [
+            parsing.class_name(line, "a line") for _, line in parsing.read_lines(tree.root / file, encoding)
+        ]
+
+    for file in (file for file in records if posixpath.dirname(file) in labelled):
+        beside = posixpath.join(posixpath.dirname(file), CLASSES)
+        with findings.reading(file):
+            written = dict(enumerate(names_in(file, "utf-8")))
+            lists = {"the data set's list of classes": project.names_for(file) or written}
+            if (tree.root / beside).is_file():  # data.yaml may outrank it, but LabelImg numbers by it
+                lists = {beside: dict(enumerate(names_in(beside, tree.options.encoding)))} | lists
+            for source, names in lists.items():
+                if changed := [id for id, name in written.items() if names.get(id) != name]:
+                    raise Malformed(
+                        f"the model's class {changed[0]} is {written[changed[0]]!r}, but not so in {source}. "
+                        "LabelImg renumbers each file that it saves, and no others. Make all labels in this "
+                        "folder agree with one list, and then delete this file"
+                    )
+    return records
 
 
 def _yaml_files(tree: Tree, findings: Findings) -> list[str]:

@@ -7,6 +7,7 @@ import pytest
 
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.options import ReadOptions
+from contreg_d2.errors import UserError
 from contreg_d2.runtime.detections import Category, Detections
 from contreg_d2.runtime.outputs import OutputFolder
 from contreg_d2.runtime.prelabels import SUFFIXES, LabelWriter
@@ -64,3 +65,39 @@ def test_another_programs_detections_are_noted(tmp_path):
     content["annotations"][0]["score"] = 0.4
     write(export(tmp_path, "coco") / "labels/a.json", content)
     assert "labels/a.json" in note(load_dataset(tmp_path), "scores")
+
+
+@pytest.mark.parametrize("yaml", [False, True])
+@pytest.mark.parametrize("rewritten", ["scratch\n", "scratch\npit\n", "dog\nperson\npit\nscratch\n"])
+def test_a_rewritten_class_list_is_noticed(tmp_path, rewritten, yaml):
+    root = tmp_path / "data"
+    labels = prelabel(root, "yolo", tmp_path / "out")
+    write(labels / "classes.txt", rewritten)
+    with pytest.raises(UserError, match="LabelImg rewrote it"):
+        LabelWriter(OutputFolder(tmp_path / "out", []), "yolo", CLASSES[::-1])
+    labels.rename(root / "labels")
+    if yaml:
+        write(root / "data.yaml", "names: [pit, scratch]")
+    assert "class 0 is 'pit', but not so in labels/classes.txt" in refusal(root)
+
+
+def test_classes_may_be_added_to_the_list(tmp_path):
+    root = tmp_path / "data"
+    write(prelabel(root, "yolo", tmp_path / "out") / "classes.txt", "\ufeffpit\r\nscratch\r\ndent\r\n")
+    prelabel(root, "yolo", tmp_path / "out").rename(root / "labels")
+    dataset = load_dataset(root)
+    assert contents(dataset) == NEW
+    assert not any("model_classes" in line for line in dataset.notes)
+
+
+def test_a_data_set_that_numbers_its_classes_otherwise_is_noticed(tmp_path):
+    prelabel(tmp_path / "data", "yolo", tmp_path / "out").rename(tmp_path / "data/labels")
+    write(tmp_path / "data/data.yaml", "names: [scratch, pit]")
+    assert "but not so in the data set's list" in refusal(tmp_path / "data")
+
+
+def test_another_model_may_not_add_labels_even_if_the_list_was_deleted(tmp_path):
+    (prelabel(tmp_path / "data", "yolo", tmp_path / "out") / "classes.txt").unlink()
+    writer = LabelWriter(OutputFolder(tmp_path / "out", []), "yolo", CLASSES[::-1])
+    with pytest.raises(UserError, match="another model"):
+        writer.write("f.png", tmp_path / "f.png", (20, 40, 1), Detections.none(CLASSES))

@@ -50,7 +50,7 @@ def test_data_yaml_decides_splits_and_its_names_stay_text(tmp_path):
 
 def test_one_folder_as_both_train_and_val_is_reported(tmp_path):
     write(export(tmp_path, "yolo") / "data.yaml", f"train: images\nval: images\nnames: {NAMES}")
-    assert ": 3 (" in note(load_dataset(tmp_path), "identical images across splits")
+    assert ": 3 (" in note(load_dataset(tmp_path), "more than one split")
 
 
 def test_darknet_layout(tmp_path):
