@@ -1,7 +1,7 @@
 """How often the frame check flags real images, and how often it catches spoilt copies of them.
 
 Each folder holds .jpg images anywhere below it, and splits/train.txt and splits/SPLIT.txt, which name images
-without their extension. No model is needed.
+without their extension. Or it holds the folders train and SPLIT. No model is needed.
 
 example:
   python -m benchmarks.frame_check datasets/NEU-DET datasets/BSData datasets/MagneticTile
@@ -16,7 +16,7 @@ import numpy as np
 from tabulate import tabulate
 
 from contreg_d2.runtime.frames import check_frame, summarise_frames
-from contreg_d2.runtime.images import read_image
+from contreg_d2.runtime.images import IMAGE_SUFFIXES, read_image
 
 
 def blurred(pixels: np.ndarray, sigma: float) -> np.ndarray:
@@ -40,6 +40,7 @@ VERSIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "white": lambda p: p * 0 + 255,
     "even grey": lambda p: p * 0 + p.mean(),
     "even grey, with noise": lambda p: noisy(p * 0 + p.mean()),
+    "exposure × 0.8, a fair drift": lambda p: p * 0.8,
     "exposure × 0.1": lambda p: p * 0.1,
     "exposure × 0.25": lambda p: p * 0.25,
     "exposure × 4": lambda p: p * 4,
@@ -51,11 +52,17 @@ VERSIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "half lost, grey": lambda p: lost(p, 0.5, 128),
     "half lost, black": lambda p: lost(p, 0.5, 0),
     "quarter lost, black": lambda p: lost(p, 0.25, 0),
+    "last 3 rows lost": lambda p: lost(p, 3 / len(p), 0),
+    "first 3 columns lost": lambda p: lost(p.swapaxes(0, 1), 3 / p.shape[1], 0).swapaxes(0, 1)[:, ::-1],
+    "turned grey": lambda p: p.mean(2, keepdims=True),
+    "red and blue swapped": lambda p: p[:, :, ::-1],
 }
 
 
 def split_images(folder: Path, split: str) -> list[Path]:
-    """The images that the split's list names."""
+    """The images that the split's list names, or that lie in its folder."""
+    if (folder / split).is_dir():
+        return [path for path in sorted((folder / split).rglob("*")) if path.suffix in IMAGE_SUFFIXES]
     names = {Path(name).name for name in (folder / "splits" / f"{split}.txt").read_text().split()}
     return [path for path in sorted(folder.rglob("*.jpg")) if path.stem in names]
 

@@ -1,8 +1,9 @@
 """Image files to arrays at their own bit depth, upright, in little more memory than the pixels need."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from io import BytesIO
 from pathlib import Path
@@ -46,6 +47,7 @@ ORIENTATIONS = {
     7: (True, True, True),
     8: (True, False, True),
 }
+Window = tuple[float, float] | None
 _Read = Callable[[list[str]], np.ndarray]  # gives the upright pixels, and appends to the notes
 
 
@@ -71,6 +73,7 @@ class Header:
         several_pages: whether `pages` is above 1.
         width, height: of the upright image.
         pages: the images in a TIFF file, or the frames of an animation.
+        white: the greatest possible value, for a PNM file of 9 to 15 bits.
     """
 
     pixels: int
@@ -80,6 +83,7 @@ class Header:
     width: int = 0
     height: int = 0
     pages: int = 1
+    white: float = math.inf
 
 
 _Page = tuple[Header, _Read]
@@ -88,10 +92,13 @@ _Page = tuple[Header, _Read]
 def read_header(path: Path, max_pixels: int) -> Header:
     """The header of the file's first page. Raises `BadImage`, also for more than `max_pixels` pixels."""
     with _opened(path) as pages:
-        return _within_limit(path, pages[0], max_pixels)[0]
+        header, _ = _within_limits(path, pages[0], max_pixels, None)
+        return replace(header, several_pages=len(pages) > 1, pages=len(pages))
 
 
-def decode(path: Path, max_pixels: int, notes: list[str] | None = None, page: int = 0) -> np.ndarray:
+def decode(
+    path: Path, max_pixels: int, notes: list[str] | None = None, page: int = 0, window: Window = None
+) -> np.ndarray:
     """The upright pixels, H×W×1 or H×W×3 RGB, in the file's own number type. Alpha is ignored.
 
     Args:
@@ -99,12 +106,13 @@ def decode(path: Path, max_pixels: int, notes: list[str] | None = None, page: in
         max_pixels: a larger image is refused.
         notes: receives a phrase for each oddity that did not stop the reading.
         page: which image of a file with several, from 0.
+        window: the values that will become black and white. A file that cannot reach its top is refused.
     """
     with _opened(path) as pages:
-        return _within_limit(path, pages[page], max_pixels)[1]([] if notes is None else notes)
+        return _within_limits(path, pages[page], max_pixels, window)[1]([] if notes is None else notes)
 
 
-def decode_pages(path: Path, max_pixels: int) -> Iterator[np.ndarray | BadImage]:
+def decode_pages(path: Path, max_pixels: int, window: Window = None) -> Iterator[np.ndarray | BadImage]:
     """Every page of a file in order, as `decode` gives it, or else the reason why it cannot be had.
 
     There is at least one. The frames of an animation are pages; thumbnails and previews are not.
@@ -114,7 +122,7 @@ def decode_pages(path: Path, max_pixels: int) -> Iterator[np.ndarray | BadImage]
             for page in pages:
                 try:
                     with _as_bad_image(path):
-                        yield _within_limit(path, page, max_pixels)[1]([])
+                        yield _within_limits(path, page, max_pixels, window)[1]([])
                 except BadImage as error:
                     yield error
     except BadImage as error:
@@ -137,7 +145,10 @@ def _opened(path: Path) -> Iterator[list[_Page]]:
         reader = next((reader for marks, reader in _READERS.items() if start.startswith(marks)), None)
         if reader is None:
             raise BadImage(path, "not an image, or of a kind that cannot be read")
-        yield _tiff(stream) if reader is TiffImageFile else _other(reader(stream), stream)
+        if reader is TiffImageFile:
+            yield _tiff(stream)
+        else:
+            yield list(_pnm(stream)) if reader is PpmImageFile else _other(reader(stream), stream)
 
 
 @contextmanager
@@ -157,13 +168,19 @@ def _as_bad_image(path: Path) -> Iterator[None]:
         raise BadImage(path, cause) from error
 
 
-def _within_limit(path: Path, page: _Page, max_pixels: int) -> _Page:
+def _within_limits(path: Path, page: _Page, max_pixels: int, window: Window) -> _Page:
     header = page[0]
     if header.pixels > max_pixels:
         raise BadImage(
             path,
             f"{header.width:,} × {header.height:,} pixels is over the limit of {max_pixels:,}; "
             "raise DATASETS.MAX_PIXELS (--max-pixels) if the memory is there",
+        )
+    if window and window[1] > header.white + 1:
+        raise BadImage(
+            path,
+            f"wrong depth: its values end at {header.white:g}, but the model's intensity window is not "
+            "for such values; train on such files, with INPUT.INTENSITY_RANGE in their own units",
         )
     return page
 
@@ -188,7 +205,7 @@ def _tiff(stream: BinaryIO) -> list[_Page]:
 
     pages: list[_Page] = []
     for page in found:
-        header = _header((page.width, page.height), page.orientation, page.deep, len(found) + bool(lack))
+        header = _header((page.width, page.height), page.orientation, page.deep)
         pages.append((header, partial(read, page, header.orientation)))
     return [*pages, (pages[0][0], refuse)] if lack else pages
 
@@ -198,21 +215,19 @@ def _other(image: ImageFile.ImageFile, stream: BinaryIO) -> list[_Page]:
     deep = image.mode.startswith(("I", "F"))
     if image.format == "PNG":
         deep = ";16" in str(arguments)
-    elif image.format == "PPM" and isinstance(arguments, tuple):
-        deep |= arguments[1] > 255
     # The base method, because the PNG plug-in's would decode the whole image.
     orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     count = getattr(image, "n_frames", 1)
     if count > _MOST_FRAMES:
         raise ValueError(f"it claims {count:,} frames")
-    header = _header(image.size, orientation, deep, count)
+    header = _header(image.size, orientation, deep)
 
     def stored(page: int, notes: list[str]) -> np.ndarray:
         if deep and page:
             raise NotImplementedError("a further frame of a 16-bit animation")
         image.seek(page)
         if deep and len(image.getbands()) > 1:
-            return _deep_png(stream) if image.format == "PNG" else _deep_ppm(image, stream)
+            return _deep_png(stream)
         if image.format == "JPEG":
             stream.seek(0)
             return _copy_in_bands(load_jpeg(stream.read(), notes), _plain_mode(image))
@@ -224,10 +239,29 @@ def _other(image: ImageFile.ImageFile, stream: BinaryIO) -> list[_Page]:
     return [(header, partial(read, page)) for page in range(count)]
 
 
-def _header(size: tuple[int, int], orientation: Any, deep: bool, pages: int) -> Header:
+def _pnm(stream: BinaryIO) -> Iterator[_Page]:
+    """Binary PNM images may simply follow each other in one file."""
+    image = PpmImageFile(stream)
+    while True:
+        tile: Any = image.tile[0]
+        white = tile.args[1] if tile.codec_name != "raw" and image.mode != "1" else 0
+        if white > 255:
+            header = replace(_header(image.size, 1, True), white=white if white < 65535 else math.inf)
+            yield header, partial(_deep_pnm, image, stream)
+        else:
+            yield from _other(image, stream)
+        bits = {"1": 1, "F": 32, "I": 16}.get(image.mode, 16 if white > 255 else 8) * len(image.getbands())
+        end = stream.seek(tile.offset + math.ceil(image.width * bits / 8) * image.height)
+        if tile.codec_name == "ppm_plain" or stream.read(2) not in (b"P4", b"P5", b"P6"):
+            return
+        stream.seek(end)
+        image = PpmImageFile(stream)
+
+
+def _header(size: tuple[int, int], orientation: Any, deep: bool) -> Header:
     orientation = int(orientation) if orientation in ORIENTATIONS else 1
     width, height = size[::-1] if ORIENTATIONS[orientation][0] else size
-    return Header(width * height, orientation, deep, pages > 1, width, height, pages)
+    return Header(width * height, orientation, deep, False, width, height)
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -276,14 +310,12 @@ def _deep_png(stream: BinaryIO) -> np.ndarray:
     return pixels
 
 
-def _deep_ppm(image: ImageFile.ImageFile, stream: BinaryIO) -> np.ndarray:
-    """Pillow keeps only 8 bits of colour."""
+def _deep_pnm(image: ImageFile.ImageFile, stream: BinaryIO, notes: list[str]) -> np.ndarray:
+    """The values as stored. Pillow stretches grey ones to 16 bits, and cuts colour to 8."""
     tile: Any = image.tile[0]
     stream.seek(tile.offset)
-    as_text = tile.codec_name == "ppm_plain"
-    values = np.fromfile(
-        stream, "u2" if as_text else ">u2", image.height * image.width * 3, sep=" " if as_text else ""
-    )
-    # To the full 16 bits, as Pillow reads a grey file.
-    scaled = np.rint(values * np.float32(65535 / tile.args[1])).astype(np.uint16)
-    return scaled.reshape(image.height, image.width, 3)
+    as_text, shape = tile.codec_name == "ppm_plain", (image.height, image.width, len(image.getbands()))
+    values = np.fromfile(stream, "u2" if as_text else ">u2", math.prod(shape), sep=" " if as_text else "")
+    if values.max() > tile.args[1]:
+        raise ValueError(f"it holds values above its stated maximum of {tile.args[1]}")
+    return values.astype(np.uint16).reshape(shape)

@@ -3,8 +3,10 @@
 A network finds nothing in a black, blurred or half-lost frame, so without this check such a part would pass.
 """
 
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +14,22 @@ import numpy as np
 
 from contreg_d2.errors import UserError
 
-from .decoding import decode, read_header, row_bands
-from .images import DEFAULT_MAX_PIXELS, to_uint8
-from .quality import LEAST_SIDE, UNKNOWN, Quality, measure_quality
+from .decoding import read_header, row_bands
+from .images import DEFAULT_MAX_PIXELS, read_image
+from .quality import EDGES, HARD_EDGES, LEAST_SIDE, LEVEL_NOISE, UNKNOWN, Quality, measure_quality
 
 _MEASURED_IMAGES = (20, 1000)  # at least and at most, and between them as many as hold _MEASURED_PIXELS
 _MEASURED_PIXELS = 300_000_000
 _MARGIN = 0.7  # a measure may fall to this share of the lowest in training
 _LOWEST_SHARE = 0.8
 _SIZE_FACTOR = 2.5
-_LEVEL_NOISE, _NEARLY_BLACK = 4, 16
+_NEARLY_BLACK = 16
 _BLANK_MARGIN, _BAND_MARGIN = 0.4, 0.15
 _FLAT_BACKGROUND = 0.8
-_SHARP_EDGES = 0.135  # crisp defects all over an image bring its sharpness down to 1/7
+_SHARP_EDGES = 0.945 * HARD_EDGES  # crisp defects all over an image bring its sharpness down to theirs
+_CUT_LINES = 1.5  # a single line hides nothing
+_BAND_ERROR = 0.02  # `band_share` comes from samples, which may miss a thin border
+_CAST_MARGIN, _CAST_NOISE = 0.15, 0.015
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,11 @@ class FrameSummary:
         brightest: the highest `shadows`.
         detail, texture: the lowest.
         blank_share, band_share: the highest.
+        level: the median of `highlights`.
+        signal, coloured: the lowest.
+        cuts: the most that each may be, with a margin as wide as it varied. Empty if unknown.
+        casts: the least and the greatest of each part of `cast`. Empty if unknown.
+        needs_colour: whether all had three channels, and some had colour in them.
     """
 
     images: int
@@ -53,6 +63,12 @@ class FrameSummary:
     texture: float = 0.0
     blank_share: float = 1.0
     band_share: float = 1.0
+    level: float = 0.0
+    signal: float = 0.0
+    coloured: float = 0.0
+    cuts: Sequence[float] = ()
+    casts: Sequence[Sequence[float]] = ()
+    needs_colour: bool = False
 
     def to_json(self) -> dict[str, Any]:
         """The summary in plain values, as checkpoints and ONNX files store it."""
@@ -84,7 +100,7 @@ def summarise_frames(
     count = min(len(usable), int(np.clip(_MEASURED_PIXELS / sides.prod(1).mean(), *_MEASURED_IMAGES)))
     # Not every nth: files often repeat a cycle of cameras or exposures.
     sample = np.random.default_rng(0).permutation(len(usable))[:count]
-    measured = [measure_quality(to_uint8(decode(usable[i], max_pixels), intensity_range)) for i in sample]
+    measured = [measure_quality(read_image(usable[i], intensity_range, max_pixels)) for i in sample]
     # A few bad frames among them must not widen the limits for good. Many are what this camera gives.
     sound = [quality for quality in measured if quality.detail[1] and not any(_plain_faults(quality))]
     measured = sound if len(sound) >= 0.9 * len(measured) else measured
@@ -102,6 +118,12 @@ def summarise_frames(
         "texture": extreme(min, lambda q: q.texture[0]),
         "blank_share": extreme(max, lambda q: q.blank_share),
         "band_share": extreme(max, lambda q: q.band_share),
+        "level": extreme(statistics.median, lambda q: q.highlights),
+        "signal": extreme(min, lambda q: q.signal),
+        "coloured": extreme(min, lambda q: q.coloured),
+        "cuts": [_widened(shares) for shares in zip(*(q.cuts for q in measured), strict=True)],
+        "casts": np.quantile([q.cast for q in measured], (0, 1), axis=0).T.round(4).tolist(),
+        "needs_colour": all(q.channels == 3 for q in measured) and any(q.coloured for q in measured),
     }
     return FrameSummary(
         images=len(measured),
@@ -126,7 +148,7 @@ def check_frame(pixels: np.ndarray, summary: FrameSummary | None, tile: int = 0)
         if shorter < LEAST_SIDE:
             return f"too small: {width} × {height} px"
         found = measure_quality(pixels)
-        if found.highlights - found.shadows <= _LEVEL_NOISE and _is_blank(pixels, found.shadows):
+        if found.highlights - found.shadows <= LEVEL_NOISE and _is_blank(pixels, found.shadows):
             return f"blank: its pixels are all about {found.shadows:g} of 255"
         return next(_plain_faults(found), "")
     least, most = summary.longer_sides
@@ -139,7 +161,9 @@ def check_frame(pixels: np.ndarray, summary: FrameSummary | None, tile: int = 0)
         )
     if shorter < LEAST_SIDE:
         return "" if summary.shortest_side < LEAST_SIDE else f"too small: {width} × {height} px"
-    return next(_faults(measure_quality(pixels), summary), "")
+    found = measure_quality(pixels)
+    faults = (_faults(found, summary), _lost_lines(found, summary, height, width), _colours(found, summary))
+    return next(chain(*faults), "")
 
 
 def _nearly_lowest(values: list[float]) -> float:
@@ -147,9 +171,15 @@ def _nearly_lowest(values: list[float]) -> float:
     return min(float(np.percentile(values, 1, method="lower")), min(values) / _LOWEST_SHARE)
 
 
+def _widened(shares: Sequence[float]) -> float:
+    """A border that never changes gets no margin, so that lines lost next to it are noticed."""
+    most = sorted(shares)[-1 - len(shares) // 200]  # the rarest may be partly lost themselves
+    return 2 * most - min(shares)
+
+
 def _is_blank(pixels: np.ndarray, level: float) -> bool:
     """Whether nothing but a few hot pixels stands out from `level`. Black and white may be noisy."""
-    reach = _LEVEL_NOISE if _NEARLY_BLACK < level < 255 - _NEARLY_BLACK else _NEARLY_BLACK
+    reach = LEVEL_NOISE if _NEARLY_BLACK < level < 255 - _NEARLY_BLACK else _NEARLY_BLACK
     bands = (pixels[rows] for rows in row_bands(*pixels.shape[:2]))
     low, high = max(0, int(level) - reach), min(255, int(level) + reach)
     outliers = sum(int(np.count_nonzero((band < low) | (band > high))) for band in bands)
@@ -166,10 +196,14 @@ def _plain_faults(found: Quality) -> Iterator[str]:
 
 def _faults(found: Quality, usual: FrameSummary) -> Iterator[str]:
     margin = _MARGIN ** (1 + min(1, 10 / max(1, usual.images)))
-    if found.highlights < margin * usual.darkest - _LEVEL_NOISE:
+    if found.highlights < margin * usual.darkest - LEVEL_NOISE:
         yield f"too dark: highlights at {found.highlights:g}, in training from about {usual.darkest:g}"
+    # Where exposure varied widely, the margin above would reach down to black.
+    close_margin = 0.95 ** (1 + 300 / max(1, usual.images))
+    if found.highlights < usual.level / 2 - LEVEL_NOISE and found.signal < close_margin * usual.signal:
+        yield f"too dark: highlights at {found.highlights:g}, and fainter than any training image"
     ceiling = min(usual.brightest / margin, 255 - margin**2 * (255 - usual.brightest))
-    if found.shadows > ceiling + _LEVEL_NOISE:
+    if found.shadows > ceiling + LEVEL_NOISE:
         yield f"too bright: shadows at {found.shadows:g}, in training at {usual.brightest:g} or less"
     # Where the background itself is flat, a part with no defect is all blank, and rightly so.
     if usual.blank_share < _FLAT_BACKGROUND and 1 > found.band_share > usual.band_share + _BAND_MARGIN:
@@ -182,3 +216,28 @@ def _faults(found: Quality, usual: FrameSummary) -> Iterator[str]:
         yield f"out of focus: sharpness {found.sharpness:.3f}, in training from about {usual.sharpness:.3f}"
     if found.detail[1] < margin**2 * usual.detail or found.texture[1] < margin**2 * usual.texture:
         yield "blank or out of focus: it has far less texture than any training image"
+
+
+def _lost_lines(found: Quality, usual: FrameSummary, height: int, width: int) -> Iterator[str]:
+    if usual.blank_share >= _FLAT_BACKGROUND and usual.brightest < _NEARLY_BLACK:
+        return  # zeros look like the background
+    limits = usual.cuts or [2 * usual.band_share + _BAND_ERROR] * len(EDGES)
+    sides = (height, height, width, width, max(height, width))
+    for edge, share, limit, side in zip(EDGES, found.cuts, limits, sides, strict=True):
+        if (share - limit) * side > _CUT_LINES:
+            yield f"partly lost: {share:.1%} of the image, {edge}, is blank"
+
+
+def _colours(found: Quality, usual: FrameSummary) -> Iterator[str]:
+    if not found.coloured and (usual.coloured >= 0.5 or (usual.needs_colour and found.channels == 1)):
+        yield "wrong colour: it is grey, but the training images had colour"
+    if not usual.casts:
+        return
+    # On nearly grey metal a swap moves the tint less than a new lamp may, but to the other side of grey.
+    low, high = usual.casts[0]
+    least = low if low > 0 else min(high, 0)
+    if abs(least) > _CAST_NOISE and found.cast[0] / least < -0.5:
+        yield "wrong colour: red and blue seem swapped; give the channels as RGB, not BGR"
+    for value, (low, high) in zip(found.cast, usual.casts, strict=True):
+        if abs(value - (low + high) / 2) > high - low + _CAST_MARGIN:
+            yield "wrong colour: its tint is far from that of any training image"

@@ -20,7 +20,7 @@ def read_image(
     path: Path, intensity_range: tuple[float, float] | None = None, max_pixels: int = DEFAULT_MAX_PIXELS
 ) -> np.ndarray:
     """A uint8 array, H×W×1 for grey or H×W×3 for RGB, upright by its EXIF tag. See `to_uint8`."""
-    return to_uint8(decode(path, max_pixels), intensity_range)
+    return to_uint8(decode(path, max_pixels, window=intensity_range), intensity_range)
 
 
 def to_uint8(array: np.ndarray, intensity_range: tuple[float, float] | None = None) -> np.ndarray:

@@ -23,11 +23,19 @@ _CPU = "CPUExecutionProvider"
 
 
 def import_extra(name: str) -> ModuleType:
-    """The module `onnx` or `onnxruntime`, or an error that says how to get it."""
+    """A module of `onnx` or `onnxruntime`, or an error that says why it cannot be had."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, as onnxruntime starts
     try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise UserError(f"ONNX files need the {name} package: pip install onnx onnxruntime") from error
+        module = importlib.import_module(name)
+    except Exception as error:  # a native library that cannot load raises several types
+        package = name.partition(".")[0]
+        if isinstance(error, ModuleNotFoundError) and error.name == package:
+            raise UserError(f"ONNX files need the {package} package: pip install onnx onnxruntime") from error
+        hint = "; on Windows it needs Microsoft's Visual C++ Redistributable" if "DLL" in str(error) else ""
+        raise UserError(f"{package} is installed, but cannot be loaded: {error}{hint}") from error
+    if name == "onnxruntime":
+        module.disable_telemetry_events()  # some Windows builds do not read the variable
+    return module
 
 
 def start_session(model: Path | bytes, providers: Sequence[Provider] = (), threads: int = 0) -> Any:
@@ -35,7 +43,8 @@ def start_session(model: Path | bytes, providers: Sequence[Provider] = (), threa
 
     Args:
         model: the file, or its content.
-        providers: in order of preference. The CPU's comes last in any case.
+        providers: in order of preference. One that cannot start is an error. The CPU's comes last in any
+            case, for operators that the others lack.
         threads: for the CPU. With 0, OMP_NUM_THREADS if that is set, and otherwise one for each core.
     """
     runtime = import_extra("onnxruntime")
@@ -46,7 +55,12 @@ def start_session(model: Path | bytes, providers: Sequence[Provider] = (), threa
     options.intra_op_num_threads = threads or (int(wanted) if wanted.isdecimal() else 0)
     # Its idle threads would otherwise spin on the cores that resizing and suppression need next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return runtime.InferenceSession(model, options, providers=[*providers, *[_CPU] * (_CPU not in names)])
+    # Left to itself, onnxruntime goes on without a provider that fails, and a line slows to the CPU's pace.
+    session = runtime.InferenceSession(model, options, providers=[*providers, *[_CPU] * (_CPU not in names)])
+    if failed := [name for name in names if name not in session.get_providers()]:
+        raise UserError(f"{failed[0]} could not start; its driver or libraries may be missing")
+    session.disable_fallback()
+    return session
 
 
 def checksum(graph: bytes | memoryview) -> str:

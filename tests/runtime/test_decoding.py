@@ -125,16 +125,38 @@ def test_a_stack_is_parsed_once(tmp_path):
     assert calls(80) < 5 * calls(20)
 
 
-@pytest.mark.parametrize("most", [4095, 65535])
-def test_deep_ppm_is_read_as_deep_pgm_is(tmp_path, most):
-    pixels, size = DEEP & most, f" 56 40 {most}\n".encode()
-    (tmp_path / "grey.pgm").write_bytes(b"P5" + size + pixels[:, :, 0].astype(">u2").tobytes())
-    (tmp_path / "raw.ppm").write_bytes(b"P6" + size + pixels.astype(">u2").tobytes())
-    (tmp_path / "text.ppm").write_bytes(b"P3" + size + " ".join(map(str, pixels.ravel())).encode())
-    for name, channels in (("grey.pgm", 1), ("raw.ppm", 3), ("text.ppm", 3)):
-        assert read_header(tmp_path / name, LIMIT).deep
-        expected = pixels[:, :, :channels] * (65535 / most)
-        np.testing.assert_allclose(decode(tmp_path / name, LIMIT), expected, atol=0.51)
+@pytest.mark.parametrize("most", [1023, 4095, 65535])
+def test_a_deep_pnm_keeps_its_values_as_a_png_does(tmp_path, most):
+    path, size = tmp_path / "a.pnm", f" 56 40 {most}\n".encode()
+    for pixels, binary, text in ((DEEP & most, b"P6", b"P3"), (DEEP[:, :, :1] & most, b"P5", b"P2")):
+        as_text = text + size + " ".join(map(str, pixels.ravel())).encode()
+        for content in (binary + size + pixels.astype(">u2").tobytes(), as_text):
+            path.write_bytes(content)
+            assert read_header(path, LIMIT).deep
+            assert np.array_equal(decode(path, LIMIT, window=(0, most + 1)), pixels)
+            path.write_bytes(content[:-99])
+            with pytest.raises(BadImage, match="truncated"):
+                decode(path, LIMIT)
+
+
+def test_a_pgm_is_refused_if_its_bytes_are_swapped_or_the_window_is_for_stretched_values(tmp_path):
+    path, pixels = tmp_path / "a.pgm", DEEP[:, :, 0] >> 4
+    path.write_bytes(b"P5 56 40 4095\n" + pixels.astype(">u2").tobytes())
+    with pytest.raises(BadImage, match="wrong depth: its values end at 4095"):
+        decode(path, LIMIT, window=(9000, 51000))
+    path.write_bytes(b"P5 56 40 4095\n" + pixels.astype("<u2").tobytes())
+    with pytest.raises(BadImage, match="above its stated maximum"):
+        decode(path, LIMIT)
+
+
+def test_images_that_follow_each_other_in_a_pnm_file_are_pages(tmp_path):
+    images, path = [PLAIN, DEEP[:, :, 0], PLAIN[:, :53, 0] > 99, PLAIN[:, :, 1]], tmp_path / "a.pnm"
+    with path.open("wb") as stream:
+        for pixels in images:
+            Image.fromarray(pixels).save(stream, "PPM")
+    images[2] = images[2] * 255
+    for page, pixels in zip(decode_pages(path, LIMIT), images, strict=True):
+        assert np.array_equal(page, np.atleast_3d(pixels))
 
 
 @pytest.mark.parametrize("options", JPEGS)
