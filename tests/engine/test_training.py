@@ -53,6 +53,17 @@ def test_eval_only_reproduces_a_run_and_leaves_its_files(finished_run, tmp_path)
     assert all(path.read_bytes() == content for path, content in before.items())
 
 
+def test_eval_only_uses_the_files_scoring_keys_and_names_those_it_cannot_use(finished_run, tmp_path, capsys):
+    config, command = tmp_path / "config.yaml", ["MODEL.WEIGHTS", finished_run / "model_best.pth"]
+    command = ["train", "--config-file", *map(str, [config, "--eval-only", *command, "OUTPUT_DIR", tmp_path])]
+    text = (finished_run / "config.yaml").read_text(encoding="utf-8")
+    config.write_text(text.replace("TARGET_RECALL: 0.95", "TARGET_RECALL: 0.5"), encoding="utf-8")
+    assert main(command) == 0 and "scored with its own" not in capsys.readouterr().out
+    assert read_json(tmp_path / "results.json")["test"]["operating_point"]["target_recall"] == 0.5
+    config.write_text(text.replace("\n  SIZE: 64", "\n  SIZE: 96"), encoding="utf-8")
+    assert main(command) == 0 and "scored with its own INPUT.SIZE, not" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("arm", ["mc", "diff"])
 def test_with_weight_0_the_wrapped_detector_trains_as_the_bare_one(surfaces, tmp_path, arm):
     # With dropout, so that a regulariser which drew random numbers would show.
