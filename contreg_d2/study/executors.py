@@ -19,7 +19,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.plugins import plugin_flags
 
 from .jobs import Job
-from .slurm_options import SLURM_DEFAULTS, submitit_arguments, warning_seconds
+from .slurm_options import SLURM_DEFAULTS, refuse_unsafe_text, submitit_arguments, warning_seconds
 
 __all__ = ["SLURM_DEFAULTS", "Executor", "LocalExecutor", "SlurmExecutor"]
 
@@ -88,6 +88,9 @@ class SlurmExecutor:
     folder: Path
     parameters: Mapping[str, Any] = field(default_factory=dict)
     cluster: str = "slurm"
+
+    def __post_init__(self) -> None:
+        refuse_unsafe_text(self.folder, self.parameters)
 
     def __call__(self, jobs: Sequence[Job]) -> Outcomes:
         try:

@@ -1,8 +1,10 @@
 """From `--slurm-option NAME=VALUE` to the arguments that submitit takes."""
 
+import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from contreg_d2.errors import UserError
@@ -68,6 +70,20 @@ def submitit_arguments(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[s
         warning = f"B:USR2@{warning_seconds(given)}"
         parameters["slurm_additional_parameters"] = {"signal": warning} | extra
     return construction, parameters
+
+
+def refuse_unsafe_text(folder: Path, given: Mapping[str, Any]) -> None:
+    """Refuse text that an #SBATCH line cannot hold. After a line break, the rest would run as shell."""
+    # In the name of a log file, Slurm reads % and a backslash as parts of a pattern.
+    if found := re.search(r"[\x00-\x1f\x7f%\\]", str(folder.resolve())):
+        raise UserError(
+            f"Slurm cannot write its logs to {str(folder.resolve())!r}, because of the {found[0]!r} in that "
+            "path: choose another OUTPUT_DIR"
+        )
+    extra = given.get("slurm_additional_parameters") or {}
+    for name, value in (*given.items(), *dict(extra).items()):
+        if _bare(str(name)) not in _LISTS and re.search(r"[\x00-\x1f\x7f]", f"{name}{value}"):
+            raise UserError(f"--slurm-option {name!r} must not hold a line break or other control character")
 
 
 def warning_seconds(given: Mapping[str, Any]) -> int:

@@ -60,8 +60,8 @@ def script_for(surfaces, tmp_path, monkeypatch):
         (tools / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
 
-    def submit(*options):
-        flags = [f"--slurm-option={option}" for option in options]
+    def submit(*options, keys=()):
+        flags = [*(f"--slurm-option={option}" for option in options), *keys]
         assert (
             main(["ablate", "--config-file", write_study(tmp_path, surfaces, ARMS), "--slurm", *flags]) == 1
         )
@@ -97,3 +97,17 @@ def test_options_reach_the_script_as_submitit_documents(script_for, options, pre
 def test_an_option_that_cannot_work_is_refused_before_submitting(script_for, capsys, option):
     assert script_for(option) is None
     assert capsys.readouterr().err.startswith("error: ")
+
+
+@pytest.mark.parametrize(
+    "option", ["slurm_comment=a\nb", "name=a\rb", r'slurm_additional_parameters={"a\nb": 1}']
+)
+def test_a_line_break_in_an_option_does_not_reach_the_script(script_for, capsys, option):
+    assert script_for(option) is None
+    assert "line break" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["first\nsecond", "10%j", "a\\b"])
+def test_a_folder_that_slurm_would_misread_is_refused(script_for, tmp_path, capsys, name):
+    assert script_for(keys=["OUTPUT_DIR", str(tmp_path / name)]) is None
+    assert "choose another OUTPUT_DIR" in capsys.readouterr().err and not (tmp_path / name).exists()
