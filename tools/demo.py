@@ -20,6 +20,7 @@ from contreg_d2.engine import train
 from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
 from contreg_d2.report import write_comparison
+from contreg_d2.runs.output import Output
 from contreg_d2.runtime.drawing import class_colour, contact_sheet, draw_boxes
 
 OUTPUT = Path("output/demo")
@@ -51,7 +52,7 @@ def draw_weights(record: ImageRecord) -> Image.Image:
     return Image.fromarray(colours).resize((SIDE, SIDE), Image.Resampling.NEAREST)
 
 
-def draw_pictures(data: Path) -> None:
+def draw_pictures(data: Path, folder: Path) -> None:
     """detections.png has a row of labels and a row for each arm. overview.png is the README's picture."""
     records = load_dataset(data).splits["test"]
     predictors = {arm: Predictor(OUTPUT / arm / "model_best.pth") for arm in ARMS}
@@ -59,7 +60,7 @@ def draw_pictures(data: Path) -> None:
     pictures = [draw_truth(record, model) for record in shown]
     pictures += [draw_found(record, predictors[arm]) for arm in ARMS for record in shown]
     captions = [name for name in ("truth", *ARMS) for _ in shown]
-    contact_sheet(pictures, captions, columns=len(shown)).save(OUTPUT / "detections.png")
+    contact_sheet(pictures, captions, columns=len(shown)).save(folder / "detections.png")
 
     def is_legible(record: ImageRecord) -> bool:
         return len(set(record.classes)) == 3 and all(
@@ -69,20 +70,23 @@ def draw_pictures(data: Path) -> None:
     record = next(filter(is_legible, records))
     pictures = [draw_truth(record, model), draw_weights(record), draw_found(record, model)]
     captions = ["Labels", "Weight map: normal surface counts most", "Detections"]
-    contact_sheet(pictures, captions, columns=3).save(OUTPUT / "overview.png")
+    contact_sheet(pictures, captions, columns=3).save(folder / "overview.png")
 
 
 def main() -> None:
     log_to_console()
     data = OUTPUT / "data"
-    write_surface_dataset(data)
+    if not data.exists():
+        with Output(OUTPUT, "data").writing() as stage:
+            write_surface_dataset(stage / data.name)
     table = []
     for arm in ARMS:
         print(f"\n=== {arm} ===")
         cfg = load_config(f"quick/{arm}.yaml", ["DATASETS.PATH", data, "OUTPUT_DIR", OUTPUT / arm])
         test = train(cfg, resume=True)["test"]
         table.append([arm, *(test[column] for column in COLUMNS)])
-    draw_pictures(data)
+    with Output(OUTPUT, "demo", movable=lambda path: True).writing() as stage:
+        draw_pictures(data, stage)
     report = write_comparison({arm: [OUTPUT / arm] for arm in ARMS}, OUTPUT, baseline="baseline")
     print("\n" + tabulate(table, ["on test", *COLUMNS], floatfmt=".1f"))
     print("\nOne seed cannot tell these arms apart. `contreg ablate` can: see docs/studies.md.")

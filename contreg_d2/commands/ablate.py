@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     if args.slurm_option and not args.slurm:
         raise UserError("--slurm-option needs --slurm")
 
+    from contreg_d2.report.exports import report_output
     from contreg_d2.report.findings import cautions, findings
     from contreg_d2.report.pages import write_report
     from contreg_d2.study.executors import LocalExecutor, SlurmExecutor
@@ -50,8 +51,11 @@ def run(args: argparse.Namespace) -> int:
     from contreg_d2.study.spec import load_study
 
     parameters = parse_slurm_options(args.slurm_option)
-    plan = Plan(load_study(args.config_file, args.overrides))
-    folder = plan.study.output_dir
+    study = load_study(args.config_file, args.overrides)
+    folder = study.output_dir
+    if not args.dry_run:
+        report_output(folder).clear()
+    plan = Plan(study)
     if args.dry_run:
         print("\n".join(list_runs(plan)))
         return 0
@@ -63,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
             train_all(plan, executor)
         finally:
             signal.signal(signal.SIGTERM, previous)
-        plan = Plan(plan.study)  # the data may have changed meanwhile, and old and new runs are no pairs
+        plan = Plan(study)  # the data may have changed meanwhile, and old and new runs are no pairs
     comparison = gather(plan)
     if (
         args.report_only

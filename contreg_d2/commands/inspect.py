@@ -73,6 +73,7 @@ def run(args: argparse.Namespace) -> None:
     from contreg_d2.data.dataset.intensity import measure_intensity_range
     from contreg_d2.data.dataset.preview import preview
     from contreg_d2.data.dataset.summary import describe, every_image
+    from contreg_d2.runs.output import writing_file
     from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
 
     folder = args.path.expanduser().resolve()
@@ -102,13 +103,14 @@ def run(args: argparse.Namespace) -> None:
     if args.to_coco:
         records = every_image(dataset)
         coco = to_coco(records, dataset.categories, polygons=True)
-        write_json(args.to_coco, coco)
+        with writing_file(args.to_coco) as path:
+            write_json(path, coco)
         changed = sum(image["id"] != record.id for image, record in zip(coco["images"], records, strict=True))
         remark = f" ({changed:,} image ids changed, because the splits' ids clash)" if changed else ""
         _show(f"COCO file: {args.to_coco}{remark}")
     sheet = args.output or _default_sheet(folder)
     picture = preview(dataset, advice, intensity_range, max_pixels)
-    with replacing(sheet) as stream:
+    with writing_file(sheet, movable=not args.output) as path, replacing(path) as stream:
         picture.save(stream, _SHEET_FORMATS[sheet.suffix.lower()], quality=92, subsampling=0)
     _show(f"Contact sheet: {sheet}")
 

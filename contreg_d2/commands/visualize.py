@@ -5,6 +5,7 @@ example:
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from contreg_d2.errors import UserError
@@ -40,14 +41,22 @@ def run(args: argparse.Namespace) -> None:
     if args.count < 1:
         raise UserError("--count must be 1 or more")
 
+    from contreg_d2.runs.guards import refuse_among_data
+    from contreg_d2.runs.output import Output
     from contreg_d2.scoring.labelled import config_for, load_splits
     from contreg_d2.visualization.figure import save_figure
     from contreg_d2.visualization.probe import Probe, shared_maps
     from contreg_d2.visualization.subjects import named_images, spread_over_classes, worst_errors
 
+    output = Output(args.output, "pictures")
+    if not output.record.exists():
+        output = replace(output, movable=_is_figure)
+    output.clear()
     probes = [Probe(path) for path in args.weights]
     maps, stored = shared_maps(probes, args.maps), probes[0].checkpoint.cfg
-    dataset = load_splits(config_for(stored, args.data, args.overrides), stored, args.weights[0])
+    cfg = config_for(stored, args.data, args.overrides)
+    refuse_among_data(args.output, cfg)
+    dataset = load_splits(cfg, stored, args.weights[0])
     split = args.split if dataset.splits["train"] else "test"  # a new folder without splits is all test
     records = named_images(dataset, args.images) if args.images else dataset.splits[split]
     if not records:
@@ -55,8 +64,14 @@ def run(args: argparse.Namespace) -> None:
     centres = worst_errors(probes, records, dataset.categories)
     if not args.images:
         records = list(dict.fromkeys([*centres, *spread_over_classes(records, len(records))]))[: args.count]
-    for number, record in enumerate(records, 1):
-        path = args.output / f"{number:02}_{record.path.stem}.png"
-        views = [probe.look(record, dataset.categories, maps, centres.get(record)) for probe in probes]
-        save_figure(record.name, views, path)
-        print(path)
+    names = [f"{number:02}_{record.path.stem}.png" for number, record in enumerate(records, 1)]
+    with output.writing() as stage:
+        for name, record in zip(names, records, strict=True):
+            views = [probe.look(record, dataset.categories, maps, centres.get(record)) for probe in probes]
+            save_figure(record.name, views, stage / name)
+    print(*(args.output / name for name in names), sep="\n")
+
+
+def _is_figure(path: Path) -> bool:
+    """Whether a file may be an earlier picture, in a folder that has no record of those."""
+    return path.is_file() and b"Software\0Matplotlib" in path.read_bytes()[:200]

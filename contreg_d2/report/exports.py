@@ -5,12 +5,14 @@ import io
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
 from contreg_d2.files import replacing, spreadsheet_text
+from contreg_d2.runs.output import Output
 
 from .comparison import Arm, Comparison, settings_text
 from .sensitivity import smallest_gain
@@ -19,7 +21,27 @@ from .tables import METRICS, Table
 from .text import printable
 
 FORMAT_VERSION = 1
+_REPORT_FILES = (
+    "report.html",
+    "summary.csv",
+    "runs.csv",
+    "tables.md",
+    "tables.tex",
+    "gains.svg",
+    "gain_against_fraction.svg",
+)
+_RUNS_HEADER = re.compile(rb".*arm,seed,problem,.*format_version\r?\n")
 _GAIN_COLUMNS = "pairs gain seeds_low seeds_high images_low images_high adjusted_p verdict detectable_gain"
+
+
+def report_output(folder: Path) -> Output:
+    """The files of a comparison's report in `folder`."""
+    output = Output(folder, "report", _REPORT_FILES)
+    runs = folder / "runs.csv"
+    # Without its record, an earlier report is known by its table of runs.
+    if not output.record.exists() and runs.is_file() and _RUNS_HEADER.match(runs.read_bytes()):
+        return replace(output, movable=lambda path: True)
+    return output
 
 
 def write_text(path: Path, text: str) -> None:
@@ -28,10 +50,10 @@ def write_text(path: Path, text: str) -> None:
         stream.write(printable(text).encode())
 
 
-def write_exports(comparison: Comparison, tables: Sequence[Table], folder: Path) -> None:
-    """Write summary.csv, runs.csv, tables.md and tables.tex into `folder`."""
+def write_exports(comparison: Comparison, tables: Sequence[Table], folder: Path, home: Path) -> None:
+    """Write summary.csv, runs.csv, tables.md and tables.tex into `folder`, with paths relative to `home`."""
     write_text(folder / "summary.csv", _csv(_summary_rows(comparison)))
-    write_text(folder / "runs.csv", _csv(_run_rows(comparison, folder)))
+    write_text(folder / "runs.csv", _csv(_run_rows(comparison, home)))
     write_text(folder / "tables.md", "\n".join(map(markdown, tables)))
     write_text(folder / "tables.tex", "\n".join(["% Needs \\usepackage{booktabs}.\n", *map(latex, tables)]))
 

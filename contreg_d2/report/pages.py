@@ -17,7 +17,7 @@ from contreg_d2.runs.folder import RunFolder
 
 from . import plots, tables
 from .comparison import Arm, Comparison, condition_text, settings_text
-from .exports import write_exports, write_text
+from .exports import report_output, write_exports, write_text
 from .findings import cautions, findings
 from .parts import part_section
 from .pictures import gallery_cards
@@ -82,24 +82,29 @@ def write_comparison(runs: Mapping[str, Sequence[Path]], output_dir: Path, basel
 
 def write_report(comparison: Comparison, output_dir: Path) -> Path:
     """Write `report.html`, with its tables and its plots of gains as files of their own."""
+    with report_output(output_dir).writing() as stage:
+        _write_report(comparison, stage, output_dir)
+    return RunFolder(output_dir).report
+
+
+def _write_report(comparison: Comparison, folder: Path, home: Path) -> None:
     styles = plots.arm_styles(comparison.arm_names)
     gain_table = tables.gain_table(comparison) if comparison.gains else None
     score_tables = list(filter(None, [tables.overview_table(comparison), tables.score_table(comparison)]))
     sensitivity = sensitivity_table(comparison)
-    write_exports(comparison, list(filter(None, [gain_table, *score_tables, sensitivity])), output_dir)
+    write_exports(comparison, list(filter(None, [gain_table, *score_tables, sensitivity])), folder, home)
     gain_plots = {
         "gains": plots.gains(comparison, styles),
         "gain_against_fraction": plots.gain_against_fraction(comparison, styles),
     }
     for name, svg in gain_plots.items():
         if svg:
-            write_text(output_dir / f"{name}.svg", svg)
-        else:
-            (output_dir / f"{name}.svg").unlink(missing_ok=True)
+            write_text(folder / f"{name}.svg", svg)
     searched = [arm for arm in comparison.arms if arm.trials]
-    return _write_page(
-        output_dir,
+    _write_page(
+        folder,
         "comparison.html",
+        home,
         title=comparison.title,
         comparison=comparison,
         findings=findings(comparison),
@@ -151,7 +156,8 @@ def _curve_plots(arms: list[Arm], split: str, metric: str, styles: plots.Styles)
     }
 
 
-def _write_page(folder: Path, template: str, **values: Any) -> Path:
+def _write_page(folder: Path, template: str, home: Path | None = None, **values: Any) -> Path:
+    """Write report.html into `folder`, with links that work from `home`, if it is to move there."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -161,7 +167,7 @@ def _write_page(folder: Path, template: str, **values: Any) -> Path:
     )
     environment.filters.update(
         base64=lambda text: base64.b64encode(text.encode()).decode(),
-        relative=lambda path: Path(os.path.relpath(path, folder)).as_posix(),
+        relative=lambda path: Path(os.path.relpath(path, home or folder)).as_posix(),
         number=tables.number,
         settings=settings_text,
     )

@@ -1,11 +1,15 @@
 """The checks that keep a run or a model from overwriting the user's files, or from spoiling a data set."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+from detectron2.config import CfgNode
 
 from contreg_d2.errors import UserError
+from contreg_d2.schema.keys import DATA_FOLDERS
+from contreg_d2.schema.values import value_of
 
 from .checkpoint import load_checkpoint
 from .folder import SCORED_SPLITS, RunFolder
@@ -21,6 +25,18 @@ def refuse_inside_data(output: Path, data: Path) -> None:
     in_use = folder.path.is_relative_to(root) and not (_is_unused(folder) or _is_ours(folder))
     if in_use or root in (folder.path, *written):
         raise UserError(f"the output would go among the data in {data}: choose another folder than {output}")
+
+
+def refuse_among_data(output: Path, cfg: CfgNode, folders: Iterable[Path] = ()) -> None:
+    """Refuse an `output` that lies among the data of `cfg`, or some of whose `folders` do."""
+    for data in (Path(path).expanduser().resolve() for key in DATA_FOLDERS if (path := value_of(cfg, key))):
+        for folder in (path.resolve() for path in (output, *folders)):
+            between = [path for path in (folder, *folder.parents) if data in path.parents]
+            # The readers of data sets skip a training run's folder, but no other.
+            if folder.is_relative_to(data) and not any(RunFolder(path).splits.exists() for path in between):
+                raise UserError(
+                    f"the output would go among the data in {data}: choose another folder than {output}"
+                )
 
 
 def refuse_foreign_files(folder: RunFolder) -> None:

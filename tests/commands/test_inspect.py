@@ -108,3 +108,17 @@ def test_an_ascii_terminal_gets_the_summary_with_its_good_images(monkeypatch):
     report = re.sub(" +", " ", sys.stdout.buffer.getvalue().decode())
     for words in ("\\uae01", "images 1 its label marks nothing", "Good parts"):
         assert words in report
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--to-coco", "all.json"), ("--output", "sheet.png")])
+def test_it_replaces_its_own_file_until_that_is_edited(capsys, flag, name):
+    written = []
+    for folder, box in (("old", (1, 1, 5, 5)), ("new", (2, 2, 9, 9))):
+        export(Path(folder), "voc", [Sample("a.png", [("pit", *box)])])
+        assert main(["inspect", folder, flag, name]) == 0
+        written.append(Path(name).read_bytes())
+    assert written[0] != written[1]
+    Path(name).write_bytes(written[1] + b" ")
+    assert main(["inspect", "new", flag, name]) == 1
+    assert f"would overwrite your {name}" in capsys.readouterr().err
+    assert Path(name).read_bytes() == written[1] + b" "

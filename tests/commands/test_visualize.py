@@ -89,3 +89,16 @@ def test_a_tiled_models_maps_lie_on_the_worst_error_at_the_models_scale(finished
     expected = region_weights([torch.tensor((box - [246, 146, 246, 146]) / 2)], (64, 64), (8, 8), 0.3)[0]
     np.testing.assert_allclose(view.maps["p3"]["weights"], expected, atol=1e-6)
     assert "input" in [axes.get_title() for axes in draw_figure("", [view, view]).axes]
+
+
+def test_the_command_replaces_its_own_pictures_and_no_others(both, surfaces, tmp_path, capsys):
+    def draw(name, output=tmp_path):
+        flags = ["--images", name, "--maps", "p3", "--output", str(output)]
+        return main(["visualize", "--weights", str(both[0]), *flags])
+
+    (tmp_path / "01_test_0001.png").write_text("mine")
+    assert draw("test_0002") == draw("test_0003") == 0
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["01_test_0001.png", "01_test_0003.png"]
+    assert draw("test_0001") == 1
+    assert [path.read_text() for path in tmp_path.glob("*.png")] == ["mine"]
+    assert draw("test_0001", surfaces / "seen") == 1 and "among the data" in capsys.readouterr().err

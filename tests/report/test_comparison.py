@@ -1,6 +1,9 @@
+import shutil
+
 import numpy as np
 import pytest
 
+from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import FRACTION_KEY, Arm, Comparison
 from contreg_d2.report.findings import cautions, findings
 from contreg_d2.report.pages import write_report
@@ -121,3 +124,23 @@ def test_the_report_says_what_it_could_detect_and_what_luck_would_give(arm, tmp_
 def test_arms_with_a_time_budget_should_have_used_it_alike(arm, minutes, warned):
     arms = [arm(name, {0: 1}, minutes=own) for name, own in zip("ab", minutes, strict=True)]
     assert any("equally long" in note for note in cautions(Comparison("", arms, "a"))) == warned
+
+
+def test_a_report_replaces_its_own_files_and_keeps_those_of_one_without_a_record(arm, tmp_path):
+    def report(score):
+        write_report(Comparison("", [arm("base", {0: 1}), arm(f"new{score}", {0: score})], "base"), folder)
+
+    folder = tmp_path / "report"
+    report(2)
+    report(3)
+    assert "new3" in (folder / "tables.tex").read_text()
+    assert '">../../arm' in (folder / "report.html").read_text(encoding="utf-8")
+    (folder / "tables.tex").write_text("mine")
+    with pytest.raises(UserError, match=r"would overwrite your tables\.tex"):
+        report(4)
+    assert "new3" in (folder / "summary.csv").read_text()
+    shutil.rmtree(folder / ".contreg")
+    report(4)
+    assert (folder / "kept/tables.tex").read_text() == "mine" and "new4" in (
+        folder / "tables.tex"
+    ).read_text()
