@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from contreg_d2.config import load_config
 from contreg_d2.config.resolve import resolve
 from contreg_d2.data.records import Dataset, ImageRecord
-from contreg_d2.engine.initial_weights import build_initial_model
+from contreg_d2.engine.building import build_initial_model
 from contreg_d2.engine.loader import build_loader
 from contreg_d2.engine.schedule import Schedule
 from contreg_d2.engine.trainer import Trainer

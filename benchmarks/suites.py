@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from contreg_d2.modeling.detectors.yolo.detector import build_network
+from contreg_d2.modeling.detectors.yolo import build_network
 
 from .own import Conditions, own_epochs, own_steps
 from .peers import transformers_steps, ultralytics_epochs

@@ -17,7 +17,7 @@ from contreg_d2.config.resolve import resolve
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.coco import SplitEvaluator
-from contreg_d2.modeling.detectors.yolo.weights import read_ultralytics_weights
+from contreg_d2.modeling.detectors.yolo import read_ultralytics_weights
 from contreg_d2.modeling.devices import scoring_autocast
 
 from .peers import offline_yolo, ultralytics_device, write_yolo_folder

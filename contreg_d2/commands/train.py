@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"--num-gpus must be 0 or more, not {args.num_gpus}")
 
     from contreg_d2.engine import train
-    from contreg_d2.engine.distributed import launch, process_group
+    from contreg_d2.engine.processes import launch, process_group
     from contreg_d2.report import write_run_report
 
     if args.num_gpus > 1 and "WORLD_SIZE" not in os.environ:

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .projection import build_projection, spatial_moments
 from .registry import METHOD_REGISTRY, TaughtMethod
 from .settings import ContinuitySettings
 from .terms import EPSILON, Term
@@ -193,3 +192,22 @@ class ContinuityRegularizer(nn.Module):
 
 def _standardised(z: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     return (z - mean) * (variance + EPSILON).rsqrt()
+
+
+def build_projection(kind: str, channels: int, dim: int) -> nn.Module:
+    """φ, from `channels` to `dim`, for one of PROJECTIONS."""
+    if kind == "none":
+        return nn.Identity()
+    projection = nn.Conv2d(channels, dim, 1, bias=kind == "learned")
+    if kind == "frozen":
+        nn.init.orthogonal_(projection.weight)
+        projection.requires_grad_(False)
+    return projection
+
+
+def spatial_moments(z: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and variance of each image's channels over its valid cells, both B×D×1×1."""
+    valid = valid[:, None]
+    count = valid.sum((2, 3), keepdim=True).clamp(min=1)
+    mean = z.where(valid, 0).sum((2, 3), keepdim=True) / count
+    return mean, (z - mean).where(valid, 0).square().sum((2, 3), keepdim=True) / count

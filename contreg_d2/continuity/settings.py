@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
-from .projection import PROJECTIONS
 from .registry import METHOD_REGISTRY, option_defaults
 from .terms import DISCREPANCIES
 
+PROJECTIONS = ("learned", "frozen", "none")
 SCHEDULES = ("constant", "ramp", "decay")
 
 

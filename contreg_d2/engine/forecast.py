@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
+from tqdm import tqdm
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.inference.pipeline import Pipeline
@@ -75,7 +76,7 @@ class Forecast(HookBase):
         clock = self.trainer.clock
         self._promised = clock.spent + clock.seconds_left
         logger.info(
-            f"{opening.format(_in_words(clock.seconds_left))}, scoring included: "
+            f"{opening.format(tqdm.format_interval(max(clock.seconds_left, 1)))}, scoring included: "
             f"{clock.step_seconds:.2g} s a step, up to step {clock.length}."
         )
 
@@ -95,9 +96,3 @@ def _sample(records: Sequence[ImageRecord], pipeline: Pipeline) -> tuple[list[Im
     count = comm.get_world_size() * max(min(_SAMPLE_PIECES * len(records) // total, len(records) // 16), 1)
     sample = [records[(2 * index + 1) * len(records) // (2 * count)] for index in range(count)]
     return sample, count_pieces(sample, pipeline) / total
-
-
-def _in_words(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(seconds, 2):.0f} seconds"
-    return f"{seconds / 60:.0f} minutes" if seconds < 120 * 60 else f"{seconds / 3600:.1f} hours"

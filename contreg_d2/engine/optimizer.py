@@ -1,4 +1,4 @@
-"""The optimiser, gradient clipping and the running average of weights."""
+"""From losses to new weights: accumulation, loss scaling, clipping, the optimiser and the running average."""
 
 import copy
 from collections import defaultdict
@@ -7,14 +7,84 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from contreg_d2.modeling import ContinuityDetector
 from contreg_d2.modeling.devices import training_dtype
 
-from .adamw import FusedAdamW
-from .muon import Muon, hidden_convolutions
+_QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+_WIDEST = 256  # channels; on a CPU a wider layer's update would cost as much as the whole backward pass
+_ADAMW_RMS = 0.2  # the usual size of AdamW's update, as a share of the rate
+
+
+class Updates:
+    """Updates the weights after each batch or, with SOLVER.NOMINAL_BATCH, after several.
+
+    Args:
+        dtype: that of mixed precision. float16 needs its losses scaled, or small gradients would vanish.
+        length: the run's steps, which the accumulation may not exceed.
+    """
+
+    def __init__(self, cfg: CfgNode, model: ContinuityDetector, dtype: torch.dtype, length: int) -> None:
+        self._model, self._clipping = model, cfg.SOLVER.CLIP_GRADIENTS
+        self.optimizer = build_optimizer(cfg, model)
+        self.average = WeightAverage(model.detector, cfg.SOLVER.EMA_DECAY) if cfg.SOLVER.EMA_DECAY else None
+        device = next(model.parameters()).device
+        self._scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+        self._batches = min(batches_per_update(cfg), length)
+        self._count = self._pending = 0  # updates made, and batches since the last
+
+    def learn(self, losses: Iterable[Tensor], rate_factor: float, warmup_share: float) -> None:
+        """Add one batch's gradients, and update the weights if enough batches have been added."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["base_lr"] * rate_factor
+        if not self._pending:
+            self.optimizer.zero_grad()
+        torch.autograd.backward(self._scaler.scale([*losses]))
+        self._pending += 1
+        # As in Ultralytics, the count rises from 1 during the warm-up.
+        if self._pending >= round(1 + (self._batches - 1) * warmup_share):
+            self._update()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimiser's state, and the gradients that wait for the next update."""
+        scale = self._scaler.get_scale()
+        waiting = {name: grad / scale for name, grad in self._gradients().items()} if self._pending else {}
+        own = {"count": self._count, "pending": self._pending, "gradients": waiting}
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "updates": own | {"scaler": self._scaler.state_dict()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up a run's state, which may come from a device with another 16-bit type."""
+        self.optimizer.load_state_dict(state["optimizer"])
+        own = state["updates"]
+        self._count, self._pending = own["count"], own["pending"]
+        if own["scaler"]:
+            self._scaler.load_state_dict(own["scaler"])
+        for name, gradient in own["gradients"].items():
+            parameter = self._model.get_parameter(name)
+            parameter.grad = torch.empty_like(parameter).copy_(gradient * self._scaler.get_scale())
+
+    def _update(self) -> None:
+        if self._pending > 1 and not getattr(self._model.detector, "sums_over_batch", False):
+            for gradient in self._gradients().values():
+                gradient /= self._pending
+        if self._scaler.is_enabled():
+            if isinstance(self.optimizer, FusedAdamW):
+                self.optimizer.view_gradients()
+            self._scaler.unscale_(self.optimizer)
+        clip_gradients(self._model, self._clipping)
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
+        if self.average:
+            self.average.update(self._count)
+        self._count, self._pending = self._count + 1, 0
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: p.grad for name, p in self._model.named_parameters() if p.grad is not None}
 
 
 def build_optimizer(cfg: CfgNode, model: ContinuityDetector) -> torch.optim.Optimizer:
@@ -93,3 +163,85 @@ class WeightAverage:
             for module in (self.detector, self._source)
         )
         get_ema_multi_avg_fn(decay)(averages, latest, iteration)
+
+
+class FusedAdamW(torch.optim.AdamW):
+    """AdamW that steps contiguous views of the parameters.
+
+    PyTorch's fused kernel for CPUs copies each channels-last gradient, which took a sixth of a step.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], **settings: Any) -> None:
+        self._views = {p: _channels_last_view(p.detach()) for group in groups for p in group["params"]}
+        viewed = [group | {"params": [self._views[p] for p in group["params"]]} for group in groups]
+        super().__init__(viewed, fused=True, **settings)
+
+    def view_gradients(self) -> None:
+        """Give the views their parameters' gradients, in the same memory."""
+        for parameter, view in self._views.items():
+            view.grad = None if parameter.grad is None else _channels_last_view(parameter.grad)
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self.view_gradients()
+        self._before_adamw()
+        super().step()
+
+    def _before_adamw(self) -> None:
+        """For a subclass to step some weights in its own way."""
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter, view in self._views.items():
+            parameter.grad = view.grad = None
+
+
+def _channels_last_view(tensor: Tensor) -> Tensor:
+    return tensor.permute(0, 2, 3, 1) if tensor.dim() == 4 else tensor
+
+
+def hidden_convolutions(detector: nn.Module) -> list[Tensor]:
+    """The weights that Muon trains. A convolution with a bias is taken for an output layer."""
+    layers = (module for module in detector.modules() if isinstance(module, nn.Conv2d))
+    return [m.weight for m in layers if m.bias is None and m.groups == 1 and m.out_channels <= _WIDEST]
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The matrix with each singular value brought near 1, by Newton-Schulz iterations."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    linear, cubic, quintic = _QUINTIC
+    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(_ITERATIONS):
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(
+            matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear
+        )
+    return matrix
+
+
+class Muon(FusedAdamW):
+    """Muon (Jordan et al., 2024): groups whose `muon` is true step along their orthogonalised momentum.
+
+    PyTorch's own Muon takes no convolutions, and insists on bfloat16, which most CPUs only emulate.
+
+    Args:
+        dtype: that of the Newton-Schulz iterations.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **settings: Any) -> None:
+        super().__init__(groups, **settings)
+        self._dtype = dtype
+        self._step_supports_amp_scaling = False  # so that the scaler itself skips a step that overflowed
+
+    @torch.no_grad()
+    def _before_adamw(self) -> None:
+        for group in (group for group in self.param_groups if group["muon"]):
+            rate, momentum = group["lr"], group["betas"][0]
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                state = self.state[weight]
+                if not state:  # AdamW looks for a step count when it loads a state
+                    state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+                ahead = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - momentum), momentum)
+                update = orthogonalised(ahead.flatten(1).to(self._dtype))
+                weight.mul_(1 - rate * group["weight_decay"])
+                weight.add_(update.reshape_as(weight), alpha=-rate * _ADAMW_RMS * max(update.shape) ** 0.5)
+                weight.grad = None  # which makes AdamW pass it over

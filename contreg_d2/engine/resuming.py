@@ -1,16 +1,33 @@
-"""Whether a stopped run may go on, and from which point."""
+"""The points to resume from: saving them, and whether and from which one a stopped run may go on."""
 
 import logging
 
+from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from contreg_d2.data.dataset.fingerprint import Fingerprint
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
-from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint
+from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder
 
+from .validation import Validation
+
 logger = logging.getLogger(__name__)
+
+
+class ResumePoints(HookBase):
+    """Saves the checkpoints that `--resume` starts from, and removes the older ones."""
+
+    def __init__(self, folder: RunFolder, validation: Validation) -> None:
+        self._folder, self._validation = folder, validation
+
+    def after_step(self) -> None:
+        trainer = self.trainer
+        if trainer.checkpoint_due:
+            checkpoint = self._validation.checkpoint(resumable=True)
+            save_checkpoint(checkpoint, self._folder.checkpoint_path(trainer.done))
+            self._folder.prune(keep=trainer.cfg.SOLVER.KEEP_CHECKPOINTS)
 
 
 def refuse_changed_data(folder: RunFolder, fingerprint: Fingerprint) -> None:

@@ -1,5 +1,6 @@
 """One training step, and the loop around it."""
 
+import math
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -7,23 +8,23 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.engine import TrainerBase
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
-from torch import nn
+from torch import Tensor, nn
 
 from contreg_d2.data.records import Category
+from contreg_d2.errors import UserError
 from contreg_d2.modeling import ContinuityDetector
 from contreg_d2.modeling.devices import training_dtype
 from contreg_d2.runs.checkpoint import Checkpoint
 from contreg_d2.runtime.frames import FrameSummary
 
-from .clock import Clock
-from .loss_log import Diverged, LossLog
-from .schedule import Schedule
-from .signals import on_stop_signal
-from .updates import Updates
+from .optimizer import Updates
+from .processes import on_stop_signal
+from .schedule import Clock, Schedule
 
 LOG_PERIOD = 20
 
@@ -226,3 +227,40 @@ class Trainer(TrainerBase):
 def _lazily(loader: Iterable[Any]) -> Generator[Any, None, None]:
     """Workers read ahead, so they start at the first step, once a resumed run's clock is restored."""
     yield from loader
+
+
+class Diverged(UserError):
+    """A loss or a weight is no longer finite."""
+
+    def __init__(self, iteration: int, cause: str) -> None:
+        super().__init__(
+            f"training diverged at iteration {iteration}: {cause}. "
+            "Try a lower SOLVER.BASE_LR, or SOLVER.CLIP_GRADIENTS."
+        )
+
+
+class LossLog:
+    """Keeps the steps' scalars on their device until `flush`, since reading one makes the CPU wait for it."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[int, list[str], list[str]]] = []
+        self._values: list[Tensor] = []
+
+    def add(self, iteration: int, losses: dict[str, Tensor], others: dict[str, Tensor]) -> None:
+        """Note a step's `losses`, and `others` that are logged but not part of the total."""
+        self._steps.append((iteration, [*losses], [*others]))
+        self._values.append(torch.stack([value.detach().float() for value in (losses | others).values()]))
+
+    def flush(self, storage: EventStorage) -> None:
+        """Log the means over the ranks, each under its own iteration. All ranks must call this together."""
+        steps, joined = self._steps, torch.cat(self._values)
+        self._steps, self._values = [], []
+        if comm.get_world_size() > 1:
+            dist.all_reduce(joined)
+        means = iter((joined / comm.get_world_size()).tolist())
+        for iteration, losses, others in steps:
+            values = {name: next(means) for name in (*losses, *others)}
+            if bad := [name for name in losses if not math.isfinite(values[name])]:
+                raise Diverged(iteration, f"{bad[0]} is {values[bad[0]]}")
+            storage.iter = iteration
+            storage.put_scalars(total_loss=sum(values[name] for name in losses), **values)

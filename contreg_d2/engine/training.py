@@ -28,15 +28,12 @@ from contreg_d2.schema.keys import DATA_FOLDERS
 from contreg_d2.schema.values import value_of, with_values
 from contreg_d2.scoring.scorer import log_results, score_dataset
 
-from .building import build_trainer
+from .building import build_trainer, starting_config
 from .forecast import Forecast
-from .hooks import CollapseWatch, MetricLog, ProgressBar, ResumePoints, UnassignedWatch
-from .initial_weights import starting_config
-from .loss_log import Diverged
-from .resuming import latest_resume_point, refuse_changed_data
+from .hooks import CollapseWatch, MetricLog, ProgressBar, UnassignedWatch, UserHooks
+from .resuming import ResumePoints, latest_resume_point, refuse_changed_data
 from .teacher import Teacher
-from .trainer import Trainer
-from .user_hooks import UserHooks
+from .trainer import Diverged, Trainer
 from .validation import Validation
 
 logger = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.detections import Detections
 from contreg_d2.scoring.scorer import detect_split
 
-from .distributed import share_buffers
 from .hooks import StatefulHook
+from .processes import share_buffers
 
 logger = logging.getLogger(__name__)
 

@@ -1,12 +1,11 @@
 """Importing this package registers its detectors and backbones with Detectron2."""
 
 from . import backbones, detectors  # noqa: F401
-from .build import build_model
 from .detector import Detector, FeatureMap, InputSpec
 from .heads.dense import DenseHead
 from .heads.dense_loss import dense_losses
 from .ops.selection import Suppression
-from .wrapper import ContinuityDetector
+from .wrapper import ContinuityDetector, build_model
 
 __all__ = [
     "ContinuityDetector",

@@ -8,9 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from contreg_d2.continuity import ContinuitySettings
-from contreg_d2.continuity.hiding import hidden_pixels
 
 from .detector import stack_padded
+
+
+def hidden_pixels(height: int, width: int, block: int, share: float) -> Tensor:
+    """H×W bool: about `share` of the squares of side `block`, drawn with PyTorch's generator for the CPU."""
+    chosen = torch.rand(-(-height // block), -(-width // block)) < share
+    return chosen.repeat_interleave(block, 0).repeat_interleave(block, 1)[:height, :width]
 
 
 def hide_blocks(

@@ -1,27 +1,61 @@
-"""The meta-architecture that adds the continuity losses to any registered detector."""
+"""The meta-architecture that adds the continuity losses to any registered detector, and building it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.evaluation import inference_context
-from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
 from detectron2.utils import comm
 from torch import Tensor, nn
 
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.continuity.regularizer import TeacherView
+from contreg_d2.data.sampling.resizing import rescale
 from contreg_d2.errors import UserError
 from contreg_d2.schema.keys import class_counts, continuity_settings, registered_detector
-from contreg_d2.schema.values import with_values
+from contreg_d2.schema.values import one_of, require, with_values
 
 from .detector import FeatureMap, named_outputs, stack_padded
+from .devices import resolve_device
 from .masked_pass import hide_blocks, running_statistics_held
 from .ops.cpu_tuning import tune_for_cpu
-from .stock_inputs import StockInputs
+
+
+@dataclass(frozen=True)
+class StockInputs:
+    """Resizes images from Detectron2's own tools as training did, and refuses those that need more."""
+
+    size: int
+    tiled: bool
+    scale: float
+    deep: bool
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> "StockInputs | None":
+        """None unless Detectron2's own resizing is off, as it is in a run's config.yaml."""
+        keys = cfg.INPUT
+        if keys.MIN_SIZE_TEST or not keys.SIZE:
+            return None
+        return cls(keys.SIZE, keys.TILING.MODE == "on", keys.TILING.SCALE, bool(keys.INTENSITY_RANGE))
+
+    def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
+        height, width = item["image"].shape[1:]
+        advice = "which Detectron2's own tools cannot prepare; use contreg_d2.inference.Predictor"
+        if self.deep:
+            raise UserError(f"this model was trained on images deeper than 8 bits, {advice}")
+        scale = self.scale if self.tiled else self.size / max(height, width)
+        if self.tiled and round(scale * max(height, width)) > self.size:
+            raise UserError(f"this model sees a {width} × {height} image in tiles, {advice}")
+        if scale == 1:
+            return item
+        pixels = item["image"].permute(1, 2, 0).round().clamp(0, 255).byte().contiguous().cpu().numpy()
+        image = torch.from_numpy(rescale(pixels, scale)).permute(2, 0, 1)
+        return {"height": height, "width": width, **item, "image": image}
 
 
 @META_ARCH_REGISTRY.register()
@@ -239,3 +273,21 @@ def _trainable_maps(detector: nn.Module, names: Sequence[str]) -> dict[str, Feat
             cause = "is not a map of this detector"
         raise UserError(f"MODEL.CONTINUITY.SOURCES: {name} {cause}. {advice}")
     return {name: offered[name] for name in names}
+
+
+def build_model(cfg: CfgNode, *, pretrained: bool = True) -> ContinuityDetector:
+    """The configured detector inside the wrapper, on MODEL.DEVICE. MODEL.WEIGHTS is not read.
+
+    Args:
+        cfg: with MODEL.NUM_CLASSES set, as in a run's config.
+        pretrained: if false, nothing is downloaded: for a model that a checkpoint is about to fill.
+    """
+    device = resolve_device(cfg.MODEL.DEVICE)
+    require(cfg, "MODEL.BACKBONE", "NAME", one_of([name for name, _ in BACKBONE_REGISTRY]))
+    cfg = with_values(cfg, {"MODEL.TIMM.PRETRAINED": cfg.MODEL.TIMM.PRETRAINED and pretrained})
+    if cfg.MODEL.META_ARCHITECTURE == "ContinuityDetector":
+        model = ContinuityDetector(cfg)
+    else:
+        detector = build_detector(cfg, cfg.MODEL.META_ARCHITECTURE)
+        model = ContinuityDetector(detector=detector, settings=None, sources=())
+    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

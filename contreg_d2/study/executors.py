@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from contreg_d2.engine.signals import STOPPED
+from contreg_d2.engine.processes import STOPPED
 from contreg_d2.errors import UserError
 from contreg_d2.plugins import plugin_flags
 

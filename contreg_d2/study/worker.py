@@ -10,7 +10,7 @@ from filelock import FileLock
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from contreg_d2.engine import train
-from contreg_d2.engine.signals import STOPPED
+from contreg_d2.engine.processes import STOPPED
 from contreg_d2.errors import UserError
 from contreg_d2.plugins import load_plugins
 from contreg_d2.report import write_run_report

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
-from contreg_d2.continuity.hiding import hidden_pixels
 from contreg_d2.continuity.regularizer import TeacherView
+from contreg_d2.modeling.masked_pass import hidden_pixels
 from tests.continuity import reference
 
 IMAGES, BOXES = torch.zeros(1, 3, 16, 20), [torch.tensor([[0.0, 0, 8, 8]])]

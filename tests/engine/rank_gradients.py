@@ -6,7 +6,7 @@ import torch
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
-from contreg_d2.engine.distributed import process_group
+from contreg_d2.engine.processes import process_group
 from tests.modeling.shipped import image_with, small_model, take_statistics
 
 FAMILIES = ("detr", "fast_detr", "dense", "yolo11", "yolov10", "mamba_yolo", "deformable_detr")

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from contreg_d2.config import load_config
 from contreg_d2.data.dataset.synthetic import write_surface_dataset
-from contreg_d2.engine.clock import Clock
-from contreg_d2.engine.schedule import Schedule
+from contreg_d2.engine.schedule import Clock, Schedule
 from contreg_d2.engine.trainer import Trainer
 from contreg_d2.inference.pipeline import Pipeline
 from tests.tiny import StopAt, logged, pairs, read_json, tiny_run
@@ -94,6 +93,6 @@ def test_the_forecast_counts_a_costly_validation_and_follows_the_pace(tmp_path, 
     with pytest.raises(KeyboardInterrupt):
         changes = {"SOLVER.MAX_ITER": 129, "SOLVER.IMS_PER_BATCH": 1}
         tiny_run(tmp_path / "data", tmp_path / "run", changes, "dense/r18_baseline.yaml", hooks=[StopAt(52)])
-    first, second = map(int, re.findall(r"will take about (\d+) minutes", caplog.text))
+    first, second = map(int, re.findall(r"will take about (\d+):\d\d\b", caplog.text))
     assert first == (120 * 1 + 60 * 3) / 60
     assert second == pytest.approx((78 * 30 + 60 * 3) / 60, rel=0.3)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from contreg_d2.data.records import Category
-from contreg_d2.engine.initial_weights import build_initial_model
+from contreg_d2.engine.building import build_initial_model
 from contreg_d2.errors import UserError
 from contreg_d2.modeling import build_model
 from contreg_d2.runs.checkpoint import Checkpoint, save_checkpoint

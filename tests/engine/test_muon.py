@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from contreg_d2.config import load_config
-from contreg_d2.engine.muon import Muon, orthogonalised
-from contreg_d2.engine.optimizer import build_optimizer
+from contreg_d2.engine.optimizer import Muon, build_optimizer, orthogonalised
 from contreg_d2.modeling import build_model
 from tests.tiny import TINY, pairs
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from contreg_d2.config import load_config
-from contreg_d2.engine import precision
-from contreg_d2.engine.updates import Updates
+from contreg_d2.engine.optimizer import Updates
+from contreg_d2.modeling import devices
 from tests.tiny import StopAt, final_weights, pairs, same_tensors, tiny_run
 
 
@@ -42,7 +42,7 @@ def test_the_scaler_skips_an_overflow_and_changes_nothing_else(optimizer):
 def test_a_float16_run_that_stops_between_two_updates_resumes_exactly(
     surfaces, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(precision, "half_dtype", lambda device: torch.float16)
+    monkeypatch.setattr(devices, "half_dtype", lambda device: torch.float16)
     caplog.set_level("INFO", "contreg_d2")
     changes = {"SOLVER.AMP.ENABLED": True, "SOLVER.NOMINAL_BATCH": 8, "SOLVER.MAX_ITER": 24}
     tiny_run(surfaces, tmp_path / "unbroken", changes)

@@ -6,8 +6,9 @@ import torch
 
 from contreg_d2.commands import main
 from contreg_d2.config import load_config
-from contreg_d2.engine import precision, train
+from contreg_d2.engine import train
 from contreg_d2.inference import Predictor
+from contreg_d2.modeling import devices
 from contreg_d2.modeling.detectors.mamba_yolo.network import SIZES, Size
 from contreg_d2.schema.keys import detector_class
 from tests.gpu.device import DEVICE, needs_device
@@ -66,7 +67,7 @@ def test_a_family_trains_resumes_predicts_and_exports(family, surfaces, tmp_path
 @needs_device
 @pytest.mark.parametrize("family", ["dense", "fast_detr", "yolo11"])
 def test_so_it_does_on_a_gpu_without_bfloat16(family, surfaces, tmp_path, monkeypatch):
-    monkeypatch.setattr(precision, "half_dtype", lambda device: torch.float16)
+    monkeypatch.setattr(devices, "half_dtype", lambda device: torch.float16)
     take_through(family, DEVICE, surfaces, tmp_path)
 
 

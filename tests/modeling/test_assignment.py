@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from contreg_d2.modeling import DenseHead, dense_losses
-from contreg_d2.modeling.heads import assignment as assignment_module
-from contreg_d2.modeling.heads.assignment import assign
-from contreg_d2.modeling.heads.dense_loss import _bin_targets
-from contreg_d2.modeling.ops.targets import PaddedTargets
+from contreg_d2.modeling.heads import dense_loss as assignment_module
+from contreg_d2.modeling.heads.dense_loss import _bin_targets, assign
+from contreg_d2.modeling.ops.boxes import PaddedTargets
 from tests.modeling.shipped import image_with, small_model
 from tests.modeling.test_every_detector import best_boxes_are_right
 

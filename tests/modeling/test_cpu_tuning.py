@@ -7,7 +7,7 @@ import pytest
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 
-from contreg_d2.modeling.detectors.detr.layers import Attention, LayerShape
+from contreg_d2.modeling.detectors.detr.transformer import Attention, LayerShape
 from contreg_d2.modeling.ops.cpu_tuning import Dropout, speed_up_convolutions, tune_for_cpu
 
 

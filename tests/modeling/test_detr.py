@@ -12,8 +12,8 @@ from contreg_d2.config import load_config
 from contreg_d2.errors import UserError
 from contreg_d2.modeling import build_model
 from contreg_d2.modeling.detector import padding_mask, stack_padded
-from contreg_d2.modeling.detectors.detr.matcher import TermWeights, hungarian_match
-from contreg_d2.modeling.ops.targets import PaddedTargets
+from contreg_d2.modeling.detectors.detr.criterion import TermWeights, hungarian_match
+from contreg_d2.modeling.ops.boxes import PaddedTargets
 from tests.modeling.shipped import image_with, small_model
 
 WEIGHTS = "facebook/detr-resnet-50"

@@ -5,7 +5,7 @@ import torch
 
 from contreg_d2.config import load_config
 from contreg_d2.data.records import Category
-from contreg_d2.engine.initial_weights import build_initial_model
+from contreg_d2.engine.building import build_initial_model
 from contreg_d2.errors import UserError
 
 

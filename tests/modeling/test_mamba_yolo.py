@@ -7,10 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from contreg_d2.modeling import InputSpec
 from contreg_d2.modeling.detectors.mamba_yolo import MambaYolo
-from contreg_d2.modeling.detectors.mamba_yolo.blocks import Block, VisionClueMerge
-from contreg_d2.modeling.detectors.mamba_yolo.network import SIZES
-from contreg_d2.modeling.detectors.mamba_yolo.scan import selective_scan
-from contreg_d2.modeling.detectors.mamba_yolo.ss2d import SS2D, merge_sequences, to_sequences
+from contreg_d2.modeling.detectors.mamba_yolo.network import SIZES, Block, VisionClueMerge
+from contreg_d2.modeling.detectors.mamba_yolo.ss2d import SS2D, merge_sequences, selective_scan, to_sequences
 
 
 def count(module):

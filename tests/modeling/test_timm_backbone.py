@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from contreg_d2.errors import UserError
-from contreg_d2.modeling.backbones.timm_backbone import adapt_config
+from contreg_d2.modeling.backbones import adapt_to_timm
 from tests.modeling.shipped import image_with, small_config, small_model
 
 
@@ -68,7 +68,7 @@ def test_a_network_that_cannot_serve_is_one_line(name, overrides, message):
 )
 def test_a_network_gets_the_mean_that_it_was_pretrained_with(name, overrides, mean):
     cfg = small_config("dense", overrides=["MODEL.TIMM.NAME", name, *overrides])
-    adapt_config(cfg)
+    adapt_to_timm(cfg)
     assert mean == cfg.MODEL.PIXEL_MEAN
 
 

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torchvision.ops import box_convert
 
 from contreg_d2.errors import UserError
-from contreg_d2.modeling.detectors.yolo.detector import ultralytics_labels
-from contreg_d2.modeling.detectors.yolo.package import import_ultralytics
+from contreg_d2.modeling.detectors.yolo import import_ultralytics, ultralytics_labels
 from contreg_d2.modeling.heads.dense import DenseHead
 from contreg_d2.modeling.heads.dense_loss import dense_losses
 from tests.modeling.shipped import mixed_batch, small_model, take_statistics
@@ -134,7 +133,7 @@ def test_wrong_files_are_refused_and_none_runs_code(tmp_path):
 def test_importing_ultralytics_leaves_the_process_as_it_was(tmp_path):
     script = """
 import os, sys, cv2, numpy, torch, PIL.Image
-from contreg_d2.modeling.yolo.package import import_ultralytics
+from contreg_d2.modeling.detectors.yolo import import_ultralytics
 assert not {"ultralytics", "transformers"} & set(sys.modules)
 cv2.setNumThreads(3)
 def state():

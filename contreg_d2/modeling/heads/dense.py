@@ -1,28 +1,43 @@
-"""YOLOv8's head: at every cell, class logits and a distribution over the distance to each side."""
+"""A light pyramid and YOLOv8's head, and how their keys under MODEL.DENSE_HEAD follow the data.
 
+At every cell the head gives class logits, and a distribution over the distance to each side.
+"""
+
+import logging
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
+from torchvision.ops import Conv2dNormActivation
+
+from contreg_d2.data.dataset.advice import Advice
+from contreg_d2.errors import UserError
+from contreg_d2.schema.keys import CONFIG_VERSION
+
+logger = logging.getLogger(__name__)
 
 BINS = 16
 # The distance that each bin stands for, in cells, where any cell that a box touches may predict it. A side
 # can then lie behind the cell's centre, a thin box needs fine steps, and a long one needs a long reach.
 _OVERLAP_BINS = (-0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 5, 6.5, 8.5, 11, 14, 18, 24, 32)
 _LEAST_SIDE = 0.5  # pixels
+_USUAL_LEVELS = ["res3", "res4", "res5"]
 
 
-class ConvBlock(nn.Sequential):
+def conv_block(in_channels: int, out_channels: int, kernel: int, stride: int = 1) -> nn.Module:
     """Convolution, batch norm and SiLU."""
-
-    def __init__(self, in_channels: int, out_channels: int, kernel: int, stride: int = 1) -> None:
-        super().__init__(
-            nn.Conv2d(in_channels, out_channels, kernel, stride, kernel // 2, bias=False),
-            nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03),
-            nn.SiLU(),
-        )
+    norm = partial(nn.BatchNorm2d, eps=1e-3, momentum=0.03)
+    return Conv2dNormActivation(
+        in_channels, out_channels, kernel, stride, norm_layer=norm, activation_layer=nn.SiLU, inplace=False
+    )
 
 
 class DenseOutput(NamedTuple):
@@ -39,7 +54,7 @@ class DenseOutput(NamedTuple):
 class DenseHead(nn.Module):
     """Takes one map for each of `channels` and `strides`, from fine to coarse.
 
-    `assignment` is "centre", as in YOLOv8, or "overlap" for thin and tiny boxes; see assignment.py.
+    `assignment` is "centre", as in YOLOv8, or "overlap" for thin and tiny boxes; see dense_loss.py.
     """
 
     bins: Tensor | None
@@ -81,7 +96,7 @@ def _branch(in_channels: int, width: int, outputs: int, bias: float) -> nn.Seque
     last = nn.Conv2d(width, outputs, 1)
     assert last.bias is not None
     nn.init.constant_(last.bias, bias)
-    return nn.Sequential(ConvBlock(in_channels, width, 3), ConvBlock(width, width, 3), last)
+    return nn.Sequential(conv_block(in_channels, width, 3), conv_block(width, width, 3), last)
 
 
 def _run(branches: nn.ModuleList, maps: Sequence[Tensor]) -> Tensor:
@@ -94,3 +109,78 @@ def _cell_centres(level: Tensor) -> Tensor:
     rows, columns = (torch.arange(cells, device=level.device) + 0.5 for cells in level.shape[2:])
     y, x = torch.meshgrid(rows, columns, indexing="ij")
     return torch.stack([x.flatten(), y.flatten()], 1)
+
+
+class Pyramid(nn.Module):
+    """Takes maps from fine to coarse. Returns p3 for stride 8, p4 for 16 and so on, all `width` wide."""
+
+    def __init__(self, shapes: Sequence[ShapeSpec], width: int) -> None:
+        super().__init__()
+        strides = [shape.stride for shape in shapes]
+        if any(coarse != 2 * fine for fine, coarse in pairwise(strides)):
+            raise UserError(
+                f"a pyramid needs consecutive maps from fine to coarse, not those of strides {strides}; "
+                "see the backbone's OUT_FEATURES"
+            )
+        self._shapes = {
+            f"p{shape.stride.bit_length() - 1}": ShapeSpec(channels=width, stride=shape.stride)
+            for shape in shapes
+        }
+        self.laterals = nn.ModuleList(conv_block(shape.channels, width, 1) for shape in shapes)
+        self.top_down = nn.ModuleList(conv_block(width, width, 3) for _ in shapes[1:])
+        self.reductions = nn.ModuleList(conv_block(width, width, 3, stride=2) for _ in shapes[1:])
+        self.bottom_up = nn.ModuleList(conv_block(width, width, 3) for _ in shapes[1:])
+
+    def output_shape(self) -> Mapping[str, ShapeSpec]:
+        return self._shapes
+
+    def forward(self, maps: Sequence[Tensor]) -> dict[str, Tensor]:
+        levels = [lateral(level) for lateral, level in zip(self.laterals, maps, strict=True)]
+        for i in reversed(range(len(levels) - 1)):
+            levels[i] = self.top_down[i](levels[i] + F.interpolate(levels[i + 1], scale_factor=2.0))
+        for i in range(len(levels) - 1):
+            levels[i + 1] = self.bottom_up[i](levels[i + 1] + self.reductions[i](levels[i]))
+        return dict(zip(self._shapes, levels, strict=True))
+
+
+def assignment_of(cfg: CfgNode) -> str:
+    """MODEL.DENSE_HEAD.ASSIGNMENT. Weights that were trained under the other one give shifted boxes."""
+    # Detectron2's merge_from_file upgrades nothing, so a key that the file lacks has today's default.
+    if cfg.MODEL.DENSE_HEAD.ASSIGNMENT == "auto" and cfg.CONTREG_VERSION != CONFIG_VERSION:
+        raise UserError("this config is of an earlier version: read it with contreg_d2.config.load_config")
+    return cfg.MODEL.DENSE_HEAD.ASSIGNMENT
+
+
+def inherit_head(cfg: CfgNode, earlier: CfgNode) -> None:
+    """Take what was left open from the config of the weights to start from, which fit no other."""
+    keys = cfg.MODEL.DENSE_HEAD
+    if keys.ASSIGNMENT == "auto":
+        keys.ASSIGNMENT = earlier.MODEL.DENSE_HEAD.ASSIGNMENT
+    _set_levels(cfg, earlier.MODEL.TIMM.OUT_FEATURES)
+
+
+def adapt_head(cfg: CfgNode, advice: Advice) -> None:
+    """Fill in the assignment and the pyramid's levels, where they were left to the data."""
+    keys = cfg.MODEL.DENSE_HEAD
+    if keys.ASSIGNMENT == "auto":
+        keys.ASSIGNMENT = "overlap"
+    _set_levels(cfg, [f"res{stride.bit_length() - 1}" for stride in advice.strides])
+
+
+def _set_levels(cfg: CfgNode, levels: list[str]) -> None:
+    model = cfg.MODEL
+    is_open = model.DENSE_HEAD.LEVELS == "auto" and model.BACKBONE.NAME == "build_timm_backbone"
+    model.DENSE_HEAD.LEVELS = "given"
+    if not is_open or list(model.TIMM.OUT_FEATURES) != _USUAL_LEVELS:
+        return
+    gone = {name[-1] for name in _USUAL_LEVELS if name not in levels}
+    sources = [
+        s for s in model.CONTINUITY.SOURCES if not (re.fullmatch(r"(res|p)\d", str(s)) and s[-1] in gone)
+    ]
+    if model.CONTINUITY.SOURCES and not sources:  # the regulariser needs the coarse level if no box does
+        levels = sorted({*levels, *_USUAL_LEVELS})
+    else:
+        model.CONTINUITY.SOURCES = sources
+    model.TIMM.OUT_FEATURES = list(levels)
+    if levels != _USUAL_LEVELS:
+        logger.info(f"The pyramid is built on {', '.join(levels)}.")

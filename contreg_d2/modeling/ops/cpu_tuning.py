@@ -14,9 +14,22 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling import Backbone
 from torch import Tensor, nn
 
-from .attention import DotProductAttention
-
 _LEVELS = 2**16  # the chance of dropping is rounded to a multiple of 1 / this
+
+
+class DotProductAttention(nn.Module):
+    """softmax(q·kᵀ / √d)·v, with the share `dropout` of the attention weights dropped in training.
+
+    It is a module so that `tune_for_cpu` can put another in its place.
+    """
+
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.dropout = dropout
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """`q`, `k` and `v` are B×heads×length×d. `mask` is false for the keys to pass over."""
+        return F.scaled_dot_product_attention(q, k, v, mask, self.dropout if self.training else 0.0)
 
 
 def tune_for_cpu(detector: nn.Module) -> None:

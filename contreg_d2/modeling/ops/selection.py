@@ -8,7 +8,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torchvision.ops import batched_nms, box_iou
 
-from .overlaps import duplicate_decay
+from .boxes import duplicate_decay
 
 MIN_SCORE = 0.001
 _MAX_BEFORE_NMS = 3000

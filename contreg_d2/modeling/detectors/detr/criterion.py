@@ -1,18 +1,55 @@
-"""DETR's set loss."""
+"""DETR's set loss, and the one-to-one matching of queries to true boxes that it rests on."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from detectron2.utils import comm
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torchvision.ops import box_convert, generalized_box_iou_loss
 
 from contreg_d2.modeling.detector import mean_over_ranks
-from contreg_d2.modeling.ops.overlaps import iou
-from contreg_d2.modeling.ops.targets import PaddedTargets, constant
+from contreg_d2.modeling.ops.boxes import PaddedTargets, constant, iou
 
-from .matcher import TermWeights, hungarian_match
+
+@dataclass(frozen=True)
+class TermWeights:
+    """Used for the matching cost and for the loss alike."""
+
+    classes: float
+    l1: float
+    giou: float
+
+
+@torch.no_grad()
+def hungarian_match(scores: Tensor, boxes: Tensor, truth: PaddedTargets, weights: TermWeights) -> Tensor:
+    """The cheapest assignment, for every decoder layer and image from one batched cost.
+
+    Args:
+        scores: layers×B×Q×classes probabilities.
+        boxes: layers×B×Q×4, centre and size as shares of the image.
+        truth: with corners as shares of the image.
+
+    Returns:
+        4×matches: the layer, image, query and true box of each.
+    """
+    classes = truth.classes[None, :, None].expand(*scores.shape[:3], -1)
+    true_corners = truth.boxes[:, None]
+    pairs = torch.broadcast_tensors(box_convert(boxes, "cxcywh", "xyxy")[..., None, :], true_corners)
+    cost = (
+        weights.l1 * (boxes[..., None, :] - box_convert(true_corners, "xyxy", "cxcywh")).abs().sum(4)
+        + weights.giou * (generalized_box_iou_loss(*pairs) - 1)
+        - weights.classes * scores.gather(3, classes)
+    )
+    # A diverged model must reach the loss, where the trainer names the term.
+    costs = cost.nan_to_num(0.0, 0.0, 0.0).cpu().numpy()
+    matches = []
+    for layer, image in np.ndindex(costs.shape[:2]):
+        queries, objects = linear_sum_assignment(costs[layer, image, :, : truth.counts[image]])
+        matches.append([np.full_like(queries, layer), np.full_like(queries, image), queries, objects])
+    return torch.from_numpy(np.concatenate(matches, axis=1)).to(boxes.device, non_blocking=True)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
-"""DETR as a Detectron2 meta-architecture."""
+"""DETR as a Detectron2 meta-architecture. Its keys are under MODEL.DETR."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,20 +14,20 @@ from detectron2.utils import comm
 from torch import Tensor
 from torchvision.ops import box_convert
 
+from contreg_d2.data.dataset.advice import Advice
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
-from contreg_d2.modeling.heads.config import assignment_of
+from contreg_d2.modeling.heads.dense import adapt_head, assignment_of, inherit_head
 from contreg_d2.modeling.heads.dense_loss import dense_losses
-from contreg_d2.modeling.ops.targets import PaddedTargets, box_extents
+from contreg_d2.modeling.ops.boxes import PaddedTargets, box_extents
+from contreg_d2.schema.values import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule, one_of, require
 
-from . import config
-from .criterion import SetCriterion
-from .decoder import Decoded, LearnedQueryDecoder
-from .encoder import Encoder
-from .layers import LayerShape
-from .matcher import TermWeights
+from .criterion import SetCriterion, TermWeights
 from .pretrained import load_transformers_weights
 from .proposals import ProposedQueryDecoder
+from .transformer import Decoded, Encoder, LayerShape, LearnedQueryDecoder
+
+logger = logging.getLogger(__name__)
 
 
 @META_ARCH_REGISTRY.register()
@@ -33,10 +35,59 @@ class Detr(Detector):
     """The encoder runs on the last of `in_features`. The decoder gets its output after the others."""
 
     resizable = ("decoder.queries",)
-    add_config = staticmethod(config.add_config)
-    check_config = staticmethod(config.check_config)
-    inherit_config = staticmethod(config.inherit_config)
-    adapt_config = staticmethod(config.adapt_config)
+
+    @staticmethod
+    def add_config(cfg: CfgNode) -> None:
+        """The defaults are the original DETR."""
+        detr = cfg.MODEL.DETR = CfgNode()
+        detr.IN_FEATURES = ["res5"]
+        detr.NUM_QUERIES = 100  # 0: from the data
+        detr.HIDDEN_DIM = 256
+        detr.NUM_HEADS = 8
+        detr.FEEDFORWARD_DIM = 2048
+        detr.ENCODER_LAYERS = 6
+        detr.DECODER_LAYERS = 6
+        detr.DROPOUT = 0.1
+        detr.AUXILIARY_LOSSES = True
+        detr.CLASS_WEIGHT = 1.0
+        detr.L1_WEIGHT = 5.0
+        detr.GIOU_WEIGHT = 2.0
+        detr.NO_OBJECT_WEIGHT = 0.1
+        detr.CLASS_LOSS = "softmax"
+        detr.QUERIES = "learned"
+        detr.SAMPLING_POINTS = 4
+        detr.DENSE_WEIGHT = 1.0
+
+    @staticmethod
+    def check_config(cfg: CfgNode) -> None:
+        group, heads = "MODEL.DETR", cfg.MODEL.DETR.NUM_HEADS
+        require(cfg, group, "HIDDEN_DIM NUM_HEADS FEEDFORWARD_DIM DECODER_LAYERS", POSITIVE)
+        require(cfg, group, "SAMPLING_POINTS NO_OBJECT_WEIGHT", POSITIVE)
+        require(cfg, group, "NUM_QUERIES ENCODER_LAYERS", NOT_NEGATIVE)
+        require(cfg, group, "CLASS_WEIGHT L1_WEIGHT GIOU_WEIGHT DENSE_WEIGHT", NOT_NEGATIVE)
+        require(cfg, group, "DROPOUT", BELOW_ONE)
+        require(cfg, group, "CLASS_LOSS", one_of(["softmax", "iou_aware"]))
+        require(cfg, group, "QUERIES", one_of(["learned", "proposed"]))
+        width = Rule(f"a multiple of 8 and of {group}.NUM_HEADS", lambda v: v % 8 == 0 and v % heads == 0)
+        require(cfg, group, "HIDDEN_DIM", width)
+
+    @staticmethod
+    def inherit_config(cfg: CfgNode, earlier: CfgNode) -> None:
+        """Take the levels and the assignment of the checkpoint to start from."""
+        with _reading_every_level(cfg):
+            inherit_head(cfg, earlier)
+
+    @staticmethod
+    def adapt_config(cfg: CfgNode, advice: Advice) -> None:
+        """Fill in the levels and the number of queries, and warn if the queries are too few."""
+        with _reading_every_level(cfg):
+            adapt_head(cfg, advice)
+        keys = cfg.MODEL.DETR
+        keys.NUM_QUERIES = keys.NUM_QUERIES or advice.queries
+        if advice.most_boxes > keys.NUM_QUERIES:
+            logger.warning(
+                f"An input has {advice.most_boxes} boxes, but MODEL.DETR.NUM_QUERIES is {keys.NUM_QUERIES}."
+            )
 
     @configurable
     def __init__(
@@ -136,3 +187,15 @@ class Detr(Detector):
             # As in the original, a query stands for its best class only.
             scores = torch.where(scores == scores.amax(2, keepdim=True), scores, 0.0)
         return box_convert(decoded.boxes[-1], "cxcywh", "xyxy") * box_extents(sizes), scores
+
+
+@contextmanager
+def _reading_every_level(cfg: CfgNode) -> Iterator[None]:
+    """The levels may change in the block only if proposed queries read them all, and go on doing so."""
+    keys, timm = cfg.MODEL.DETR, cfg.MODEL.TIMM
+    follows = keys.QUERIES == "proposed" and list(keys.IN_FEATURES) == list(timm.OUT_FEATURES)
+    if not follows:
+        cfg.MODEL.DENSE_HEAD.LEVELS = "given"
+    yield
+    if follows:
+        keys.IN_FEATURES = list(timm.OUT_FEATURES)

@@ -9,13 +9,10 @@ from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput
-from contreg_d2.modeling.heads.pyramid import Pyramid
-from contreg_d2.modeling.ops.overlaps import duplicate_decay, iou
-from contreg_d2.modeling.ops.targets import box_extents, constant
+from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput, Pyramid
+from contreg_d2.modeling.ops.boxes import box_extents, constant, duplicate_decay, iou
 
-from .decoder import Decoded
-from .layers import DecoderLayer, LayerShape, mlp, sine_embedding, zeroed
+from .transformer import Decoded, DecoderLayer, LayerShape, mlp, sine_embedding, zeroed
 
 _DUPLICATE_SIGMA = 0.2
 _POOL_PER_QUERY = 5

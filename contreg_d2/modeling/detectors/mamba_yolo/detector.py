@@ -1,4 +1,4 @@
-"""Mamba YOLO as a detector, with YOLOv8's head and loss."""
+"""Mamba YOLO as a detector, with YOLOv8's head and loss. Its key is under MODEL.MAMBA_YOLO."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec
 from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput
 from contreg_d2.modeling.heads.dense_loss import dense_losses
 from contreg_d2.modeling.ops.selection import Suppression
+from contreg_d2.schema.values import one_of, require
 
-from . import config
 from .network import SIZES, STRIDES, MambaBackbone, MambaNeck, Size
 
 
@@ -24,8 +24,13 @@ class MambaYolo(Detector):
     sums_over_batch = True
     exportable = False  # the scan is a Python loop with its own backward pass
 
-    add_config = staticmethod(config.add_config)
-    check_config = staticmethod(config.check_config)
+    @staticmethod
+    def add_config(cfg: CfgNode) -> None:
+        cfg.MODEL.MAMBA_YOLO = CfgNode({"SIZE": "t"})
+
+    @staticmethod
+    def check_config(cfg: CfgNode) -> None:
+        require(cfg, "MODEL.MAMBA_YOLO", "SIZE", one_of(SIZES))
 
     @configurable
     def __init__(self, *, size: Size, num_classes: int, input_spec: InputSpec) -> None:

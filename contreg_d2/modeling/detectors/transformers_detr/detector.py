@@ -1,5 +1,6 @@
-"""One adapter for the DETR relatives of transformers. Each keeps its own matcher and loss."""
+"""One adapter for the DETR relatives of transformers, under MODEL.TRANSFORMERS. Each keeps its own loss."""
 
+import logging
 from operator import itemgetter
 from typing import Any
 
@@ -11,8 +12,9 @@ from detectron2.utils import comm
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
+from contreg_d2.data.dataset.advice import Advice
 from contreg_d2.errors import UserError
-from contreg_d2.modeling.backbones.timm_backbone import TimmBackbone, build_timm_backbone
+from contreg_d2.modeling.backbones import TimmBackbone, adapt_to_timm, build_timm_backbone
 from contreg_d2.modeling.detector import (
     Detector,
     FeatureMap,
@@ -21,12 +23,13 @@ from contreg_d2.modeling.detector import (
     named_outputs,
     padding_mask,
 )
-from contreg_d2.modeling.ops.targets import constant
+from contreg_d2.modeling.ops.boxes import constant
 from contreg_d2.modeling.weights.foreign import load_same_architecture
+from contreg_d2.schema.values import BELOW_ONE, POSITIVE, Rule, one_of, require
 
-from . import config
-from .network import build_network, in_class_head, require_transformers
-from .weights import read_transformers_weights
+from .network import build_network, in_class_head, read_transformers_weights, require_transformers
+
+logger = logging.getLogger(__name__)
 
 
 @META_ARCH_REGISTRY.register()
@@ -36,9 +39,42 @@ class TransformersDetr(Detector):
     exportable = False
     resizable = ("network.model.query_position_embeddings.weight",)
 
-    add_config = staticmethod(config.add_config)
-    check_config = staticmethod(config.check_config)
-    adapt_config = staticmethod(config.adapt_config)
+    @staticmethod
+    def add_config(cfg: CfgNode) -> None:
+        """The defaults are the published Deformable DETR."""
+        keys = cfg.MODEL.TRANSFORMERS = CfgNode()
+        keys.TYPE = "deformable_detr"
+        keys.NUM_QUERIES = 300
+        keys.HIDDEN_DIM = 256
+        keys.NUM_HEADS = 8
+        keys.FEEDFORWARD_DIM = 1024
+        keys.ENCODER_LAYERS = 6
+        keys.DECODER_LAYERS = 6
+        keys.DROPOUT = 0.1
+        keys.AUXILIARY_LOSSES = True
+
+    @staticmethod
+    def check_config(cfg: CfgNode) -> None:
+        group, keys = "MODEL.TRANSFORMERS", cfg.MODEL.TRANSFORMERS
+        require(cfg, group, "TYPE", one_of(["deformable_detr", "conditional_detr", "rt_detr"]))
+        require(cfg, group, "NUM_QUERIES NUM_HEADS FEEDFORWARD_DIM ENCODER_LAYERS DECODER_LAYERS", POSITIVE)
+        if keys.TYPE != "rt_detr":  # the others cannot be built, or leave parameters unused, with one layer
+            require(cfg, group, "DECODER_LAYERS", Rule("2 or more", lambda layers: layers > 1))
+        require(cfg, group, "DROPOUT", BELOW_ONE)
+        width = Rule(
+            f"at least 64, and a multiple of 32 and of {group}.NUM_HEADS",
+            lambda value: value >= 64 and value % 32 == 0 and value % keys.NUM_HEADS == 0,
+        )
+        require(cfg, group, "HIDDEN_DIM", width)
+
+    @staticmethod
+    def adapt_config(cfg: CfgNode, advice: Advice) -> None:
+        """Give the backbone its normalisation, and warn if the queries are too few."""
+        adapt_to_timm(cfg)
+        if advice.most_boxes > (queries := cfg.MODEL.TRANSFORMERS.NUM_QUERIES):
+            logger.warning(
+                f"An input has {advice.most_boxes} boxes, but MODEL.TRANSFORMERS.NUM_QUERIES is {queries}."
+            )
 
     @configurable
     def __init__(self, *, network: Any, input_spec: InputSpec) -> None:

@@ -1,14 +1,18 @@
-"""The parts of DETR's transformer. Sequences are B×length×width."""
+"""The original DETR's transformer: its layers, its encoder, and the decoder of learned queries."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
-from contreg_d2.modeling.ops.attention import DotProductAttention
+from contreg_d2.modeling.detector import padding_mask
+from contreg_d2.modeling.heads.dense import DenseOutput
+from contreg_d2.modeling.ops.cpu_tuning import DotProductAttention
 
 
 @dataclass(frozen=True)
@@ -119,3 +123,57 @@ class DecoderLayer(nn.Module):
         x = self.self_attention(x, placed, placed, x)
         x = self.cross_attention(x, x + positions, *memory)
         return self.feedforward(x, x)
+
+
+class Encoder(nn.Module):
+    """Self-attention over the cells of the map `source`, giving a B×width×h×w map."""
+
+    def __init__(self, source: ShapeSpec, shape: LayerShape, layers: int) -> None:
+        super().__init__()
+        self.width, self.stride = shape.width, source.stride
+        self.projection = nn.Conv2d(source.channels, shape.width, 1)
+        self.layers = nn.ModuleList(EncoderLayer(shape) for _ in range(layers))
+
+    def forward(self, features: Tensor, sizes: Tensor) -> Tensor:
+        height, width = features.shape[2:]
+        valid = padding_mask(sizes, height, width, self.stride)
+        positions = sine_positions(valid, self.width)
+        x = self.projection(features).flatten(2).transpose(1, 2)
+        for layer in self.layers:
+            x = layer(x, positions, valid.flatten(1))
+        # Not `unflatten`, whose result ONNX export takes to have a fixed batch size.
+        return x.transpose(1, 2).reshape(-1, self.width, height, width)
+
+
+class Decoded(NamedTuple):
+    """The predictions after each decoder layer."""
+
+    logits: Tensor  # layers×B×Q×outputs
+    boxes: Tensor  # layers×B×Q×4: centre x, centre y, width and height, as shares of each image
+    proposals: DenseOutput | None = None
+
+
+class LearnedQueryDecoder(nn.Module):
+    """From the encoded map of `stride` to `queries` boxes, each with `outputs` logits, after each layer."""
+
+    def __init__(self, *, shape: LayerShape, layers: int, queries: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+        self.queries = nn.Parameter(torch.randn(queries, shape.width))
+        self.layers = nn.ModuleList(DecoderLayer(shape, Attention(shape)) for _ in range(layers))
+        self.norm = nn.LayerNorm(shape.width)
+        self.classifier = nn.Linear(shape.width, outputs)
+        self.regressor = mlp(shape.width, shape.width, shape.width, 4)
+
+    def forward(self, maps: Sequence[Tensor], sizes: Tensor) -> Decoded:
+        encoded = maps[-1]
+        valid = padding_mask(sizes, encoded.shape[2], encoded.shape[3], self.stride)
+        memory = encoded.flatten(2).transpose(1, 2)
+        keys = memory + sine_positions(valid, self.queries.shape[1])
+        positions = self.queries.expand(memory.shape[0], -1, -1)
+        x, states = torch.zeros_like(positions), []
+        for layer in self.layers:
+            x = layer(x, positions, keys, memory, valid.flatten(1))
+            states.append(x)
+        decoded = self.norm(torch.stack(states))
+        return Decoded(self.classifier(decoded).float(), self.regressor(decoded).float().sigmoid())

@@ -1,33 +1,39 @@
-"""Ultralytics' networks and losses behind this project's detector interface."""
+"""YOLOv8, YOLOv10, YOLO11 and YOLOv12, from the optional ultralytics package. Keys are under MODEL.YOLO."""
 
+import importlib.util
+import os
+import warnings
+from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import yaml
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
 from detectron2.utils import comm
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
+from contreg_d2.errors import UserError
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, mean_over_ranks
+from contreg_d2.modeling.ops.boxes import constant
 from contreg_d2.modeling.ops.selection import Suppression
-from contreg_d2.modeling.ops.targets import constant
-from contreg_d2.modeling.weights.foreign import existing_file, load_same_architecture
+from contreg_d2.modeling.weights.foreign import existing_file, load_same_architecture, read_torch_file
+from contreg_d2.schema.values import one_of, require
 
-from . import config
-from .package import import_ultralytics
-from .weights import read_ultralytics_weights
-
+_SIZES = {"yolov8": "nsmlx", "yolov10": "nsmblx", "yolo11": "nsmlx", "yolov12": "nsmlx"}
 _DEFINITIONS = {
     "yolov8": "v8/yolov8.yaml",
     "yolov10": "v10/yolov10{size}.yaml",
     "yolo11": "11/yolo11.yaml",
     "yolov12": "12/yolo12.yaml",
 }
+MAX_MODULES = 10_000
 
 
 def build_network(name: str, size: str, num_classes: int) -> nn.Module:
@@ -46,8 +52,14 @@ class Yolo(Detector):
 
     sums_over_batch = True
 
-    add_config = staticmethod(config.add_config)
-    check_config = staticmethod(config.check_config)
+    @staticmethod
+    def add_config(cfg: CfgNode) -> None:
+        cfg.MODEL.YOLO = CfgNode({"NAME": "yolov8", "SIZE": "n"})
+
+    @staticmethod
+    def check_config(cfg: CfgNode) -> None:
+        require(cfg, "MODEL.YOLO", "NAME", one_of(_SIZES))
+        require(cfg, "MODEL.YOLO", "SIZE", one_of(_SIZES[cfg.MODEL.YOLO.NAME]))
 
     @configurable
     def __init__(self, *, network: Any, input_spec: InputSpec) -> None:
@@ -154,3 +166,64 @@ def _in_full_precision(output: dict[str, Any]) -> dict[str, Any]:
     """Anchors take the type of the maps, and half precision cannot count their pixels."""
     maps = [level.float() for level in output["feats"]]
     return {"boxes": output["boxes"].float(), "scores": output["scores"].float(), "feats": maps}
+
+
+def import_ultralytics() -> ModuleType:
+    """The package, imported offline and with what it does to the process undone. Call this first."""
+    if importlib.util.find_spec("ultralytics") is None:
+        raise UserError(
+            "the YOLO detectors need the ultralytics package, which is under the AGPL-3.0. "
+            'Install it with: pip install "contreg_d2[yolo]"'
+        )
+    return _import_without_side_effects()
+
+
+@cache
+def _import_without_side_effects() -> ModuleType:
+    import cv2
+
+    torch_threads, opencv_threads, save = torch.get_num_threads(), cv2.getNumThreads(), torch.save
+    open_image = Image.open
+    environment = dict(os.environ)
+    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0")  # read once, on import
+    try:
+        with warnings.catch_warnings(), np.printoptions():
+            import ultralytics.nn.tasks
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+    torch.set_num_threads(torch_threads)
+    cv2.setNumThreads(opencv_threads)
+    torch.set_printoptions(profile="default")
+    torch.save, Image.open = save, open_image
+    return ultralytics
+
+
+def read_ultralytics_weights(path: Path) -> dict[str, Tensor]:
+    """The state dict of the averaged model if the file has one, as Ultralytics itself chooses."""
+    content = read_torch_file(path)
+    model = content.get("ema") or content.get("model") if isinstance(content, dict) else None
+    weights: dict[str, Tensor] = {}
+    modules = [("", model)]
+    for prefix, module in modules:
+        members = _members(module, "_parameters") | _members(module, "_buffers")
+        weights |= {
+            f"{prefix}{name}": t.detach().float() for name, t in members.items() if isinstance(t, Tensor)
+        }
+        modules += [(f"{prefix}{name}.", child) for name, child in _members(module, "_modules").items()]
+        if len(modules) > MAX_MODULES:
+            raise UserError(f"MODEL.WEIGHTS {path}: more than the limit of {MAX_MODULES:,} modules")
+    if not weights:
+        raise UserError(f"MODEL.WEIGHTS {path}: neither a contreg_d2 checkpoint nor an Ultralytics model")
+    # Some versions put a bias before a batch norm, where it only shifts the mean.
+    for name in [name for name in weights if name.endswith(".conv.bias")]:
+        mean = name.replace(".conv.bias", ".bn.running_mean")
+        if mean in weights and weights[mean].shape == weights[name].shape:
+            weights[mean] = weights[mean] - weights.pop(name)
+    return weights
+
+
+def _members(module: Any, kind: str) -> dict[str, Any]:
+    members = getattr(module, "attributes", {}).get(kind)
+    return members if isinstance(members, dict) else {}

@@ -1,4 +1,4 @@
-"""Any timm network with feature maps, as a Detectron2 backbone."""
+"""Any timm network as a Detectron2 backbone, alone or under Detectron2's feature pyramids."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import BACKBONE_REGISTRY, Backbone
+from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
+from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
@@ -170,7 +171,7 @@ def _has_fixed_size(name: str) -> bool:
     return bool(getattr(_published_config(name), "fixed_input_size", False))
 
 
-def adapt_config(cfg: CfgNode) -> None:
+def adapt_to_timm(cfg: CfgNode) -> None:
     """Give the network its own mean and spread, unless the user has set others, and a window that fits."""
     model, published = cfg.MODEL, _published_config(cfg.MODEL.TIMM.NAME)
     if _has_fixed_size(model.TIMM.NAME):
@@ -184,7 +185,7 @@ def adapt_config(cfg: CfgNode) -> None:
 
 def timm_builder(build: Any) -> Any:
     """Registers a function that builds a backbone on MODEL.TIMM."""
-    build.adapt_config = adapt_config
+    build.adapt_config = adapt_to_timm
     return BACKBONE_REGISTRY.register()(build)
 
 
@@ -202,3 +203,33 @@ def build_timm_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> TimmBackbone:
         version=keys.VERSION,
         drop_path=keys.DROP_PATH,
     )
+
+
+@timm_builder
+def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
+    """Adds p6 by subsampling p5."""
+    return _pyramid(cfg, _bottom_up(cfg, input_shape), LastLevelMaxPool())
+
+
+@timm_builder
+def build_retinanet_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
+    """Adds p6 and p7 by convolutions on res5."""
+    bottom_up = _bottom_up(cfg, input_shape)
+    top = LastLevelP6P7(bottom_up.output_shape()["res5"].channels, cfg.MODEL.FPN.OUT_CHANNELS)
+    return _pyramid(cfg, bottom_up, top)
+
+
+def _bottom_up(cfg: CfgNode, input_shape: ShapeSpec) -> TimmBackbone:
+    levels, offered = list(cfg.MODEL.FPN.IN_FEATURES), cfg.MODEL.TIMM.OUT_FEATURES
+    consecutive = [f"res{level}" for level in range(6 - len(levels), 6)]
+    if not levels or levels != consecutive or not set(levels) <= set(offered):
+        raise UserError(
+            "MODEL.FPN.IN_FEATURES must be consecutive maps of MODEL.TIMM.OUT_FEATURES "
+            f"that end in res5, not {levels}"
+        )
+    return build_timm_backbone(cfg, input_shape)
+
+
+def _pyramid(cfg: CfgNode, bottom_up: TimmBackbone, top: nn.Module) -> FPN:
+    keys = cfg.MODEL.FPN
+    return FPN(bottom_up, keys.IN_FEATURES, keys.OUT_CHANNELS, keys.NORM, top, keys.FUSE_TYPE)
