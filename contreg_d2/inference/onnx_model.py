@@ -38,14 +38,14 @@ def describe(checkpoint: "Checkpoint", suppression: "Suppression | None") -> dic
 
 def open_session(model: Path | bytes, device: str = "cpu") -> Any:
     """An onnxruntime session on `device`: auto, cpu, cuda or cuda:N."""
-    return start_session(model, _providers(device), _threads())
+    return start_session(model, _providers(device), _threads(), optional=device == "auto")
 
 
 class OnnxModel(OnnxNetwork):
     """The graph in the file `path`, on `device`."""
 
     def __init__(self, path: Path, device: str) -> None:
-        super().__init__(path, _providers(device), _threads())
+        super().__init__(path, _providers(device), _threads(), optional=device == "auto")
 
 
 def _providers(device: str) -> list[Provider]:

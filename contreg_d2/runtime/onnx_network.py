@@ -38,7 +38,9 @@ def import_extra(name: str) -> ModuleType:
     return module
 
 
-def start_session(model: Path | bytes, providers: Sequence[Provider] = (), threads: int = 0) -> Any:
+def start_session(
+    model: Path | bytes, providers: Sequence[Provider] = (), threads: int = 0, optional: bool = False
+) -> Any:
     """An onnxruntime session.
 
     Args:
@@ -46,6 +48,7 @@ def start_session(model: Path | bytes, providers: Sequence[Provider] = (), threa
         providers: in order of preference. One that cannot start is an error. The CPU's comes last in any
             case, for operators that the others lack.
         threads: for the CPU. With 0, OMP_NUM_THREADS if that is set, and otherwise one for each core.
+        optional: whether a provider that cannot start is passed over instead.
     """
     runtime = import_extra("onnxruntime")
     names = [provider if isinstance(provider, str) else provider[0] for provider in providers]
@@ -57,7 +60,7 @@ def start_session(model: Path | bytes, providers: Sequence[Provider] = (), threa
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Left to itself, onnxruntime goes on without a provider that fails, and a line slows to the CPU's pace.
     session = runtime.InferenceSession(model, options, providers=[*providers, *[_CPU] * (_CPU not in names)])
-    if failed := [name for name in names if name not in session.get_providers()]:
+    if not optional and (failed := [name for name in names if name not in session.get_providers()]):
         raise UserError(f"{failed[0]} could not start; its driver or libraries may be missing")
     session.disable_fallback()
     return session
@@ -72,17 +75,19 @@ def checksum(graph: bytes | memoryview) -> str:
 
 
 class OnnxNetwork(CandidateNetwork):
-    """The graph in the file `path`. `providers` and `threads` are as for `start_session`.
+    """The graph in the file `path`. The other arguments are as for `start_session`.
 
     Attributes:
         description: what the file's metadata says of the model.
     """
 
-    def __init__(self, path: Path, providers: Sequence[Provider] = (), threads: int = 0) -> None:
+    def __init__(
+        self, path: Path, providers: Sequence[Provider] = (), threads: int = 0, optional: bool = False
+    ) -> None:
         if not path.is_file():
             raise UserError(f"{path}: no such file")
         try:
-            self._session = start_session(path, providers, threads)
+            self._session = start_session(path, providers, threads, optional)
             texts = self._session.get_modelmeta().custom_metadata_map
         except UserError:
             raise
