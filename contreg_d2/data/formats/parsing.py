@@ -20,6 +20,7 @@ MAX_YAML_BYTES = 2**20
 MAX_NESTING = 64
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 _GLIMPSE_BYTES = 32 * 2**10
+_INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\ufeff"))
 _UTF8 = "utf-8"
 _SET_ENCODING = "name its encoding in DATASETS.ENCODING (--encoding)"
 
@@ -146,9 +147,10 @@ def mapping(value: Any, what: str) -> dict[str, Any]:
 
 def class_name(value: Any, what: str) -> str:
     """One spelling for names that look the same: composed accents and Hangul, and plain single spaces."""
-    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
+    name = " ".join(str(value).translate(_INVISIBLE).split())
+    if isinstance(value, bool) or not isinstance(value, str | int) or not name:
         raise wrong(what, "a class name", value)
-    return unicodedata.normalize("NFC", " ".join(str(value).split()))
+    return unicodedata.normalize("NFC", name)
 
 
 def stated_size(width: Any, height: Any) -> tuple[int, int] | None:

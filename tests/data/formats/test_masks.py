@@ -388,3 +388,11 @@ def test_thousands_of_namesakes_each_find_their_own_mask(tmp_path, image, mask):
     for file in (*pairs, *pairs.values()):
         write(tmp_path / file, b"")
     assert pair_masks(Tree(tmp_path)).images == pairs
+
+
+@pytest.mark.parametrize(("value", "file"), [(2, "a_mask.png"), (30, "a_mask.png"), (2, "a_mask.jpg")])
+def test_a_faint_area_is_not_lost_beside_bright_soft_edges(tmp_path, value, file):
+    write_image(tmp_path / "a.png")
+    mask = drawn((value, 0, 0, 16, 16), (255, *OTHER), blur=0.7 * file.endswith("png"))
+    write_pixels(tmp_path / file, mask, quality=100)
+    assert f"{file}: has an area of the value {value} " in refusal(tmp_path)

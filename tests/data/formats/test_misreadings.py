@@ -111,3 +111,8 @@ def test_another_encoding_is_named_not_guessed(tmp_path, format):
             write(file, file.read_text("utf-8").encode("gbk"))
     assert "DATASETS.ENCODING" in refusal(tmp_path)
     assert contents(load_dataset(tmp_path, options=ReadOptions(encoding="gbk"))) == expected(samples)
+
+
+def test_an_invisible_character_makes_no_second_class(tmp_path):
+    samples = [Sample("a.png", [(name, 1, 1, 5, 5) for name in ("pit", "pit\0", "\u200bpit")])]
+    assert [each.name for each in load_dataset(export(tmp_path, "labelme", samples)).categories] == ["pit"]

@@ -51,7 +51,7 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
             entry.doubt = "their mask marks only pixels that nobody judged"
     categories = categories_by_name(entries.values())
     if by_folder:
-        _doubt_class_folders(entries, {category.name for category in categories}, recognised, tree, findings)
+        _doubt_class_folders(entries, {category.name for category in categories}, recognised, tree)
     return Labels(list(entries.values()), categories, other_files=recognised)
 
 
@@ -102,14 +102,9 @@ def _boxes(
     return [Box(region.corners, name, outline=region.outline) for region, name in kept]
 
 
-def _doubt_class_folders(
-    entries: dict[str, Entry], names: set[str], masks: list[str], tree: Tree, findings: Findings
-) -> None:
+def _doubt_class_folders(entries: dict[str, Entry], names: set[str], masks: list[str], tree: Tree) -> None:
     """An image that was filed under a kind of defect needs a mask to say that it has none."""
     folders = {posixpath.dirname(image) for image in entries if class_folder(image) in names}
     for image in sorted(set(tree.images) - set(masks)):
-        if posixpath.dirname(image) in folders and not in_good_folder(image):
-            if image not in entries:
-                entries[image] = Entry(image, "", doubt="they lie in the folder of a class, but have no mask")
-            elif not entries[image].boxes and not entries[image].doubt:
-                findings.note("images in the folder of a class whose mask is empty; check them", image)
+        if image not in entries and posixpath.dirname(image) in folders and not in_good_folder(image):
+            entries[image] = Entry(image, "", doubt="they lie in the folder of a class, but have no mask")

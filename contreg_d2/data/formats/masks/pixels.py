@@ -63,6 +63,13 @@ def read_mask(path: Path, background: tuple[int, ...], max_pixels: int, exact: b
     if (plain.size and plain.mean() < 0.5 and soft) or (soft and strength.min() > NOISE):
         raise Malformed("is named like a mask, but looks like a photograph; move it out of the data set")
     inside = above_half(strength) if soft else strength > 0
+    # Wider than a JPEG's blocks of grey or of colour, which compression alone may leave flat.
+    side = (9 if pixels.shape[2] == 1 else 17) if lossy else 7
+    if soft and (level := _faint_plateau(np.where(inside, 0, strength), side)):
+        raise Malformed(
+            f"has an area of the value {level} that is lost beside bright, soft edges, as when class numbers "
+            "go through JPEG or interpolation; save it as PNG with sharp edges"
+        )
     values = np.zeros(strength.shape, np.int32)
     values[inside] = _packed(pixels[inside])
     if soft:
@@ -124,6 +131,16 @@ def _fades(strength: np.ndarray) -> bool:
     shore = (cv2.dilate(terraced, around) > terraced).sum()
     jumps, step = (foot & (strength == 0)).sum(), (highest - strength)[foot].mean()
     return bool(jumps < foot.sum() / 10 and shore < 2 * foot.sum() and step < 2)
+
+
+def _faint_plateau(strength: np.ndarray, side: int) -> int:
+    """The level of a flat square of `side` pixels that is above the ground but faint, or 0."""
+    import cv2
+
+    square = np.ones((side, side), np.uint8)
+    flat = strength[cv2.erode(strength, square) == cv2.dilate(strength, square)]
+    faint = flat[(flat > flat.min(initial=WHITE)) & (flat <= LARGEST_INDEX)]
+    return int(faint.max(initial=0))
 
 
 def _head(path: Path) -> bytes:
