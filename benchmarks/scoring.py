@@ -18,7 +18,6 @@ from tabulate import tabulate
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.evaluation.bootstrap import draw_images, resampled_ap
 from contreg_d2.evaluation.coco_files import write_coco
-from contreg_d2.evaluation.near_duplicates import signature
 from contreg_d2.evaluation.paired import Evaluated
 from contreg_d2.evaluation.parts import Prediction
 from contreg_d2.evaluation.results import results_to_json
@@ -28,7 +27,7 @@ from contreg_d2.report.pages import write_evaluation_report
 from contreg_d2.runs.finished import Run
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import write_findings
-from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.runtime.acceptance import AcceptanceRule, Observation
 from contreg_d2.runtime.detections import Detections
 from contreg_d2.runtime.pipeline import Pipeline
 
@@ -47,7 +46,7 @@ def made_up(images: int, boxes: int) -> list[Prediction]:
         guesses = np.vstack([truth + rng.uniform(-spread, spread, truth.shape) for spread in (3, 12)])
         scores = np.append(rng.beta(4, 2, boxes), rng.beta(1, 4, boxes))
         found = Detections(guesses, scores, np.tile(classes, 2), CATEGORIES)[np.argsort(-scores)]
-        predictions.append(Prediction(record, found, "", signature(rng.integers(256, size=(32, 32, 1)))))
+        predictions.append(Prediction(record, Observation(found)))
     return predictions
 
 
@@ -56,7 +55,7 @@ def score(predictions: list[Prediction], folder: RunFolder) -> None:
     matched = MatchedSplit([p.record for p in predictions], [p.found for p in predictions], CATEGORIES)
     thresholds = Thresholds.choose(matched.matches, 0.95)
     rule = AcceptanceRule(thresholds.best_f1)
-    judged = JudgedSplit(predictions, rule, matched.class_names, np.arange(len(predictions)))
+    judged = JudgedSplit(predictions, rule, matched.class_names)
     write_coco(matched.records, matched.found, CATEGORIES, folder.ground_truth("test").parent)
     write_findings(folder, {"test": judged}, Pipeline(categories=CATEGORIES, size=64, tiled=False))
     write_json(folder.results, results_to_json({"test": split_scores(matched, judged, thresholds)}))

@@ -1,15 +1,17 @@
 """Write a copy of a checkpoint with another acceptance rule, which predict, evaluate and export then use.
 
-The keys under TEST.RULE describe the rule:
+Without keys it is the default rule, which aims at an escape rate of 5 %. The keys under TEST.RULE are:
   ESCAPE_RATE       with 95 % confidence, at most this share of defective parts pass
   REVIEW            True reaches that rate with a review band, and leaves the threshold for failing
   THRESHOLD, CLASS_THRESHOLDS, PER_CLASS, REVIEW_THRESHOLD, MIN_SIZE, ONE_PER_PLACE
 
-example:
+examples:
   contreg calibrate --weights output/run/model_best.pth --output line.pth TEST.RULE.ESCAPE_RATE 0.05
+  contreg calibrate --weights output/run/model_best.pth --output line.pth --folds 5 TEST.RULE.ESCAPE_RATE 0.05
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 
@@ -23,7 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split",
         choices=("train", "val", "test", "all"),
-        help="where to calibrate (default: test, or all images of a new folder without splits)",
+        help="where to calibrate (default: test for an ESCAPE_RATE and otherwise val, "
+        "or all images of a new folder without splits)",
+    )
+    parser.add_argument(
+        "--folds",
+        type=int,
+        metavar="K",
+        help="for want of held-out parts, train K more models and calibrate on all parts of the model's data",
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="keys under TEST.RULE or DATASETS")
 
@@ -32,7 +41,10 @@ def run(args: argparse.Namespace) -> None:
     """Choose the rule and store it."""
     from contreg_d2.runs.guards import refuse_other_checkpoint
     from contreg_d2.scoring.calibrating import calibrate
+    from contreg_d2.study.cross_validation import train_folds
 
     refuse_other_checkpoint(args.weights, args.output, new_rule=True)
-    calibrate(args.weights, args.output, args.overrides, args.data, args.split)
+    runs = args.output.with_name(f"{args.output.stem}_folds")
+    folds = partial(train_folds, count=args.folds, folder=runs) if args.folds else None
+    calibrate(args.weights, args.output, args.overrides, args.data, args.split, folds)
     print(f"Written to {args.output}.")

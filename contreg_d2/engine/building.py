@@ -60,13 +60,13 @@ def build_trainer(
 
 def starting_config(cfg: CfgNode) -> CfgNode | None:
     """The config of MODEL.WEIGHTS, if that is one of this project's checkpoints."""
-    own = _own_checkpoint(cfg.MODEL.WEIGHTS)
+    own = own_checkpoint(cfg.MODEL.WEIGHTS)
     return own.cfg if own else None
 
 
 def build_initial_model(cfg: CfgNode, categories: list[Category]) -> ContinuityDetector:
     """The model of a resolved config, with MODEL.WEIGHTS loaded as far as they fit `categories`."""
-    source, own = cfg.MODEL.WEIGHTS, _own_checkpoint(cfg.MODEL.WEIGHTS)
+    source, own = cfg.MODEL.WEIGHTS, own_checkpoint(cfg.MODEL.WEIGHTS)
     model = build_model(cfg, pretrained=own is None)
     if own is not None:
         _fine_tune_from(own, model.detector, cfg, categories)
@@ -77,7 +77,8 @@ def build_initial_model(cfg: CfgNode, categories: list[Category]) -> ContinuityD
     return model
 
 
-def _own_checkpoint(source: str) -> Checkpoint | None:
+def own_checkpoint(source: str) -> Checkpoint | None:
+    """The checkpoint that MODEL.WEIGHTS names, if it is one of this project's."""
     if Path(source).is_file():
         with suppress(ForeignWeights):
             return load_checkpoint(Path(source))

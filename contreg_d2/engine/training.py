@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.engine import HookBase
@@ -18,17 +19,20 @@ from contreg_d2.data.dataset.fingerprint import Fingerprint, fingerprint
 from contreg_d2.data.dataset.splits import train_subset
 from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
+from contreg_d2.inference.onnx_model import description_of
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.modeling.devices import mixed_precision_pays, training_device
-from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
+from contreg_d2.runs.checkpoint import Checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder, RunSummary
 from contreg_d2.runs.guards import refuse_foreign_files, refuse_inside_data
 from contreg_d2.runtime.frames import summarise_frames
+from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.schema.keys import DATA_FOLDERS
 from contreg_d2.schema.values import value_of, with_values
+from contreg_d2.scoring.labelled import Seen, signatures_of
 from contreg_d2.scoring.scorer import log_results, score_dataset
 
-from .building import build_trainer, starting_config
+from .building import build_trainer, own_checkpoint, starting_config
 from .forecast import Forecast
 from .hooks import CollapseWatch, MetricLog, ProgressBar, UnassignedWatch, UserHooks
 from .resuming import ResumePoints, latest_resume_point, refuse_changed_data
@@ -107,19 +111,22 @@ def _train_and_score(
     pipeline = Pipeline.from_config(cfg, dataset.categories)
     latest = latest_resume_point(folder, dataset.categories)
     trainer = build_trainer(cfg, dataset, records, pipeline, latest)
-    validation, watch = Validation(folder, pipeline, dataset.splits["val"]), CollapseWatch()
+    seen = _seen_in_training(cfg, dataset, latest)
+    trained = Seen(dataset.splits["train"], seen["train"])
+    validation, watch = Validation(folder, pipeline, dataset.splits["val"], trained, seen), CollapseWatch()
     forecast = Forecast(pipeline, dataset.splits["val"])
     teacher = Teacher(cfg, dataset, records, pipeline)
     trainer.register_hooks([forecast, teacher, validation, watch, UnassignedWatch(), hooks])
     trainer.reads_every_step |= bool(hooks.hooks)
     if comm.is_main_process():
-        seen = [record.path for record in (*dataset.splits["train"], *dataset.good.get("train", ()))]
-        trainer.frames = summarise_frames(seen, pipeline.intensity_range, pipeline.max_pixels)
+        paths = [record.path for record in (*dataset.splits["train"], *dataset.good.get("train", ()))]
+        trainer.frames = summarise_frames(paths, pipeline.intensity_range, pipeline.max_pixels)
         length, done = trainer.schedule.length, latest.training["done"] if latest else 0
         folder.begin(for_detectron2(cfg, device=trainer.device.type, iterations=length), dataset, digests)
         trainer.register_hooks(
             [MetricLog(folder), ResumePoints(folder, validation), ProgressBar(done, length)]
         )
+    trainer.frames = comm.all_gather(trainer.frames)[0]
     if latest:
         trainer.restore(latest)
     del latest
@@ -128,9 +135,9 @@ def _train_and_score(
         save_checkpoint(validation.checkpoint(resumable=False), folder.final)
     comm.synchronize()
 
-    detector, best = trainer.final_detector, load_checkpoint(folder.best)
-    detector.load_state_dict(best.detector)
-    results = score_dataset(detector, pipeline, dataset, folder.path, cfg.TEST, validation.best_found, best)
+    best, on_val = validation.restore_best()
+    inspector = Inspector.around(trainer.final_detector, description_of(best), folder.best)
+    results = score_dataset(inspector, dataset, folder.path, cfg.TEST, trained, on_val)
     if comm.is_main_process():
         summary = RunSummary(
             categories=dataset.categories,
@@ -142,6 +149,19 @@ def _train_and_score(
         )
         folder.finish(summary, results)
     return results
+
+
+def _seen_in_training(cfg: CfgNode, dataset: Dataset, latest: Checkpoint | None) -> dict[str, np.ndarray]:
+    """`Checkpoint.seen` for this run, with what the model that it starts from had seen."""
+    start = latest or own_checkpoint(cfg.MODEL.WEIGHTS)
+    if start and start.rule and not latest:
+        logger.info(
+            f"The rule of {cfg.MODEL.WEIGHTS} is for its weights, so this run chooses its own on val."
+        )
+    earlier = start.seen if start else {}
+    defective = {split: [r for r in dataset.splits[split] if len(r.boxes)] for split in ("train", "val")}
+    defective["train"] += dataset.unlabelled
+    return {split: signatures_of(records, earlier.get(split, ())) for split, records in defective.items()}
 
 
 def _run_to_the_end(trainer: Trainer, folder: RunFolder) -> None:

@@ -2,21 +2,32 @@
 
 import logging
 from dataclasses import replace
+from itertools import compress
+from typing import Any
 
+import numpy as np
 from detectron2.utils import comm
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.bootstrap import image_groups
-from contreg_d2.evaluation.calibration import RuleSettings, calibrate_rule, choose_rule, require_images
-from contreg_d2.evaluation.parts import Prediction
+from contreg_d2.evaluation.calibration import (
+    RuleSettings,
+    calibrate_rule,
+    choose_rule,
+    require_parts,
+    with_review_band,
+    without_pass,
+)
+from contreg_d2.evaluation.parts import Prediction, count_defective_parts
 from contreg_d2.evaluation.splits import MatchedSplit, Thresholds
 from contreg_d2.inference.pipeline import Pipeline
-from contreg_d2.runs.checkpoint import Checkpoint, save_checkpoint
+from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runtime.acceptance import AcceptanceRule
-from contreg_d2.runtime.detections import Detections
-from contreg_d2.scoring.scorer import detect_split
+from contreg_d2.runtime.description import Description
+from contreg_d2.runtime.inspector import Inspector
+from contreg_d2.scoring.labelled import Seen
+from contreg_d2.scoring.scorer import Scorer
 
 from .hooks import StatefulHook
 from .processes import share_buffers
@@ -27,25 +38,31 @@ logger = logging.getLogger(__name__)
 class Validation(StatefulHook):
     """Keeps the model of the best validation AP, and stops a run that has ceased to improve.
 
-    Attributes:
-        best_found: that model's detections in `records`, which spare the final scoring a pass over them.
+    Args:
+        trained: the parts that the model trains on, which have no say in its rule.
+        seen: for `Checkpoint.seen`.
     """
 
-    def __init__(self, folder: RunFolder, pipeline: Pipeline, records: list[ImageRecord]) -> None:
-        self._folder, self._pipeline, self._records = folder, pipeline, records
+    def __init__(
+        self,
+        folder: RunFolder,
+        pipeline: Pipeline,
+        records: list[ImageRecord],
+        trained: Seen,
+        seen: dict[str, np.ndarray],
+    ) -> None:
+        self._folder, self._pipeline, self._records, self._seen = folder, pipeline, records, seen
+        self._unseen = ~trained.among(records)
         self.state = {"best_ap": -1.0, "best_at": 0, "thresholds": (None, None), "rule": None}
-        self.best_found: list[Detections] | None = None
+        self._best: list[Prediction] = []
 
     def before_train(self) -> None:
         """Refuse a rule that these images cannot give, before any time is spent."""
-        cfg = self.trainer.cfg
-        self._settings = RuleSettings.from_config(
-            cfg, [category.name for category in self._pipeline.categories]
-        )
-        self._groups = image_groups([record.name for record in self._records], cfg.DATASETS.GROUP_PATTERN)
+        names = [category.name for category in self._pipeline.categories]
+        self._settings = RuleSettings.from_config(self.trainer.cfg, names)
         if self._settings.escape_rate:
-            defective = [len(record.boxes) > 0 for record in self._records]
-            require_images(len(set(self._groups[defective])), self._settings.escape_rate, "val")
+            parts = count_defective_parts([*compress(self._records, self._unseen)])
+            require_parts(parts, self._settings.escape_rate, "val")
 
     def after_step(self) -> None:
         """Validate, if it is time to."""
@@ -53,9 +70,7 @@ class Validation(StatefulHook):
         if not trainer.validation_due:
             return
         share_buffers(trainer.final_detector)
-        found = detect_split(trainer.final_detector, self._pipeline, self._records, trainer.cfg.TEST.AMP)
-        scored = self._score(found) if comm.is_main_process() else None
-        ap, ap50, state["thresholds"], state["rule"] = comm.all_gather(scored)[0]
+        predictions, (ap, ap50, state["thresholds"], state["rule"]) = self._validate()
         trainer.storage.put_scalars(**{"val/AP": ap, "val/AP50": ap50}, smoothing_hint=False)
         improved = ap > state["best_ap"]
         logger.info(
@@ -64,7 +79,7 @@ class Validation(StatefulHook):
         )
         if improved:
             state.update(best_ap=ap, best_at=trainer.done)
-            self.best_found = found
+            self._best = predictions
             if comm.is_main_process():
                 save_checkpoint(self.checkpoint(resumable=False), self._folder.best)
         elif 0 < trainer.schedule.patience <= trainer.done - state["best_at"]:
@@ -73,29 +88,52 @@ class Validation(StatefulHook):
 
     def checkpoint(self, resumable: bool) -> Checkpoint:
         """The trainer's present model, with the thresholds and the rule of the latest validation."""
-        rule = self.state.get("rule")
         snapshot = self.trainer.snapshot(self.state["thresholds"], resumable=resumable)
-        return replace(snapshot, rule=AcceptanceRule.from_json(rule) if rule else None)
+        rule = _rule_of(self.state.get("rule")) or snapshot.default_rule
+        if rule and resumable:
+            rule = without_pass(rule, "the weights of a resume point were not validated. Use model_best.pth.")
+        return replace(snapshot, rule=rule, seen=self._seen)
 
-    def _score(self, found: list[Detections]) -> tuple:
-        """AP, AP50, both thresholds and the rule, in the plain values that a checkpoint can hold."""
-        matched = MatchedSplit(self._records, found, self._pipeline.categories)
-        figures = matched.average_precision
+    def restore_best(self) -> tuple[Checkpoint, list[Prediction]]:
+        """Give the trainer's detector the best weights, and return them with their predictions on val."""
+        best = load_checkpoint(self._folder.best)
+        self.trainer.final_detector.load_state_dict(best.detector)
+        if not self._best:  # they are from before the run was resumed
+            self._best, (_, _, (best.threshold, best.recall_threshold), rule) = self._validate()
+            best = replace(best, rule=_rule_of(rule), frames=self.trainer.frames, seen=self._seen)
+            if comm.is_main_process():
+                save_checkpoint(best, self._folder.best)
+        return best, self._best
+
+    def _validate(self) -> tuple[list[Prediction], tuple]:
+        """The predictions, then AP, AP50, both thresholds and the rule, in values that a checkpoint holds."""
+        trainer = self.trainer
+        stored = Description(self._pipeline, None, None, None, trainer.frames, "")
+        scorer = Scorer(Inspector.around(trainer.final_detector, stored), trainer.cfg.TEST.AMP)
+        predictions = scorer.predict(self._records)
+        for_rule = [each for each in compress(predictions, self._unseen) if each.defective]
+        if scorer.amp:  # the rule is for `predict`, which computes in 32 bits
+            for_rule = replace(scorer, amp=False).predict([each.record for each in for_rule])
+        scored = self._score(predictions, for_rule) if comm.is_main_process() else None
+        return predictions, comm.all_gather(scored)[0]
+
+    def _score(self, predictions: list[Prediction], for_rule: list[Prediction]) -> tuple:
+        matched = MatchedSplit(self._records, [each.found for each in predictions], self._pipeline.categories)
+        figures, settings = matched.average_precision, self._settings
         if not matched.matches.any_hit:
             # Any threshold would pass every part, so there is none, and `predict` refuses the model.
             return figures.AP, figures.AP50, (None, None), None
         chosen = Thresholds.choose(matched.matches, self.trainer.cfg.TEST.TARGET_RECALL)
-        rule = None if self._settings == RuleSettings() else self._rule(matched, chosen.best_f1).to_json()
-        return figures.AP, figures.AP50, (chosen.best_f1, chosen.for_recall), rule
+        rule = choose_rule(settings, chosen.best_f1, matched.matches, matched.class_names)
+        if settings.escape_rate:
+            try:
+                rule = calibrate_rule(rule, settings, for_rule, "val", "chose the checkpoint")
+            except UserError as error:  # a later validation may well succeed
+                rule = without_pass(rule, str(error))
+        elif not settings.review_threshold:
+            rule = with_review_band(rule, for_rule, "val")
+        return figures.AP, figures.AP50, (chosen.best_f1, chosen.for_recall), rule.to_json()
 
-    def _rule(self, matched: MatchedSplit, best_f1: float) -> AcceptanceRule:
-        rule = choose_rule(self._settings, best_f1, matched.matches, matched.class_names)
-        if not self._settings.escape_rate:
-            return rule
-        predictions = list(map(Prediction, self._records, matched.found))
-        try:
-            return calibrate_rule(
-                rule, self._settings, predictions, self._groups, "val", "chose the checkpoint"
-            )
-        except UserError as error:  # a later validation may well succeed
-            return replace(rule, basis=f"NOT CALIBRATED: {error}.")
+
+def _rule_of(content: dict[str, Any] | None) -> AcceptanceRule | None:
+    return AcceptanceRule.from_json(content) if content else None

@@ -1,8 +1,8 @@
-"""Choosing an acceptance rule, and calibrating it so that few enough defective parts pass.
+"""Choosing an acceptance rule, so that few enough defective parts pass.
 
-The bound is an order statistic. Of n defective parts, let the k with the lowest scores pass. The share of all
-defective parts that score below the next one exceeds r with a chance of at most Binomial(n, r).cdf(k),
-whatever the scores' distribution. So k is the largest count that keeps this chance at 5 % or less.
+It rests on order statistics, which hold whatever the scores' distribution. Rank n defective parts by score,
+and put the threshold just below the k-th. Of all defective parts, a share of k / (n + 1) is then expected to
+pass, and the share exceeds r with a chance of at most Binomial(n, r).cdf(k - 1).
 """
 
 import math
@@ -15,13 +15,15 @@ from scipy.stats import binom
 
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.runtime.selection import MIN_SCORE
 
-from .near_duplicates import NEARLY_ALL, count_distinct
-from .operating_point import Matches
-from .parts import Prediction, failing_factor
+from .operating_point import Matches, just_below
+from .parts import Prediction, part_scores
 
 RISK = 0.05  # the chance that a bound does not hold
-_MARGIN = 1 - 1e-9  # keeps rounding from lifting a threshold above the score that set it
+AIM = 0.05  # the escape rate of the default rule
+LEAST_PARTS = 3
+REMEDIES = "Train for more steps, label more defective parts, or check the labels in suspect_labels.csv."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +54,7 @@ class RuleSettings:
 def choose_rule(
     settings: RuleSettings, best_f1: float, matches: Matches | None, class_names: Sequence[str]
 ) -> AcceptanceRule:
-    """The rule that `settings` describe, before any calibration.
+    """The rule that `settings` describe, before it is fitted to parts.
 
     Args:
         best_f1: the threshold, unless the settings give one.
@@ -72,25 +74,109 @@ def choose_rule(
     )
 
 
-def images_needed(escape_rate: float) -> int:
+def with_review_band(rule: AcceptanceRule, predictions: Sequence[Prediction], place: str) -> AcceptanceRule:
+    """`rule` with the default review band, which aims at an escape rate of `AIM`. It may pass no part.
+
+    Args:
+        predictions: on images that the model did not train on.
+        place: where those are from, in words.
+    """
+    plain = _one_threshold(rule)
+    scores = part_scores(predictions, plain)
+    if len(scores) < LEAST_PARTS:
+        return without_pass(
+            rule,
+            f"an escape rate takes at least {LEAST_PARTS} defective parts that the model did not train on, "
+            f"and {place} has {len(scores)}. Label more parts.",
+        )
+    limit = aimed_score(scores, AIM)
+    if limit <= MIN_SCORE:
+        return without_pass(
+            rule, f"no threshold gives an escape rate near {100 * AIM:g} %: {_unseen(scores, rule, place)}"
+        )
+    basis = (
+        f"The rule was set on {len(scores)} defective parts of {place}, and aims at an escape rate of "
+        f"{100 * AIM:g} % or less."
+    )
+    if len(scores) < parts_needed(2 * AIM):
+        basis += " With so few it errs on the safe side; more parts would let it stop fewer good ones."
+    highest = max([rule.threshold, *rule.class_thresholds.values()])
+    return replace(rule, review_threshold=min(_between(limit, predictions, plain), highest), basis=basis)
+
+
+def without_pass(rule: AcceptanceRule, cause: str) -> AcceptanceRule:
+    """`rule`, sending every part that it does not fail to review. `cause` ends a sentence."""
+    return replace(rule, review_threshold=0.0, basis=f"No part passes, since {cause}")
+
+
+def calibrate_rule(
+    rule: AcceptanceRule,
+    settings: RuleSettings,
+    predictions: Sequence[Prediction],
+    place: str,
+    reused_for: str = "",
+    folds: Sequence[Sequence[Prediction]] = (),
+) -> AcceptanceRule:
+    """`rule`, changed so that its escape rate is at most `settings.escape_rate` with 95 % confidence.
+
+    Its thresholds move by one factor. With `settings.review` they stay, and a review band opens below them.
+
+    Args:
+        predictions, place: as for `with_review_band`.
+        reused_for: what else these images were used for, if anything, such as "chose the checkpoint".
+        folds: the predictions of models that were trained alike, each on parts that it did not see. They
+            then set the threshold, and the model's own can only lower it.
+    """
+    wanted, scored = settings.escape_rate, [p for fold in folds for p in fold] or predictions
+    moving = _one_threshold(rule) if settings.review else replace(rule, review_threshold=None)
+    scores = part_scores(scored, moving)
+    require_parts(len(scores), wanted, place)
+    limit = bounding_score(scores, wanted)
+    if folds and len(own := part_scores(predictions, moving)):
+        limit = min(limit, aimed_score(own, wanted))
+    if limit <= MIN_SCORE:
+        raise UserError(
+            f"no threshold bounds the escape rate at {100 * wanted:g} %: {_unseen(scores, rule, place)}"
+        )
+    limit = _between(limit, predictions, moving)
+    if folds:
+        basis = (
+            f"Cross-validated on {len(scores)} defective parts of {place}, for an escape rate of "
+            f"{100 * wanted:g} % or less. That is an estimate and no bound, as the scores are from "
+            f"{len(folds)} other models that were trained alike."
+        )
+    else:
+        basis = (
+            f"Calibrated on {len(scores)} defective parts of {place}, for an escape rate of at most "
+            f"{100 * wanted:g} % with 95 % confidence."
+        )
+        basis += f" The bound is optimistic, because these images also {reused_for}." * bool(reused_for)
+    if settings.review:
+        return replace(rule, review_threshold=limit, basis=basis)
+    moved = moving.scaled(limit / moving.threshold)
+    return replace(moved, review_threshold=rule.review_threshold, basis=basis)
+
+
+def parts_needed(escape_rate: float) -> int:
     """The fewest defective parts that can bound an escape rate, given as a share: 59 for 0.05."""
     return math.ceil(math.log(RISK) / math.log1p(-escape_rate) - 1e-9)
 
 
-def require_images(count: int, escape_rate: float, place: str) -> None:
+def require_parts(count: int, escape_rate: float, place: str) -> None:
     """Refuse a wanted escape rate that the `count` defective parts in `place` cannot bound."""
-    if count < images_needed(escape_rate):
-        best = f", which can bound {math.ceil(1000 * (1 - RISK ** (1 / count))) / 10:g} %" if count else ""
+    if count < parts_needed(escape_rate):
+        best = f", which can bound {math.ceil(1000 * _lowest_bound(count)) / 10:g} %" if count else ""
         raise UserError(
             f"bounding the escape rate at {100 * escape_rate:g} % with 95 % confidence takes "
-            f"{images_needed(escape_rate)} defective images, each of another part; {place} has {count}{best}"
+            f"{parts_needed(escape_rate)} defective parts that the model did not train on; {place} has "
+            f"{count}{best}. `contreg calibrate --folds 5` can use the training parts too."
         )
 
 
 def bounding_score(scores: np.ndarray, escape_rate: float) -> float:
     """The highest threshold that, with 95 % confidence, at most `escape_rate` of defective parts fall below.
 
-    `scores` are those of at least `images_needed(escape_rate)` independent defective parts.
+    `scores` are those of at least `parts_needed(escape_rate)` independent defective parts.
     """
     may_pass = (binom.cdf(np.arange(len(scores)), len(scores), escape_rate) <= RISK + 1e-12).sum() - 1
     if may_pass < 0:
@@ -98,56 +184,37 @@ def bounding_score(scores: np.ndarray, escape_rate: float) -> float:
     return float(np.sort(scores)[may_pass])
 
 
-def calibrate_rule(
-    rule: AcceptanceRule,
-    settings: RuleSettings,
-    predictions: Sequence[Prediction],
-    groups: np.ndarray,
-    place: str,
-    reused_for: str = "",
-) -> AcceptanceRule:
-    """`rule`, changed so that its escape rate is at most `settings.escape_rate` with 95 % confidence.
+def aimed_score(scores: np.ndarray, escape_rate: float) -> float:
+    """The highest threshold at which `escape_rate` is expected at most, and twice that is ruled out.
 
-    Its thresholds move by one factor. With `settings.review` they stay, and a review band opens below them.
-    The frame check is left out of this, since it can only stop more parts.
-
-    Args:
-        groups: for each image, a number that it shares with other pictures of the same part. A part counts
-            once, by the picture that comes nearest to passing.
-        place: where the images are from, in words.
-        reused_for: what else these images were used for, if anything, such as "chose the checkpoint".
+    Where the parts are too few for that, it lies below their lowest score. The share that passes is then
+    taken to fall at least in proportion to the threshold.
     """
-    unit = replace(rule, threshold=1.0, class_thresholds={}) if settings.review else rule
-    lowest: dict[int, float] = {}
-    for prediction, group in zip(predictions, groups.tolist(), strict=True):
-        if prediction.defective:
-            lowest[group] = min(lowest.get(group, np.inf), failing_factor(prediction.found, unit))
-    require_images(len(lowest), settings.escape_rate, place)
-    factors, wanted = np.array([*lowest.values()]), f"{100 * settings.escape_rate:g} %"
-    factor = bounding_score(factors, settings.escape_rate) * _MARGIN
-    if not factor:
-        raise UserError(
-            f"no threshold bounds the escape rate at {wanted}: in {(factors == 0).sum()} of the "
-            f"{len(factors)} defective parts of {place}, the model detects nothing that the rule counts"
-        )
-    basis = (
-        f"Calibrated on {len(factors)} defective parts of {place}, for an escape rate of at most {wanted} "
-        "with 95 % confidence."
+    count, ruled_out = len(scores), min(2 * escape_rate, 0.5 + escape_rate / 2)
+    rank, ranked = escape_rate * (count + 1), np.sort(scores)
+    if rank < 1 or count < parts_needed(ruled_out):
+        return float(ranked[0] * min(rank, ruled_out / _lowest_bound(count)))
+    return min(float(ranked[int(rank) - 1]), bounding_score(scores, ruled_out))
+
+
+def _lowest_bound(count: int) -> float:
+    """The escape rate that the lowest score of so many parts bounds."""
+    return 1 - RISK ** (1 / count)
+
+
+def _one_threshold(rule: AcceptanceRule) -> AcceptanceRule:
+    """The rule whose `score` a review band judges: the same for all classes."""
+    return AcceptanceRule(1.0, min_size=rule.min_size)
+
+
+def _between(limit: float, predictions: Sequence[Prediction], rule: AcceptanceRule) -> float:
+    return just_below(limit, np.concatenate([[], *(rule.scores(each.found) for each in predictions)]))
+
+
+def _unseen(scores: np.ndarray, rule: AcceptanceRule, place: str) -> str:
+    faint = max(1, int((scores <= 10 * MIN_SCORE).sum()))
+    size = f" of TEST.RULE.MIN_SIZE {rule.min_size:g} or more" * bool(rule.min_size)
+    return (
+        f"in {faint} of the {len(scores)} defective parts of {place}, the model detects next to "
+        f"nothing{size}. {REMEDIES}"
     )
-    if reused_for:
-        basis += f" The bound is optimistic, because these images also {reused_for}."
-    defective = np.flatnonzero([prediction.defective for prediction in predictions]).tolist()
-    distinct = count_distinct([predictions[index].signature for index in defective], groups[defective])
-    if distinct < NEARLY_ALL * len(factors):
-        basis += (
-            f" Near-identical images make it optimistic: they seem to show about {distinct} parts. "
-            "DATASETS.GROUP_PATTERN can count each part once."
-        )
-    if settings.review:
-        return replace(rule, review_threshold=factor, basis=basis)
-
-    def moved(threshold: float) -> float:
-        return min(1.0, threshold * factor) if threshold else 0.0
-
-    by_class = {name: moved(threshold) for name, threshold in rule.class_thresholds.items()}
-    return replace(rule, threshold=moved(rule.threshold), class_thresholds=by_class, basis=basis)

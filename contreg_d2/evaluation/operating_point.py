@@ -9,6 +9,15 @@ import numpy as np
 from .matching import UNMATCHED, Matcher
 
 WITHOUT_HITS = 0.5  # a confidence to report at, where none is better than another
+_MOST_SHIFT = 5e-4
+
+
+def just_below(score: float, scores: np.ndarray) -> float:
+    """A threshold that `score` reaches, in a gap between `scores`. Rounding then moves none across it."""
+    edges = np.append(np.unique([score, *scores[scores < score]])[::-1], 0)
+    gaps = -np.diff(edges)
+    wide = int(np.argmax(gaps >= max(1e-4 * score, 4e-6)))
+    return float(edges[wide] - min(gaps[wide] / 2, _MOST_SHIFT))
 
 
 @dataclass(frozen=True)
@@ -58,13 +67,13 @@ class Matches:
         for matches in self._with_boxes():
             hits, alarms = matches.counts(candidates)
             f1 += 2 * hits / (hits + alarms + matches.true_boxes)
-        return float(candidates[f1.argmax()])
+        return self._below(candidates[f1.argmax()])
 
     def confidence_for_recall(self, recall: float) -> float:
         """The highest confidence that finds this share of all defects or, failing that, as many as can be."""
         candidates = self._hit_scores()
         needed = math.ceil(recall * sum(matches.true_boxes for matches in self.classes) - 1e-9)
-        return float(candidates[min(needed, len(candidates)) - 1]) if candidates.size else WITHOUT_HITS
+        return self._below(candidates[min(needed, len(candidates)) - 1]) if candidates.size else WITHOUT_HITS
 
     def precision_recall(self, confidence: float) -> dict[str, float | None]:
         """Precision and recall at `confidence`, from 0 to 100, averaged over the classes that have boxes."""
@@ -87,6 +96,11 @@ class Matches:
             "missed_per_image": (true_boxes - hits) / self.images,
             "false_alarms_per_image": alarms / self.images,
         }
+
+    def _below(self, score: float) -> float:
+        return just_below(
+            score, np.concatenate([s for own in self.classes for s in (own.hits, own.false_alarms)])
+        )
 
     def _with_boxes(self) -> list[ClassMatches]:
         return [matches for matches in self.classes if matches.true_boxes]

@@ -1,35 +1,36 @@
-"""Rates for whole parts: the defective images that pass, and the good images that fail."""
+"""Rates for whole parts: the defective images that pass, and the good images that are stopped."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy.stats import binomtest
+from scipy.stats import beta, mannwhitneyu
 
 from contreg_d2.data.records import ImageRecord
-from contreg_d2.runtime.acceptance import AcceptanceRule, Outcome, Verdict
+from contreg_d2.runtime.acceptance import AcceptanceRule, Observation, Outcome, Verdict
 from contreg_d2.runtime.detections import Detections
-
-from .near_duplicates import count_distinct
 
 _CURVE_POINTS = 101
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """A labelled image, with what a model made of it.
-
-    Attributes:
-        fault: why the frame check would not let the image be judged, or "".
-        signature: from `near_duplicates.signature`, if the image was looked at.
-    """
+    """A labelled image, with what a model saw in it."""
 
     record: ImageRecord
-    found: Detections
-    fault: str = ""
-    signature: np.ndarray | None = None
+    seen: Observation
+
+    @property
+    def found(self) -> Detections:
+        """The detections in the page that the labels are of."""
+        return self.seen.found
+
+    @property
+    def judged(self) -> bool:
+        """Whether the image was fit to be judged."""
+        return not any(page.fault for page in (self.seen, *self.seen.later_pages))
 
     @property
     def defective(self) -> bool:
@@ -42,7 +43,7 @@ class Tally:
     """A count of the defective or of the good images.
 
     Attributes:
-        distinct: how many are left if near-identical ones count once.
+        distinct: how many parts they show.
         verdicts: how many got each of pass, review, fail and unreadable.
     """
 
@@ -77,9 +78,11 @@ class Parts:
     """What a rule's verdicts come to. Rates run from 0 to 100, and are None without images or a rule.
 
     Attributes:
-        escape_rate: the share of the defective images that pass.
-        reject_rate: the share of the good images that fail.
-        escape_interval, reject_interval: their exact binomial (Clopper-Pearson) 95 % intervals.
+        escape_rate: of the defective images that were fit to be judged, the share that pass.
+        reject_rate: of the good images that were fit to be judged, the share that fail.
+        stopped_rate: of all good images, the share that do not pass, for any cause.
+        escape_interval, reject_interval, stopped_interval: their 95 % intervals, from `rate`.
+        auroc: the chance that the rule scores a defective image above a good one.
         per_class: by class name.
         curve: from the lowest threshold to the highest.
     """
@@ -88,6 +91,9 @@ class Parts:
     reject_rate: float | None = None
     escape_interval: list[float] | None = None
     reject_interval: list[float] | None = None
+    stopped_rate: float | None = None
+    stopped_interval: list[float] | None = None
+    auroc: float | None = None
     defective: Tally = Tally()
     good: Tally = Tally()
     rule: AcceptanceRule | None = None
@@ -128,57 +134,91 @@ def part_rates(
         escapes.update(names if verdict.passed else ())
         rejects.update(() if prediction.defective else set(verdict.defects.names))
 
-    def tally(chosen: np.ndarray) -> Tally:
-        indices = np.flatnonzero(chosen).tolist()
-        counts = Counter(verdicts[index].outcome for index in indices)
-        distinct = count_distinct([predictions[index].signature for index in indices], groups[chosen])
-        return Tally(len(indices), distinct, {outcome.value: counts[outcome] for outcome in Outcome})
+    judged = np.array([prediction.judged for prediction in predictions], bool)
+    outcomes = np.array([verdict.outcome.value for verdict in verdicts], str)
 
-    bad, good = tally(defective), tally(~defective)
-    escape_rate, escape_interval = rate(bad.verdicts[Outcome.PASS], bad.images)
-    reject_rate, reject_interval = rate(good.verdicts[Outcome.FAIL], good.images)
-    per_class = {name: ClassTally(holding[name], escapes[name], rejects[name]) for name in class_names}
-    curve = _curve(predictions, defective, rule)
+    def tally(chosen: np.ndarray) -> Tally:
+        counts = {outcome.value: int((outcomes[chosen] == outcome.value).sum()) for outcome in Outcome}
+        return Tally(int(chosen.sum()), len(np.unique(groups[chosen])), counts)
+
+    def share(flags: np.ndarray, among: np.ndarray) -> tuple[float | None, list[float] | None]:
+        return rate(int(flags[among].sum()), int(among.sum()), len(np.unique(groups[among])))
+
+    bad, good = defective & judged, ~defective & judged
+    escape_rate, escape_interval = share(outcomes == Outcome.PASS.value, bad)
+    reject_rate, reject_interval = share(outcomes == Outcome.FAIL.value, good)
+    stopped = share(outcomes != Outcome.PASS.value, ~defective)
+    scores, failing = (
+        np.array([own.score(prediction.seen) for prediction in predictions])
+        for own in (rule, replace(rule, review_threshold=None))
+    )
     return Parts(
-        escape_rate, reject_rate, escape_interval, reject_interval, bad, good, rule, per_class, curve
+        *(escape_rate, reject_rate, escape_interval, reject_interval, *stopped),
+        auroc(scores[bad], scores[good]),
+        tally(defective),
+        tally(~defective),
+        rule,
+        {name: ClassTally(holding[name], escapes[name], rejects[name]) for name in class_names},
+        _curve(np.sort(failing[bad]), np.sort(failing[good]), rule.threshold),
     )
 
 
-def rate(count: int, total: int) -> tuple[float | None, list[float] | None]:
-    """A share from 0 to 100 with its exact 95 % interval, or None for both if `total` is 0."""
+def part_numbers(records: Sequence[ImageRecord]) -> np.ndarray:
+    """For each image, a number from 0 that it shares with the other shots of its part."""
+    numbers: dict[object, int] = {}
+    return np.array(
+        [numbers.setdefault(r.part or index, len(numbers)) for index, r in enumerate(records)], int
+    )
+
+
+def count_defective_parts(records: Sequence[ImageRecord]) -> int:
+    """How many parts the images with a label show."""
+    return len(set(part_numbers([record for record in records if len(record.boxes)]).tolist()))
+
+
+def part_scores(predictions: Sequence[Prediction], rule: AcceptanceRule) -> np.ndarray:
+    """The score of each defective part: that of its shot which comes nearest to passing."""
+    bad = [prediction for prediction in predictions if prediction.defective and prediction.judged]
+    numbers = part_numbers([prediction.record for prediction in bad])
+    lowest = np.full(numbers.max(initial=-1) + 1, np.inf)
+    np.minimum.at(lowest, numbers, [rule.score(prediction.seen) for prediction in bad])
+    return lowest
+
+
+def rate(count: int, total: int, parts: int) -> tuple[float | None, list[float] | None]:
+    """A share of images from 0 to 100 with its 95 % interval, or None for both if `total` is 0.
+
+    The interval is Clopper and Pearson's, for a sample as large as the count of `parts` that the images show.
+    """
     if not total:
         return None, None
-    return 100 * count / total, [100 * float(end) for end in binomtest(count, total).proportion_ci()]
+    hits, others = parts * count / total, parts * (total - count) / total
+    low = beta.ppf(0.025, hits, others + 1) if hits else 0
+    high = beta.ppf(0.975, hits + 1, others) if others else 1
+    return 100 * count / total, [100 * float(low), 100 * float(high)]
 
 
-def failing_factor(found: Detections, rule: AcceptanceRule) -> float:
-    """The largest factor on all of the rule's thresholds at which these detections fail the part, or 0."""
-    found = rule.large_enough(found)
-    thresholds = np.array([rule.class_thresholds.get(c.name, rule.threshold) for c in found.categories])
-    own = thresholds[found.labels]
-    return float(np.divide(found.scores, own, out=np.full(len(own), np.inf), where=own > 0).max(initial=0))
+def auroc(defective: np.ndarray, good: np.ndarray) -> float | None:
+    """The area under the ROC curve of these scores, from 0 to 100. A tie counts half."""
+    if not (len(defective) and len(good)):
+        return None
+    return (
+        100 * float(mannwhitneyu(defective, good, method="asymptotic").statistic) / len(defective) / len(good)
+    )
 
 
-def _curve(
-    predictions: Sequence[Prediction], defective: np.ndarray, rule: AcceptanceRule
-) -> list[CurvePoint]:
-    factors = np.array([failing_factor(prediction.found, rule) for prediction in predictions])
-    judged = np.array([not prediction.fault for prediction in predictions], bool)
-    bad, good = np.sort(factors[judged & defective]), np.sort(factors[judged & ~defective])
+def _curve(bad: np.ndarray, good: np.ndarray, threshold: float) -> list[CurvePoint]:
+    """From the rising scores of the defective and of the good images."""
     # The best trade-offs lie where a defective image only just fails.
     steps = bad if len(bad) else good
     steps = steps[(steps > 0) & np.isfinite(steps)]
     if len(steps) > _CURVE_POINTS:
         steps = np.quantile(steps, np.linspace(0, 1, _CURVE_POINTS) ** 2, method="nearest")
-
-    def share(count: int, total: int) -> float | None:
-        return 100 * count / total if total else None
-
     return [
         CurvePoint(
-            step * rule.threshold,
-            share(int(np.searchsorted(bad, step)), int(defective.sum())),
-            share(len(good) - int(np.searchsorted(good, step)), int((~defective).sum())),
+            step,
+            100 * float(np.mean(bad < step)) if len(bad) else None,
+            100 * float(np.mean(good >= step)) if len(good) else None,
         )
-        for step in np.unique([*steps, 1.0]).tolist()
+        for step in np.unique([*steps, threshold]).tolist()
     ]

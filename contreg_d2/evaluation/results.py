@@ -36,6 +36,19 @@ class RuleScores:
 
 
 @dataclass(frozen=True)
+class Unleaked:
+    """A split's scores on the `images` that are left without the `leaked` ones, whose parts training saw."""
+
+    leaked: int
+    images: int
+    AP: float | None
+    AP50: float | None
+    escape_rate: float | None
+    stopped_rate: float | None
+    auroc: float | None
+
+
+@dataclass(frozen=True)
 class SplitScores(AveragePrecision):
     """All of a model's scores on one split.
 
@@ -45,6 +58,7 @@ class SplitScores(AveragePrecision):
         max_detections: how many detections of a class counted in an image; pycocotools' `maxDets`.
         stored_rule: None for a model without a rule.
         parts: None in a results.json that was written without part rates.
+        without_leaks: None unless the model trained on parts that the split shows.
     """
 
     precision: float | None
@@ -54,6 +68,7 @@ class SplitScores(AveragePrecision):
     max_detections: int = COCO_CAP
     stored_rule: RuleScores | None = None
     parts: Parts | None = None
+    without_leaks: Unleaked | None = None
 
     def metric(self, name: str) -> float | None:
         """A figure by its key in results.json, such as "AP50"."""
@@ -67,6 +82,7 @@ class SplitScores(AveragePrecision):
             "operating_point": OperatingPoint(**content["operating_point"]),
             "stored_rule": content.get("stored_rule") and RuleScores(**content["stored_rule"]),
             "parts": content.get("parts") and Parts.from_json(content["parts"]),
+            "without_leaks": content.get("without_leaks") and Unleaked(**content["without_leaks"]),
         }
         return cls(**{**content, **nested})
 

@@ -13,8 +13,8 @@ from contreg_d2.runtime.detections import Detections
 from .average_precision import AveragePrecision, average_precision, detection_cap, within_cap
 from .matching import Matcher
 from .operating_point import Matches
-from .parts import Parts, Prediction, part_rates
-from .results import OperatingPoint, RuleScores, SplitScores
+from .parts import Parts, Prediction, part_numbers, part_rates
+from .results import OperatingPoint, RuleScores, SplitScores, Unleaked
 
 
 class MatchedSplit:
@@ -57,22 +57,25 @@ class JudgedSplit:
 
     Attributes:
         class_names: the model's classes, then any that only the data has.
-        groups: for each image, a number that it shares with other pictures of the same part.
     """
 
     predictions: Sequence[Prediction]
     rule: AcceptanceRule
     class_names: Sequence[str]
-    groups: np.ndarray
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """For each image, a number that it shares with the other shots of its part."""
+        return part_numbers([prediction.record for prediction in self.predictions])
 
     @cached_property
     def verdicts(self) -> list[Verdict]:
         """For each image, the verdict that `predict` gives."""
-        return [self.rule.judge(prediction.found, prediction.fault) for prediction in self.predictions]
+        return [self.rule.judge(prediction.seen) for prediction in self.predictions]
 
     @cached_property
     def parts(self) -> Parts:
-        """The escape and reject rates."""
+        """The rates of its verdicts."""
         return part_rates(self.predictions, self.verdicts, self.rule, self.class_names, self.groups)
 
 
@@ -103,6 +106,23 @@ def split_scores(matched: MatchedSplit, judged: JudgedSplit | None, thresholds: 
         max_detections=matched.cap,
         stored_rule=_rule_scores(matched, judged) if judged else None,
         parts=judged.parts if judged else Parts(),
+    )
+
+
+def unleaked_scores(matched: MatchedSplit, judged: JudgedSplit | None, leaked: np.ndarray) -> Unleaked | None:
+    """The scores without the images that `leaked` flags, in the order of `judged`. None if it flags none."""
+    if not leaked.any():
+        return None
+    kept = np.flatnonzero(~leaked).tolist()
+    ap, ap50, parts = None, None, Parts()
+    if labelled := [index for index in kept if index < len(matched.records)]:
+        records, found = [matched.records[i] for i in labelled], [matched.found[i] for i in labelled]
+        figures = MatchedSplit(records, found, matched.categories, matched.cap).average_precision
+        ap, ap50 = figures.AP, figures.AP50
+    if judged:
+        parts = replace(judged, predictions=[judged.predictions[index] for index in kept]).parts
+    return Unleaked(
+        int(leaked.sum()), len(kept), ap, ap50, parts.escape_rate, parts.stopped_rate, parts.auroc
     )
 
 

@@ -1,16 +1,18 @@
 """Scores in words: for the console, and the sentences that the report shares with it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tabulate import tabulate
 
 from contreg_d2.runtime.acceptance import AcceptanceRule
 
-from .near_duplicates import NEARLY_ALL
+from .calibration import REMEDIES
 from .paired import Difference
 from .parts import Parts, Tally
 from .results import Results, SplitScores
 
+_MOST_STOPPED = 50
 DIFFERENCE_HEADER = ["Figure", "A", "B", "B - A", "95 % interval", "Better"]
 
 
@@ -27,13 +29,16 @@ def results_text(results: Results) -> str:
     if parts := scores.parts:
         rule = [rule_text(parts.rule), *stored_rule_findings(scores, split)] if parts.rule else []
         paragraphs.append("\n".join([*rule, *part_findings(parts, split), *part_cautions(parts, split)]))
+    paragraphs += leak_findings(results)
     return "\n\n".join(paragraphs)[1:]
 
 
 def stored_rule_findings(scores: SplitScores, split: str) -> list[str]:
     """The stored rule's precision and recall, if that rule is not the table's confidence."""
-    own, rule = scores.stored_rule, scores.parts and scores.parts.rule
-    if own is None or own.recall is None or rule == AcceptanceRule(scores.confidence):
+    own, rule = scores.stored_rule, scores.parts.rule if scores.parts else None
+    if own is None or own.recall is None or rule is None:
+        return []
+    if replace(rule, review_threshold=None, basis="") == AcceptanceRule(scores.confidence):
         return []
     return [
         f"At this stored rule, precision on {split} is {own.precision:.1f} and recall {own.recall:.1f}. The "
@@ -46,7 +51,9 @@ def rule_text(rule: AcceptanceRule) -> str:
     text = f"A part fails at a score of {rule.threshold:.3g}"
     if rule.class_thresholds:
         text += f" ({', '.join(f'{name} {value:.3g}' for name, value in rule.class_thresholds.items())})"
-    if rule.review_threshold is not None:
+    if rule.review_threshold == 0:
+        text += ", and otherwise goes to review"
+    elif (rule.review_threshold or 1) < max([rule.threshold, *rule.class_thresholds.values()]):
         text += f", and goes to review from {rule.review_threshold:.3g}"
     if rule.min_size:
         text += f". Detections under {rule.min_size:g} px do not count"
@@ -54,30 +61,65 @@ def rule_text(rule: AcceptanceRule) -> str:
 
 
 def part_findings(parts: Parts, split: str) -> list[str]:
-    """The escape rate and the reject rate on a split, each with its interval and its classes."""
+    """The escape rate and the stopped rate on a split, each with its interval and its classes."""
     if parts.rule is None:
-        return ["The model gives no verdicts: it has no threshold, since no validation found a defect."]
-    escapes = {name: own.escapes for name, own in parts.per_class.items()}
-    rejects = {name: own.rejects for name, own in parts.per_class.items()}
-    escape = _rate_text(
-        parts.escape_rate, parts.escape_interval, parts.defective, "defective", "pass", escapes
-    )
-    reject = _rate_text(parts.reject_rate, parts.reject_interval, parts.good, "good", "fail", rejects)
-    no_good = "unknown, for lack of good images. Set DATASETS.GOOD to a folder of defect-free parts."
-    return [
-        f"Escape rate on {split}: {escape or 'unknown, for lack of defective images.'}",
-        f"Reject rate on {split}: {reject or no_good}",
-    ]
+        return [f"The model gives no verdicts, since it found no defect on validation. {REMEDIES}"]
+    escapes = _by_class({name: own.escapes for name, own in parts.per_class.items()})
+    rejects = _by_class({name: own.rejects for name, own in parts.per_class.items()})
+    bad, good = parts.defective, parts.good
+    escape = "unknown, for lack of defective images that can be judged."
+    if parts.escape_rate is not None:
+        escape = _rate_text(parts.escape_rate, parts.escape_interval)
+        escape += _tally_text(bad, "defective", "pass", escapes)
+    findings = [f"Escape rate on {split}: {escape}"]
+    for name, rate, interval in (
+        ("Stopped", parts.stopped_rate, parts.stopped_interval),
+        ("Reject", parts.reject_rate, parts.reject_interval),
+    ):
+        if rate is not None:
+            counts = _tally_text(good, "good", "fail", rejects) if len(findings) == 1 else ""
+            findings.append(f"{name} rate on {split}: {_rate_text(rate, interval)}{counts}".strip())
+    if not good.images:
+        findings.append(
+            f"Stopped rate on {split}: unknown, for lack of good images. "
+            "Set DATASETS.GOOD to a folder of defect-free parts."
+        )
+    if parts.auroc is not None:
+        findings.append(f"AUROC on {split}: {parts.auroc:.1f}, for telling defective images from good ones.")
+    return findings
 
 
 def part_cautions(parts: Parts, split: str) -> list[str]:
-    """A warning for each interval that near-identical images make too narrow."""
-    return [
-        f"The {tally.images} {kind} images of {split} seem to show only about {tally.distinct} parts, "
-        f"since many are near-identical. So the {name} rate's interval is too narrow."
-        for name, kind, tally in (("escape", "defective", parts.defective), ("reject", "good", parts.good))
-        if tally.distinct < NEARLY_ALL * tally.images
-    ]
+    """What a reader of the rates should not overlook."""
+    if not (parts.rule and parts.rule.passes_below):  # the rule's own basis then says why
+        return []
+    unreadable = parts.good.verdicts.get("unreadable", 0)
+    if (parts.stopped_rate or 0) > _MOST_STOPPED and 2 * unreadable < parts.good.images:
+        return [
+            f"The rule stops most good parts of {split}, as the model sees some defects faintly. {REMEDIES}"
+        ]
+    return []
+
+
+def leak_findings(results: Results) -> list[str]:
+    """For each split that shows parts which the model trained on, its scores without those images."""
+    findings = []
+    for split, own in ((split, scores.without_leaks) for split, scores in results.items()):
+        if own is None:
+            continue
+        names = {"AP": "AP", "AP50": "AP50", "escape_rate": "escape rate", "stopped_rate": "stopped rate"}
+        figures = [
+            f"{name} {value:.1f}{' %' * key.endswith('rate')}"
+            for key, name in names.items()
+            if (value := getattr(own, key)) is not None
+        ]
+        findings.append(
+            f"{own.leaked} of the {own.leaked + own.images} images of {split} show a part that the model "
+            "trained on, so its scores run high."
+            + f" Without these leaked images: {', '.join(figures)}."
+            * bool(figures)
+        )
+    return findings
 
 
 def difference_rows(differences: Mapping[str, Difference]) -> list[list[str]]:
@@ -109,25 +151,18 @@ def _recall_text(results: Results, split: str) -> str:
     )
 
 
-def _rate_text(
-    rate: float | None,
-    interval: list[float] | None,
-    tally: Tally,
-    kind: str,
-    outcome: str,
-    classes: dict[str, int],
-) -> str:
-    if rate is None or interval is None:
-        return ""
-    text = f"{rate:.1f} % (95 % interval {interval[0]:.1f} to {interval[1]:.1f}). "
-    text += f"{tally.verdicts[outcome]} of {tally.images} {kind} images {outcome}"
-    if behind := sorted((name for name in classes if classes[name]), key=lambda name: -classes[name]):
-        text += (
-            f" ({', '.join(f'{name} {classes[name]}' for name in behind[:5])}{', ...' * (len(behind) > 5)})"
-        )
-    others = {"review": "to review", "unreadable": "unreadable"}
-    return (
-        text
-        + "".join(f"; {tally.verdicts[k]} {words}" for k, words in others.items() if tally.verdicts[k])
-        + "."
-    )
+def _rate_text(rate: float, interval: list[float] | None) -> str:
+    return f"{rate:.1f} %" + (" (95 % interval {:.1f} to {:.1f}). ".format(*interval) if interval else ". ")
+
+
+def _by_class(counts: dict[str, int]) -> str:
+    behind = sorted((name for name in counts if counts[name]), key=lambda name: -counts[name])
+    named = [f"{name} {counts[name]}" for name in behind[:5]] + ["..."] * (len(behind) > 5)
+    return f" ({', '.join(named)})" if named else ""
+
+
+def _tally_text(tally: Tally, kind: str, outcome: str, classes: str) -> str:
+    text = f"{tally.verdicts[outcome]} of {tally.images} {kind} images {outcome}{classes}"
+    for other, words in {"review": "to review", "unreadable": "unreadable"}.items():
+        text += f"; {tally.verdicts[other]} {words}" * bool(tally.verdicts[other])
+    return f"{text}." + f" They show {tally.distinct} parts." * (tally.distinct < tally.images)

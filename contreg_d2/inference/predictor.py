@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.decoding import BadImage
 from contreg_d2.runtime.detections import Detections
@@ -33,6 +35,7 @@ class Predictor(Inspector):
 
     def __init__(self, weights: str | Path, *, device: str = "auto", check_frames: bool = True) -> None:
         path = Path(weights)
+        self.seen: dict[str, np.ndarray] = {}  # as in `Checkpoint`
         if is_onnx(path):
             network = OnnxModel(graph_file(path), device)
             self._adopt(path, network, network.description, check_frames)
@@ -40,6 +43,7 @@ class Predictor(Inspector):
         from contreg_d2.runs.checkpoint import load_checkpoint
 
         checkpoint = load_checkpoint(path)
+        self.seen = checkpoint.seen
         model: Any = restore_model(_for_prediction(checkpoint, device), path)
         self._adopt(path, model, description_of(checkpoint), check_frames)
 

@@ -7,7 +7,13 @@ from matplotlib.figure import Figure
 
 from contreg_d2.evaluation.parts import Parts
 from contreg_d2.evaluation.results import Results
-from contreg_d2.evaluation.wording import part_cautions, part_findings, rule_text, stored_rule_findings
+from contreg_d2.evaluation.wording import (
+    leak_findings,
+    part_cautions,
+    part_findings,
+    rule_text,
+    stored_rule_findings,
+)
 from contreg_d2.runtime.acceptance import Outcome
 
 from .svg import as_svg, panel_grid
@@ -46,7 +52,10 @@ def part_section(results: Results) -> PartSection | None:
         rows,
     )
     tables = [_verdict_table(by_split), classes]
-    return PartSection(part_findings(parts, split), part_cautions(parts, split), rule, tables, _curve(parts))
+    cautions = [*part_cautions(parts, split), *leak_findings(results)]
+    if not parts.rule.passes_below:
+        cautions.insert(0, rule.pop(0))
+    return PartSection(part_findings(parts, split), cautions, rule, tables, _curve(parts))
 
 
 def _verdict_table(by_split: Mapping[str, Parts]) -> Table:
@@ -54,7 +63,9 @@ def _verdict_table(by_split: Mapping[str, Parts]) -> Table:
     for split, parts in by_split.items():
         for kind, name, tally, rate, interval in (
             ("defective", "escape", parts.defective, parts.escape_rate, parts.escape_interval),
-            ("good", "reject", parts.good, parts.reject_rate, parts.reject_interval),
+            ("good", "reject", parts.good, parts.reject_rate, parts.reject_interval)
+            if parts.stopped_rate is None
+            else ("good", "stopped", parts.good, parts.stopped_rate, parts.stopped_interval),
         ):
             counts = [str(tally.verdicts[outcome]) for outcome in Outcome]
             figures = (
@@ -79,19 +90,23 @@ def _curve(parts: Parts) -> Figure | None:
         return None
     thresholds = [point.threshold for point in parts.curve]
     escapes, rejects = ([getattr(p, name) for p in parts.curve] for name in ("escape_rate", "reject_rate"))
-    lines = {"escape rate": (escapes, _ESCAPE), "reject rate": (rejects, _REJECT)}
+    lines = {"escape rate": (escapes, _ESCAPE), "stopped rate": (rejects, _REJECT)}
     lines = {name: line for name, line in lines.items() if None not in line[0]}
     legend = {name: {"color": colour} for name, (_, colour) in lines.items()}
-    legend["the stored threshold"] = {"color": "#333333", "ls": ":"}
+    limits = {"fails from": (parts.rule.threshold, ":"), "passes below": (parts.rule.passes_below, "--")}
+    legend |= {name: {"color": "#333333", "ls": style} for name, (_, style) in limits.items()}
     figure, axes = panel_grid(["", ""][: len(lines)], legend, 2)
     for values, colour in lines.values():
         axes[0].plot(thresholds, values, color=colour, marker=".", ms=3)
-    axes[0].axvline(parts.rule.threshold, color="#333333", ls=":")
+    for limit, style in limits.values():
+        axes[0].axvline(limit, color="#333333", ls=style)
     axes[0].set(xlabel="Threshold", ylabel="Rate (%)", ylim=(-2, 102))
     axes[0].set_xlim(left=0)
     if len(lines) == 2:
-        stored = thresholds.index(parts.rule.threshold)
         axes[1].plot(escapes, rejects, color="#333333", marker=".", ms=3, drawstyle="steps-post")
-        axes[1].plot(escapes[stored], rejects[stored], "o", color="#333333", ms=9, mfc="none", clip_on=False)
-        axes[1].set(xlabel="Escape rate (%)", ylabel="Reject rate (%)", xlim=(-2, 102), ylim=(-2, 102))
+        stopped = parts.reject_rate if parts.stopped_rate is None else parts.stopped_rate
+        axes[1].plot(
+            parts.escape_rate or 0, stopped or 0, "o", color="#333333", ms=9, mfc="none", clip_on=False
+        )
+        axes[1].set(xlabel="Escape rate (%)", ylabel="Stopped rate (%)", xlim=(-2, 102), ylim=(-2, 102))
     return figure

@@ -1,12 +1,15 @@
 """The checkpoint file: plain tensors and text, enough to run a model without its data or the network."""
 
 import copy
+import json
 import zipfile
+import zlib
 from dataclasses import asdict, dataclass, field
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from torch import Tensor
@@ -20,8 +23,9 @@ from contreg_d2.files import replacing, require_version
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.description import read_judging
 from contreg_d2.runtime.frames import FrameSummary
+from contreg_d2.runtime.upgrade import upgrade_judging
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ENTRIES: dict[str, Any] = {
     "config": str,
     "categories": list,
@@ -51,6 +55,8 @@ class Checkpoint:
         training: what `--resume` needs.
         rule: an acceptance rule that takes the place of `threshold`.
         frames: a summary of the training images, for the frame check.
+        seen: the signatures of the defective images that trained it, under "train", and that chose it, under
+            "val". Empty if they are not known.
     """
 
     cfg: CfgNode
@@ -62,6 +68,7 @@ class Checkpoint:
     training: dict[str, Any] = field(default_factory=dict)
     rule: AcceptanceRule | None = None
     frames: FrameSummary | None = None
+    seen: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def default_rule(self) -> AcceptanceRule | None:
@@ -82,7 +89,9 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "training": checkpoint.training,
         "rule": checkpoint.rule and checkpoint.rule.to_json(),
         "frames": checkpoint.frames and checkpoint.frames.to_json(),
+        "seen": {role: torch.from_numpy(signatures) for role, signatures in checkpoint.seen.items()},
     }
+    content["chosen_for"] = _digest(content)
     # torch.save would report a full disk as an obscure RuntimeError.
     buffer = BytesIO()
     torch.save(_on_cpu(content), buffer)
@@ -112,8 +121,11 @@ def load_checkpoint(path: Path) -> Checkpoint:
             raise UserError(f"{path}: damaged: its entry {key!r} is missing or of the wrong type")
     try:
         categories = [Category(**category) for category in content["categories"]]
-        judging = read_judging(content)
-    except (TypeError, UserError) as error:
+        judging = read_judging(upgrade_judging(content, content["contreg_format_version"]))
+        seen = {role: signatures.numpy() for role, signatures in content.get("seen", {}).items()}
+        if judging["rule"] and "chosen_for" in content and content["chosen_for"] != _digest(content):
+            judging["rule"] = judging["rule"].without_claim("the checkpoint was changed after it was chosen")
+    except (TypeError, KeyError, AttributeError, UserError) as error:
         raise UserError(f"{path}: damaged: {error}") from error
     return Checkpoint(
         cfg=config_from_text(content["config"], path),
@@ -121,8 +133,19 @@ def load_checkpoint(path: Path) -> Checkpoint:
         detector=content["model"],
         regularizer=content["regularizer"],
         training=upgraded_training(content["training"]),
+        seen=seen,
         **judging,
     )
+
+
+def _digest(content: dict[str, Any]) -> int:
+    """Of all that a rule's claim rests on, so that editing any of it with another program shows."""
+    digest = zlib.crc32(json.dumps([content["config"], content["rule"]], sort_keys=True).encode())
+    for _, tensor in sorted(content["model"].items()):
+        digest = zlib.crc32(
+            tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, digest
+        )
+    return digest
 
 
 def _verify_checksums(path: Path) -> None:

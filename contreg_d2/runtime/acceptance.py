@@ -1,7 +1,7 @@
-"""The acceptance rule, which turns an image's detections into a verdict on the part."""
+"""The acceptance rule, which turns what was seen in an image into a verdict on the part."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from numbers import Real
 from typing import Any
@@ -14,6 +14,7 @@ from .detections import Detections
 from .selection import suppress
 
 _SAME_PLACE_IOU = 0.5
+_CLAIM = "escape rate"  # every basis that claims one names it
 
 
 class Outcome(StrEnum):
@@ -23,6 +24,24 @@ class Outcome(StrEnum):
     REVIEW = "review"
     FAIL = "fail"
     UNREADABLE = "unreadable"
+
+
+_WORST_FIRST = (Outcome.FAIL, Outcome.UNREADABLE, Outcome.REVIEW, Outcome.PASS)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What a model saw in one image, before any rule is applied.
+
+    Attributes:
+        found: its detections, weak ones too. There are none if it has a fault.
+        fault: why it cannot be judged, or "".
+        later_pages: the other images of a file that holds several.
+    """
+
+    found: Detections
+    fault: str = ""
+    later_pages: tuple["Observation", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,7 +82,8 @@ class AcceptanceRule:
         one_per_place: of detections that overlap by more than an IoU of 0.5, whatever their classes, only
             the best is reported. This changes the count of defects, never the outcome.
         review_threshold: a detection from this score up to its class's threshold sends the part to review.
-        basis: a sentence for people on how the rule was chosen.
+            With 0 no part passes, not even one without a detection.
+        basis: how the rule was chosen, in words for people, and any escape rate that it claims.
     """
 
     threshold: float
@@ -87,10 +107,37 @@ class AcceptanceRule:
             raise UserError(f"one_per_place must be true or false, not {self.one_per_place!r}")
 
     @property
-    def lowest_threshold(self) -> float:
-        """The score below which no detection has a say."""
-        review = 1.0 if self.review_threshold is None else self.review_threshold
-        return min(self.threshold, review, *self.class_thresholds.values())
+    def passes_below(self) -> float:
+        """The `score` below which a part passes."""
+        return float(self._pass_limit(self.threshold))
+
+    @property
+    def kept_from(self) -> float:
+        """The score from which the cap on detections must drop none, or a defect could go unreported."""
+        failing = min([self.threshold, *self.class_thresholds.values()])
+        # Only detections that are too small to count can crowd the best doubt out.
+        return float(self._pass_limit(failing)) if self.min_size else failing
+
+    @property
+    def claims(self) -> bool:
+        """Whether `basis` says what share of defective parts pass."""
+        return _CLAIM in self.basis.lower()
+
+    def without_claim(self, cause: str) -> "AcceptanceRule":
+        """The same rule, claiming no escape rate. `cause` is a clause such as "it was changed"."""
+        basis = f"It is not known how many defective parts this rule passes, since {cause}."
+        return replace(self, basis=basis) if self.claims else self
+
+    def decides_like(self, other: "AcceptanceRule") -> bool:
+        """Whether both rules give every image the same outcome."""
+        return replace(self, basis=other.basis, one_per_place=other.one_per_place) == other
+
+    def scaled(self, factor: float) -> "AcceptanceRule":
+        """The rule with all its thresholds multiplied by `factor`, up to 1."""
+        by_class = {name: min(1.0, value * factor) for name, value in self.class_thresholds.items()}
+        review = self.review_threshold and min(1.0, self.review_threshold * factor)
+        moved = AcceptanceRule(min(1.0, self.threshold * factor), by_class, review_threshold=review)
+        return replace(moved, min_size=self.min_size, one_per_place=self.one_per_place)
 
     def thresholds(self, found: Detections) -> np.ndarray:
         """For each detection, the threshold of its class."""
@@ -101,22 +148,40 @@ class AcceptanceRule:
         """The detections that reach `min_size`, whatever their scores."""
         return found[(found.boxes[:, 2:] - found.boxes[:, :2]).max(1) >= self.min_size]
 
-    def judge(self, found: Detections, fault: str = "") -> Verdict:
-        """The verdict on an image with these detections. With a `fault` of the frame, it is unreadable."""
-        if fault:
-            return Verdict(Outcome.UNREADABLE, found[:0], found[:0], reason=fault)
+    def scores(self, found: Detections) -> np.ndarray:
+        """The scores of the detections that count, scaled so that `passes_below` serves for every class."""
         found = self.large_enough(found)
+        if not self.passes_below:
+            return found.scores
+        with np.errstate(divide="ignore"):
+            return found.scores * (self.passes_below / self._pass_limit(self.thresholds(found)))
+
+    def score(self, seen: Observation) -> float:
+        """How far an image is from passing: the highest of its `scores`, or 0."""
+        return max(float(self.scores(page.found).max(initial=0)) for page in (seen, *seen.later_pages))
+
+    def judge(self, seen: Observation) -> Verdict:
+        """The verdict on an image. That on a file of several pages is the worst of theirs."""
+        verdicts = map(self._judge_page, (seen, *seen.later_pages))
+        return min(verdicts, key=lambda verdict: _WORST_FIRST.index(verdict.outcome))
+
+    def _judge_page(self, seen: Observation) -> Verdict:
+        if seen.fault:
+            return Verdict(Outcome.UNREADABLE, seen.found[:0], seen.found[:0], reason=seen.fault)
+        found = self.large_enough(seen.found)
         failing = found.scores >= self.thresholds(found)
-        review = np.inf if self.review_threshold is None else self.review_threshold
+        doubted = ~failing & (found.scores >= (self.review_threshold or np.inf))
         # Defects first, so that a doubt in the same place never takes the place of one.
-        ranked = np.concatenate(
-            [np.flatnonzero(failing), np.flatnonzero(~failing & (found.scores >= review))]
-        )
+        ranked = np.concatenate([np.flatnonzero(failing), np.flatnonzero(doubted)])
         if self.one_per_place:
             ranked = ranked[suppress(found.boxes[ranked], np.zeros(len(ranked)), _SAME_PLACE_IOU)[0]]
         defects, doubts = found[ranked[failing[ranked]]], found[ranked[~failing[ranked]]]
-        outcome = Outcome.FAIL if defects else Outcome.REVIEW if doubts else Outcome.PASS
+        unsure = doubts or self.review_threshold == 0
+        outcome = Outcome.FAIL if defects else Outcome.REVIEW if unsure else Outcome.PASS
         return Verdict(outcome, defects, doubts, float(found.scores.max(initial=0)))
+
+    def _pass_limit(self, failing: Any) -> Any:
+        return failing if self.review_threshold is None else np.minimum(failing, self.review_threshold)
 
     def to_json(self) -> dict[str, Any]:
         """The rule in plain values, as checkpoints and ONNX files store it."""

@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,13 +14,13 @@ from contreg_d2.errors import UserError
 from contreg_d2.files import replacing, write_csv
 
 from .acceptance import AcceptanceRule, Verdict
-from .decoding import BadImage, read_header
 from .detections import Detections
 from .images import IMAGE_SUFFIXES
 from .inspector import Inspector
 from .listing import VERDICT_COLUMNS, list_files
 from .outputs import LABELS, PREDICTIONS, TO_LABEL, VERDICTS, OutputFolder
 from .pictures import Preview
+from .pipeline import Frame
 from .prelabels import LabelWriter, doubt, has_label
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def list_inputs(source: Path, output: Path) -> dict[str, Path]:
     inputs = {name: source / name for name in names if name.lower().endswith(suffixes)}
     if others := Counter(PurePosixPath(name).suffix.lower() for name in names if name not in inputs):
         kinds = ", ".join(
-            f"{count} {suffix or 'without an extension'}" for suffix, count in others.most_common()
+            f"{files} {suffix or 'without an extension'}" for suffix, files in others.most_common()
         )
         logger.warning(f"Files that are not named as images, and so not judged: {kinds}.")
     if not inputs:
@@ -100,29 +101,26 @@ def predict_files(
         if image.preview and (pictures == "all" or not verdict.passed):
             image.preview.draw(verdict).save(folder.claim_picture(image.name), quality=90)
 
-    def readable() -> Iterator[tuple[_Image, Any]]:
-        for number, (name, path, page) in enumerate(_pages(progress(inputs.items()), predictor), 1):
-            try:
-                pixels, fault = predictor.frame(path, page)
-            except BadImage as error:
-                image, fault = _Image(number, name, None if page else path, (), None), error.cause
-            else:
-                preview = None if pictures == "none" else Preview(pixels)
-                image = _Image(number, name, None if page else path, pixels.shape, preview)
-            if fault:
-                record(image, rule.judge(Detections.none(predictor.categories), fault))
-            else:
-                yield image, pixels
+    def frames() -> Iterator[tuple[_Image, Frame]]:
+        numbers = count(1)
+        for name, path in progress(inputs.items()):
+            for page, frame in enumerate(predictor.pages(path)):
+                preview = Preview(frame.pixels) if pictures != "none" and frame.pixels.size else None
+                own, file = (f"{name}#{page + 1}", None) if page else (name, path)
+                yield _Image(next(numbers), own, file, frame.pixels.shape, preview), frame
 
     # Detections go to the file as they come, so memory does not grow with their number.
     with replacing(folder.claim(PREDICTIONS)) as stream:
         stream.write(b'{"annotations": [')
         written = 0
-        for image, found in predictor.detect(readable(), rule):
+        for image, seen in predictor.observe_frames(frames(), rule):
+            record(image, verdict := rule.judge(seen))
+            if seen.fault:
+                continue
+            found = seen.found
             written = _write_annotations(stream, found, image.number, written)
             height, width, _ = image.shape
             images.append({"id": image.number, "file_name": image.name, "width": width, "height": height})
-            record(image, verdict := rule.judge(found))
             if writer and image.path:
                 writer.write(image.name, image.path, image.shape, verdict.defects)
                 if not has_label(image.path):
@@ -141,15 +139,6 @@ def predict_files(
         )
     write_csv(folder.claim(VERDICTS), VERDICT_COLUMNS, [rows[number] for number in sorted(rows)])
     return Counter(row[1] for row in rows.values())
-
-
-def _pages(inputs: Iterable[tuple[str, Path]], inspector: Inspector) -> Iterator[tuple[str, Path, int]]:
-    for name, path in inputs:
-        try:
-            pages = read_header(path, inspector.pipeline.max_pixels).pages
-        except BadImage:  # which decoding will report
-            pages = 1
-        yield from ((f"{name}#{page + 1}" if page else name, path, page) for page in range(pages))
 
 
 def _write_annotations(stream: BinaryIO, found: Detections, image_id: int, written: int) -> int:

@@ -16,6 +16,8 @@ from .batch import list_inputs, predict_files
 from .inspector import Inspector
 from .prelabels import SUFFIXES
 
+logger = logging.getLogger(__name__)
+
 _SOME_UNREADABLE = 3
 
 
@@ -28,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--threshold",
         type=lambda text: text if text in ("f1", "recall") else _score(text, "f1, recall or "),
         help="the score that fails an image: f1 or recall, as chosen on validation, or a number "
-        "(default: the model's stored rule, or else f1)",
+        "(default: the model's stored rule). It replaces the review band too",
     )
     add(
         "--review",
@@ -106,9 +108,17 @@ def _chosen_rule(inspector: Inspector, args: argparse.Namespace) -> AcceptanceRu
         "min_size": args.min_size,
         "one_per_place": args.one_per_place or None,
     }
-    return replace(
-        inspector.rule_at(threshold), **{key: value for key, value in given.items() if value is not None}
-    )
+    stored_rule = inspector.rule_at(threshold)
+    inspector.rule = replace(stored_rule, **{key: value for key, value in given.items() if value is not None})
+    rule = inspector.rule_at(None)
+    if rule.review_threshold == 0:
+        logger.warning(rule.basis or "No part can pass, since the review band starts at 0.")
+    elif not rule.claims:
+        logger.warning(
+            "No escape rate is known for this rule, so any share of defective parts may pass. "
+            "`contreg calibrate` chooses a rule on labelled parts."
+        )
+    return rule
 
 
 def _score(text: str, others: str = "") -> float:

@@ -12,8 +12,9 @@ from .frames import FrameSummary
 from .images import DEFAULT_MAX_PIXELS
 from .pipeline import Pipeline
 from .selection import MIN_SCORE
+from .upgrade import upgrade_judging
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -81,22 +82,20 @@ class Description:
             **{key: before[key] for key in ("scale", "window", "batch_size") if key in before},
         )
         judging = ("threshold", "recall_threshold", "rule", "frames")
-        stored = read_judging({key: json.loads(texts[key]) for key in judging if key in texts})
+        stored = {key: json.loads(texts[key]) for key in judging if key in texts}
+        stored = read_judging(upgrade_judging(stored, json.loads(texts["contreg_format_version"])))
         return cls(pipeline=pipeline, config_text=config, **stored)
 
 
 def read_judging(content: Mapping[str, Any]) -> dict[str, Any]:
     """`threshold`, `recall_threshold`, `rule` and `frames`, from the plain values that a file holds."""
     thresholds = [content["threshold"], content["recall_threshold"]]
-    # What version 0.1 stored for a model that found nothing on validation, and so passes everything.
-    if "rule" not in content and thresholds == [0.5, 0.5]:
-        thresholds = [None, None]
     balanced, for_recall = (
         None if value is None else AcceptanceRule(value).threshold for value in thresholds
     )
     return {
         "threshold": balanced,
         "recall_threshold": for_recall,
-        "rule": AcceptanceRule.from_json(content["rule"]) if content.get("rule") else None,
-        "frames": FrameSummary.from_json(content["frames"]) if content.get("frames") else None,
+        "rule": AcceptanceRule.from_json(content["rule"]) if content["rule"] else None,
+        "frames": FrameSummary.from_json(content["frames"]) if content["frames"] else None,
     }

@@ -5,18 +5,19 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from contreg_d2.errors import UserError
 
-from .acceptance import AcceptanceRule, Verdict
-from .decoding import BadImage, read_header
+from .acceptance import AcceptanceRule, Observation, Verdict
+from .decoding import BadImage, decode_pages
 from .description import Description
 from .detections import Detections
-from .network import Network
 from .onnx_network import OnnxNetwork, Provider
 from .pipeline import Frame, Key
 from .selection import MIN_SCORE
@@ -27,6 +28,7 @@ Source = str | os.PathLike[str] | np.ndarray | Image.Image
 
 BUNDLE_MODEL, BUNDLE_RULE = "model.onnx", "rule.json"
 _LEAST_ZOOM = 0.25
+_NO_PIXELS = np.empty((0, 0, 1), np.uint8)
 
 
 class Inspector:
@@ -56,12 +58,19 @@ class Inspector:
         network = OnnxNetwork(graph_file(Path(model)), providers, threads)
         self._adopt(Path(model), network, network.description, check_frames)
 
-    def _adopt(self, path: Path, network: Network, stored: Description, check_frames: bool) -> None:
+    @staticmethod
+    def around(network: Any, stored: Description, path: Path = Path("the model")) -> "Inspector":
+        """An inspector for a network in memory: anything that `stored.pipeline` can run."""
+        inspector = object.__new__(Inspector)
+        inspector._adopt(path, network, stored, check_frames=True)
+        return inspector
+
+    def _adopt(self, path: Path, network: Any, stored: Description, check_frames: bool) -> None:
         self.path, self.model, self.pipeline, self.check_frames = path, network, stored.pipeline, check_frames
         self.categories, self.frames = list(stored.pipeline.categories), stored.frames
         self.threshold, self.recall_threshold = stored.threshold, stored.recall_threshold
         self.config_text, self._warned_of_size = stored.config_text, False
-        self._rule = stored.rule
+        self._rule = self._stored_rule = stored.rule
         if path.is_dir():
             try:
                 self.rule = AcceptanceRule.from_json(json.loads((path / BUNDLE_RULE).read_bytes()))
@@ -70,8 +79,18 @@ class Inspector:
 
     @property
     def rule(self) -> AcceptanceRule | None:
-        """The acceptance rule that was stored or assigned, or else `threshold` alone, or else none."""
-        return self._rule or (None if self.threshold is None else AcceptanceRule(self.threshold))
+        """The acceptance rule that was stored or assigned, or else `threshold` alone, or else none.
+
+        It claims an escape rate only while it is the rule that was chosen for this network.
+        """
+        if self._rule is None:
+            return None if self.threshold is None else AcceptanceRule(self.threshold)
+        if not (self._stored_rule and self._rule.decides_like(self._stored_rule)):
+            return self._rule.without_claim("it is not the one that was chosen for this model")
+        if self._rule.claims and self._rule.basis != self._stored_rule.basis:
+            return replace(self._rule, basis=self._stored_rule.basis)
+        unchecked = not self.check_frames and self._rule.passes_below
+        return self._rule.without_claim("the frame check is off") if unchecked else self._rule
 
     @rule.setter
     def rule(self, rule: AcceptanceRule) -> None:
@@ -88,7 +107,7 @@ class Inspector:
         if rule is None:
             raise UserError(
                 f"{self.path} has no threshold, as it was saved before its first validation or found no "
-                "defect there: train it for longer, or give a threshold"
+                "defect there: train it for more steps, on more parts or with better labels"
             )
         return rule
 
@@ -99,36 +118,57 @@ class Inspector:
             image: a file, a Pillow image, or an H×W or H×W×3 RGB array of the camera's own bit depth.
             threshold: from 0 to 1, in place of the rule's.
         """
-        rule, nothing = self.rule_at(threshold), Detections.none(self.categories)
-        try:
-            if isinstance(image, str | os.PathLike):
-                pages = read_header(Path(image), self.pipeline.max_pixels).pages
-                if pages > 1:
-                    logger.warning(f"{image}: only the first of its {pages} pages is judged")
-            pixels, fault = self.frame(image)
-        except BadImage as error:
-            return rule.judge(nothing, error.cause)
-        if fault:
-            return rule.judge(nothing, fault)
-        [(_, found)] = self.detect([(None, pixels)], rule)
-        return rule.judge(found)
+        rule = self.rule_at(threshold)
+        return rule.judge(self.observe(image, rule))
+
+    def observe(self, image: Source, rule: AcceptanceRule | None = None) -> Observation:
+        """What the model sees in an image: all that `rule`, by default its own, needs for a verdict."""
+        [seen] = self.observe_all([image], rule or self.rule)
+        return seen
+
+    def observe_all(self, images: Iterable[Source], rule: AcceptanceRule | None) -> Iterator[Observation]:
+        """`observe` for many images, which share batches. Without a rule, the cap on detections is strict."""
+        frames = ((number, frame) for number, image in enumerate(images) for frame in self.pages(image))
+        for _, pages in groupby(self.observe_frames(frames, rule), lambda pair: pair[0]):
+            first, *later = (seen for _, seen in pages)
+            yield replace(first, later_pages=tuple(later))
+
+    def observe_frames(
+        self, frames: Iterable[tuple[Key, Frame]], rule: AcceptanceRule | None
+    ) -> Iterator[tuple[Key, Observation]]:
+        """Each key, in order, with what is seen in its frame. One with a fault never reaches the network."""
+        kept_from = rule.kept_from if rule else np.inf
+        if kept_from <= MIN_SCORE:  # which asks for weak detections, not for every candidate
+            kept_from = self.threshold or np.inf
+        pipeline, nothing = replace(self.pipeline, keep_above=kept_from), Detections.none(self.categories)
+        for faulty, run in groupby(frames, lambda pair: bool(pair[1].fault)):
+            if faulty:
+                yield from ((key, Observation(nothing, frame.fault)) for key, frame in run)
+            else:
+                found = pipeline.detect(self.model, ((key, frame.pixels) for key, frame in run))
+                yield from ((key, Observation(own)) for key, own in found)
 
     def read(self, path: str | Path) -> np.ndarray:
         """An image file as H×W×C uint8, by the model's intensity rule."""
         return self.pipeline.read(Path(path))
 
-    def frame(self, image: Source, page: int = 0) -> Frame:
-        """An image, or a page of a file, as the model takes it, with the result of the frame check."""
+    def pages(self, image: Source) -> Iterator[Frame]:
+        """An image, or each page of a file, as the model takes it, with the result of the frame check."""
         if isinstance(image, Image.Image):
             upright = ImageOps.exif_transpose(image)
             image = np.asarray(upright if upright.mode.startswith(("I", "F")) else upright.convert("RGB"))
-        if not isinstance(image, np.ndarray | str | os.PathLike):
+        if isinstance(image, np.ndarray):
+            yield self._frame(image, is_file=False)
+        elif isinstance(image, str | os.PathLike):
+            for page in decode_pages(Path(image), self.pipeline.max_pixels):
+                yield Frame(_NO_PIXELS, page.cause) if isinstance(page, BadImage) else self._frame(page, True)
+        else:
             raise UserError(
                 f"an image must be a path, a NumPy array or a Pillow image, not {type(image).__name__}"
             )
-        frame = self.pipeline.frame(
-            image if isinstance(image, np.ndarray) else Path(image), self.frames, page
-        )
+
+    def _frame(self, raw: np.ndarray, is_file: bool) -> Frame:
+        frame = self.pipeline.frame(raw, self.frames, is_file)
         zoom = self.pipeline.zoom(*frame.pixels.shape[:2])
         if zoom < _LEAST_ZOOM and not (self.frames or self.pipeline.tiled or self._warned_of_size):
             self._warned_of_size = True
@@ -137,15 +177,6 @@ class Inspector:
                 "small defects vanish. This model does not record whether its training images were as large."
             )
         return frame if self.check_frames else frame._replace(fault="")
-
-    def detect(
-        self, images: Iterable[tuple[Key, np.ndarray]], rule: AcceptanceRule
-    ) -> Iterator[tuple[Key, Detections]]:
-        """As `Pipeline.detect`: weak detections too, and every one that has a say under `rule`."""
-        lowest = rule.lowest_threshold
-        if lowest <= MIN_SCORE:  # which asks for weak detections, not for every candidate
-            lowest = self.threshold or np.inf
-        return replace(self.pipeline, keep_above=lowest).detect(self.model, images)
 
 
 def graph_file(model: Path) -> Path:

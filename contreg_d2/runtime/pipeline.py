@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .decoding import decode
 from .detections import Category, Detections
 from .frames import FrameSummary, check_frame
 from .images import DEFAULT_MAX_PIXELS, holds_8_bits, read_image, to_uint8
@@ -25,7 +24,10 @@ _BATCH_SIDE = 512  # inputs larger than both this and `size` go in smaller batch
 
 
 class Frame(NamedTuple):
-    """An image as H×W×C uint8, with the reason why it cannot be judged, or "" if it can."""
+    """An image as H×W×C uint8, with the reason why it cannot be judged, or "" if it can.
+
+    One that could not be decoded has no pixels: its array is empty.
+    """
 
     pixels: np.ndarray
     fault: str
@@ -73,16 +75,14 @@ class Pipeline:
         """An image file as H×W×C uint8, unchecked."""
         return read_image(path, self.intensity_range, self.max_pixels)
 
-    def frame(self, image: Path | np.ndarray, summary: FrameSummary | None, page: int = 0) -> Frame:
-        """An image, read and put through the frame check. A file that will not decode raises `BadImage`.
+    def frame(self, raw: np.ndarray, summary: FrameSummary | None, is_file: bool = False) -> Frame:
+        """An image, put through the frame check.
 
         Args:
-            image: a file, or an array as `to_uint8` takes it.
+            raw: as `to_uint8` takes it.
             summary: of the model's training images, if it has one.
-            page: which image of a file with several.
+            is_file: whether `raw` was just decoded.
         """
-        is_file = not isinstance(image, np.ndarray)
-        raw = image if isinstance(image, np.ndarray) else decode(image, self.max_pixels, page=page)
         pixels = to_uint8(raw, self.intensity_range)
         if self.intensity_range is None and not holds_8_bits(raw):
             return Frame(pixels, f"wrong depth: {raw.dtype} values, but the model knows only 8-bit images")

@@ -1,33 +1,41 @@
 """Storing another acceptance rule in a trained model: `contreg calibrate`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from detectron2.config import CfgNode
 
-from contreg_d2.data.records import Dataset
+from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.bootstrap import image_groups
-from contreg_d2.evaluation.calibration import RuleSettings, calibrate_rule, choose_rule, require_images
+from contreg_d2.evaluation.calibration import (
+    REMEDIES,
+    RuleSettings,
+    calibrate_rule,
+    choose_rule,
+    require_parts,
+    with_review_band,
+)
+from contreg_d2.evaluation.parts import Prediction, count_defective_parts
 from contreg_d2.evaluation.splits import JudgedSplit
-from contreg_d2.evaluation.wording import part_findings, rule_text
-from contreg_d2.inference.pipeline import Pipeline
-from contreg_d2.inference.predictor import restore_model
-from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
-from contreg_d2.runs.folder import RunFolder
+from contreg_d2.evaluation.wording import part_cautions, part_findings, rule_text
+from contreg_d2.inference import Predictor
+from contreg_d2.inference.predictor import is_onnx
+from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.schema.values import flatten, with_values
 
 from .labelled import (
     ALL,
+    Seen,
     choose_splits,
     config_for,
     load_splits,
-    same_folder,
-    seen_images,
+    seen_by,
+    signatures_of,
     with_model_classes,
 )
 from .scorer import Scorer
@@ -36,86 +44,132 @@ logger = logging.getLogger(__name__)
 
 
 def calibrate(
-    weights: Path, output: Path, overrides: Sequence[Any], data: Path | None = None, split: str | None = None
+    weights: Path,
+    output: Path,
+    overrides: Sequence[Any],
+    data: Path | None = None,
+    split: str | None = None,
+    train_folds: Callable[[CfgNode], list[Path]] | None = None,
 ) -> AcceptanceRule:
     """Write a copy of the checkpoint `weights` with the rule that TEST.RULE describes, and return that rule.
 
     Args:
         overrides: `KEY VALUE` pairs under TEST.RULE, which change the model's own, or under DATASETS.
-        data: a labelled folder, which only PER_CLASS and ESCAPE_RATE need. By default, the model's own.
-        split: where to calibrate, or "all". By default test or, if there is none, val.
+        data: a labelled folder. By default, the model's own.
+        split: where to choose the rule, or "all". By default test for an ESCAPE_RATE, and otherwise val.
+        train_folds: for cross-validation. It trains the folds of a config, and gives their checkpoints.
     """
-    _check_request(weights, output, overrides)
+    if others := [key for key in overrides[::2] if not str(key).startswith(("TEST.RULE.", "DATASETS."))]:
+        raise UserError(f"{others[0]}: only keys under TEST.RULE and DATASETS can be set here")
+    if is_onnx(weights) or output.suffix.lower() != ".pth":
+        raise UserError("calibrate reads and writes .pth files; `contreg export` then carries the rule over")
     checkpoint = load_checkpoint(weights)
     cfg, names = config_for(checkpoint.cfg, data, overrides), [c.name for c in checkpoint.categories]
-    settings = RuleSettings.from_config(cfg, names)
-    if checkpoint.threshold is None:
-        raise UserError(
-            f"{weights} has no threshold, since no validation found a defect; train it for longer"
-        )
+    settings, earlier = RuleSettings.from_config(cfg, names), checkpoint.default_rule
+    if checkpoint.threshold is None or earlier is None:
+        raise UserError(f"{weights} has no threshold, since no validation found a defect. {REMEDIES}")
+    if train_folds and (data or split or not settings.escape_rate):
+        raise UserError("--folds needs TEST.RULE.ESCAPE_RATE, and takes neither --data nor --split")
     rule = choose_rule(settings, checkpoint.threshold, None, names)
-    if settings.per_class or settings.escape_rate:
-        pooled, own_data = split == ALL, checkpoint.cfg.DATASETS.PATH
-        dataset = load_splits(cfg, checkpoint.cfg, weights, pool=pooled)
-        dataset = with_model_classes(dataset, checkpoint.categories, weights)
-        split = choose_splits(dataset, split and [split], ["val", "test"])[-1]
-        model = restore_model(
-            replace(checkpoint, cfg=config_for(cfg, None, ["MODEL.DEVICE", "auto"])), weights
-        )
-        pipeline = Pipeline.from_config(cfg, checkpoint.categories)
-        scorer = Scorer(detector=model, pipeline=pipeline, rule=rule, frames=checkpoint.frames)
-        uses = _earlier_uses(dataset, split, weights, whole=pooled and same_folder(dataset.root, own_data))
-        rule = _fit(scorer, rule, settings, dataset, split, cfg.DATASETS.GROUP_PATTERN, uses)
+    if (
+        settings.per_class
+        or settings.escape_rate
+        or data
+        or (_has_data(cfg) and not settings.review_threshold)
+    ):
+        rule = _Calibration(weights, checkpoint, cfg, settings, split).fit(rule, train_folds)
+    elif not settings.review_threshold:
+        basis = "The model's data was not found, so the rule stops what the one before it did."
+        rule = replace(rule, review_threshold=earlier.passes_below, basis=basis)
     logger.info(f"\n{rule_text(rule)}")
     stored = with_values(checkpoint.cfg, dict(flatten(cfg.TEST.RULE, "TEST.RULE.")))
     save_checkpoint(replace(checkpoint, cfg=stored, rule=rule, training={}), output)
     return rule
 
 
-def _check_request(weights: Path, output: Path, overrides: Sequence[Any]) -> None:
-    if others := [key for key in overrides[::2] if not str(key).startswith(("TEST.RULE.", "DATASETS."))]:
-        raise UserError(f"{others[0]}: only keys under TEST.RULE and DATASETS can be set here")
-    if weights.suffix.lower() == ".onnx" or output.suffix.lower() != ".pth":
-        raise UserError("calibrate reads and writes .pth files; `contreg export` then carries the rule over")
-    run = RunFolder(output.parent)
-    if output.exists() and (output.samefile(weights) or output in (run.best, run.final, *run.checkpoints())):
-        raise UserError(f"{output} would be overwritten: give the calibrated model another name")
+def _has_data(cfg: CfgNode) -> bool:
+    return bool(cfg.DATASETS.PATH) and Path(cfg.DATASETS.PATH).expanduser().is_dir()
 
 
-def _earlier_uses(dataset: Dataset, split: str, weights: Path, whole: bool) -> list[str]:
-    """What the images of `split` have done for the model. With `whole`, they are all of its own data."""
-    roles = {"train": "trained the model", "val": "chose the checkpoint"}
-    return [
-        use
-        for role, use in roles.items()
-        if whole or split == role or seen_images(dataset, [split], weights, role)
-    ]
+class _Calibration:
+    """A model, with the labelled images that its rule is fitted to."""
+
+    def __init__(
+        self, weights: Path, checkpoint: Checkpoint, cfg: CfgNode, settings: RuleSettings, split: str | None
+    ) -> None:
+        self.weights, self.cfg, self.settings = weights, cfg, settings
+        dataset = load_splits(cfg, checkpoint.cfg, weights, pool=split == ALL)
+        self.dataset = with_model_classes(dataset, checkpoint.categories, weights)
+        present = choose_splits(self.dataset, [split] if split else None, ["val", "test"])
+        self.split = present[-1] if settings.escape_rate else present[0]
+        self.trained, self.chose = _seen_in_its_run(weights, checkpoint, self.dataset)
+
+    def fit(
+        self, rule: AcceptanceRule, train_folds: Callable[[CfgNode], list[Path]] | None
+    ) -> AcceptanceRule:
+        """Choose the thresholds of single classes, on val if there is one, and fit the rule to the parts."""
+        settings, dataset, split = self.settings, self.dataset, self.split
+        place = dataset.root.name if train_folds else f"the {split} split of {dataset.root.name}"
+        records = [*dataset.splits["val"], *dataset.splits["test"]] if train_folds else dataset.splits[split]
+        unseen = self._unseen(records, place)
+        if settings.escape_rate:
+            counted = [*chain(*dataset.splits.values())] if train_folds else unseen
+            require_parts(count_defective_parts(counted), settings.escape_rate, place)
+        uses = ["chose the checkpoint"] if self.chose.among(unseen).any() else []
+        if settings.per_class:
+            source = "val" if dataset.splits["val"] else split
+            matched, _ = _scorer(self.weights, rule).score(dataset, source)
+            rule = choose_rule(settings, rule.threshold, matched.matches, matched.class_names)
+            uses += ["chose the thresholds of the classes"] * (source == split)
+        predictions = _scorer(self.weights, rule).predict([*unseen, *dataset.good.get(split, [])])
+        if settings.escape_rate:
+            folds = [self._held_out(fold, rule) for fold in train_folds(self.cfg)] if train_folds else []
+            rule = calibrate_rule(rule, settings, predictions, place, " and ".join(uses), folds)
+        elif not settings.review_threshold:
+            rule = with_review_band(rule, predictions, place)
+        parts = JudgedSplit(predictions, rule, [category.name for category in dataset.categories]).parts
+        where = "val and test" if train_folds else split
+        logger.info("\n" + "\n".join([*part_findings(parts, where), *part_cautions(parts, where)]))
+        return rule
+
+    def _unseen(self, records: Sequence[ImageRecord], place: str) -> list[ImageRecord]:
+        leaked = self.trained.among(records)
+        unseen = list(compress(records, ~leaked))
+        if leaked.any():
+            text = (
+                f"{self.weights} trained on the parts in {leaked.sum()} of the {len(records)} images of "
+                f"{place}, such as {records[int(leaked.argmax())].name}"
+            )
+            if not count_defective_parts(unseen):
+                raise UserError(f"{text}. No defective part is left to choose a rule on; give other --data")
+            logger.warning(f"{text}. They are left out.")
+        return unseen
+
+    def _held_out(self, fold: Path, rule: AcceptanceRule) -> list[Prediction]:
+        """The predictions of a fold's model on its defective test images."""
+        checkpoint = load_checkpoint(fold)
+        test = load_splits(checkpoint.cfg, checkpoint.cfg, fold).splits["test"]
+        seen = Seen(signatures=checkpoint.seen["train"]).among(test)  # by a model that it started from
+        return _scorer(fold, rule).predict([each for each in compress(test, ~seen) if len(each.boxes)])
 
 
-def _fit(
-    scorer: Scorer,
-    rule: AcceptanceRule,
-    settings: RuleSettings,
-    dataset: Dataset,
-    split: str,
-    pattern: str,
-    uses: list[str],
-) -> AcceptanceRule:
-    """Choose the thresholds of single classes, on val if there is one, and calibrate on `split`."""
-    place = f"the {split} split of {dataset.root.name}"
-    if settings.escape_rate:
-        groups = image_groups([record.name for record in dataset.splits[split] if len(record.boxes)], pattern)
-        require_images(len(np.unique(groups)), settings.escape_rate, place)
-    matched, judged = scorer.score(dataset, split, pattern)
-    assert judged is not None
-    if settings.per_class:
-        if split != "val" and dataset.splits["val"]:
-            matched, _ = replace(scorer, rule=None).score(dataset, "val", pattern)
-        else:
-            uses = [*uses, "chose the thresholds of the classes"]
-        rule = choose_rule(settings, rule.threshold, matched.matches, matched.class_names)
-    if settings.escape_rate:
-        rule = calibrate_rule(rule, settings, judged.predictions, judged.groups, place, " and ".join(uses))
-    parts = JudgedSplit(judged.predictions, rule, judged.class_names, judged.groups).parts
-    logger.info("\n" + "\n".join(part_findings(parts, split)))
-    return rule
+def _scorer(weights: Path, rule: AcceptanceRule) -> Scorer:
+    predictor = Predictor(weights)
+    predictor.rule = rule
+    return Scorer(predictor)
+
+
+def _seen_in_its_run(weights: Path, checkpoint: Checkpoint, dataset: Dataset) -> tuple[Seen, Seen]:
+    """What trained the model, and what chose it. If it keeps no signatures, its own data gives them."""
+    stored, signatures = checkpoint.cfg, checkpoint.seen
+    if not signatures and _has_data(stored):
+        own = load_splits(stored, stored, weights)
+        splits = {role: seen_by(weights, stored, {}, own, role) for role in ("train", "val")}
+        signatures = {role: signatures_of(seen.records) for role, seen in splits.items() if seen}
+    trained, chose = (seen_by(weights, stored, signatures, dataset, role) for role in ("train", "val"))
+    if trained is None and dataset.root.resolve() == Path(stored.DATASETS.PATH).expanduser().resolve():
+        raise UserError(
+            f"{weights} trained on {dataset.root}, and nothing tells on which images: put its run's "
+            "splits.json beside it, or give other --data"
+        )
+    return trained or Seen(), chose or Seen()

@@ -13,12 +13,12 @@ from contreg_d2.config.loading import config_from_text
 from contreg_d2.config.resolve import allow_for_crowded_images
 from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.bootstrap import image_groups
 from contreg_d2.evaluation.operating_point import WITHOUT_HITS
 from contreg_d2.evaluation.paired import Difference, Evaluated, ap_differences, rate_differences
+from contreg_d2.evaluation.parts import part_numbers
 from contreg_d2.evaluation.results import results_to_json
 from contreg_d2.evaluation.splits import Thresholds
-from contreg_d2.evaluation.wording import DIFFERENCE_HEADER, difference_rows, part_cautions, results_text
+from contreg_d2.evaluation.wording import DIFFERENCE_HEADER, difference_rows, results_text
 from contreg_d2.files import write_json
 from contreg_d2.inference import Predictor
 from contreg_d2.runs.folder import FORMAT_VERSION, SCORED_SPLITS, RunFolder
@@ -26,22 +26,18 @@ from contreg_d2.runs.scores import clear_scores, scoring_folder, sides
 
 from .labelled import (
     ALL,
+    Seen,
     choose_splits,
     config_for,
     load_splits,
     same_folder,
-    seen_images,
+    seen_by,
     unknown_classes_text,
     with_model_classes,
 )
 from .scorer import ScoredSplit, Scorer
 
 logger = logging.getLogger(__name__)
-
-_ALIKE = (
-    "Many images are near-identical. Unless DATASETS.GROUP_PATTERN groups them, "
-    "the intervals of the difference are too narrow."
-)
 
 
 def evaluate_models(
@@ -83,47 +79,42 @@ def evaluate_models(
     scored, cautions = [], []
     for path, predictor, config, view, place in zip(weights, predictors, stored, views, folders, strict=True):
         logger.info(f"\n{f'{place.path.name}: ' * (place is not folder)}{path}")
-        scored.append(_score(predictor, config, view, chosen, cfg.DATASETS.GROUP_PATTERN, place))
+        trained = seen_by(path, config, predictor.seen, view)
+        scored.append(_score(predictor, config, view, chosen, trained or Seen(), place))
         if unknown := [category.name for category in view.categories[len(predictor.categories) :]]:
             cautions.append(unknown_classes_text(unknown, path))
-        if seen := seen_images(dataset, chosen, path, "train"):
+        if trained is None and same_folder(dataset.root, config.DATASETS.PATH):
             cautions.append(
-                f"By their names, {path} trained on {seen} of these images, so its scores run high."
+                f"{path} trained on this folder, and lacks its run's splits.json to tell on which images. "
+                "So its scores may run high."
             )
-            logger.warning(cautions[-1])
-        elif {ALL, "train"} & {*(splits or ())} and same_folder(dataset.root, config.DATASETS.PATH):
-            cautions.append(f"{path} trained on this folder, so its scores run high.")
             logger.warning(cautions[-1])
     differences = {}
     if len(scored) == 2:
-        pattern = cfg.DATASETS.GROUP_PATTERN
-        differences = {split: _compare(scored[0][split], scored[1][split], pattern) for split in chosen}
+        differences = {split: _compare(scored[0][split], scored[1][split]) for split in chosen}
         _report_differences(differences, weights, folder)
-        if any(judged and part_cautions(judged.parts, split) for split, (_, judged) in scored[0].items()):
-            cautions.append(_ALIKE)
-            logger.warning(_ALIKE)
     models = [(path, place.path) for path, place in zip(weights, folders, strict=True)]
     return Evaluated(dataset.root, folder.path, models, differences, cautions)
 
 
 def _score(
-    predictor: Predictor, cfg: CfgNode, dataset: Dataset, splits: list[str], pattern: str, folder: RunFolder
+    predictor: Predictor, cfg: CfgNode, dataset: Dataset, splits: list[str], trained: Seen, folder: RunFolder
 ) -> dict[str, ScoredSplit]:
     allow_for_crowded_images(cfg, dataset)
-    pipeline = replace(predictor.pipeline, max_detections=cfg.TEST.DETECTIONS_PER_IMAGE)
-    scorer = Scorer(detector=predictor.model, pipeline=pipeline, rule=predictor.rule, frames=predictor.frames)
-    scored = {split: scorer.score(dataset, split, pattern) for split in splits}
+    predictor.pipeline = replace(predictor.pipeline, max_detections=cfg.TEST.DETECTIONS_PER_IMAGE)
+    scorer = Scorer(predictor)
+    scored = {split: scorer.score(dataset, split) for split in splits}
     best_f1, for_recall = (
         WITHOUT_HITS if t is None else t for t in (predictor.threshold, predictor.recall_threshold)
     )
-    results = scorer.write(folder, scored, Thresholds(best_f1, for_recall, cfg.TEST.TARGET_RECALL))
+    results = scorer.write(folder, scored, Thresholds(best_f1, for_recall, cfg.TEST.TARGET_RECALL), trained)
     write_json(folder.results, results_to_json(results), indent=1)
     logger.info(results_text(results))
     return scored
 
 
-def _compare(a: ScoredSplit, b: ScoredSplit, pattern: str) -> dict[str, Difference]:
-    groups = image_groups([record.name for record in a[0].records], pattern)
+def _compare(a: ScoredSplit, b: ScoredSplit) -> dict[str, Difference]:
+    groups = part_numbers(a[0].records)
     return ap_differences(a[0], b[0], groups) | (rate_differences(a[1], b[1]) if a[1] and b[1] else {})
 
 

@@ -12,16 +12,20 @@ from contreg_d2.config.resolve import allow_for_crowded_images
 from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.files import write_json
-from contreg_d2.inference.pipeline import Pipeline
+from contreg_d2.inference.onnx_model import description_of
 from contreg_d2.inference.predictor import restore_model
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import clear_scores, scoring_folder
+from contreg_d2.runtime.inspector import Inspector
+from contreg_d2.schema.values import flatten
 
-from .labelled import config_for, same_folder, with_model_classes, with_unseen_good
+from .labelled import Seen, config_for, same_folder, seen_by, with_model_classes, with_unseen_good
 from .scorer import log_results, score_dataset
 
 logger = logging.getLogger(__name__)
+
+_MOVE_SCORES = ("MODEL.", "INPUT.", "TEST.AMP", "TEST.DETECTIONS_PER_IMAGE")
 
 
 def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[Any] = ()) -> dict[str, Any]:
@@ -33,19 +37,25 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
     """
     weights = Path(weights)
     checkpoint = load_checkpoint(weights)
-    stored_rule = checkpoint.cfg.TEST.RULE
+    stored = checkpoint.cfg
     dataset = data_for(checkpoint, weights, ["MODEL.DEVICE", "auto", *overrides])
     cfg = checkpoint.cfg
-    if stored_rule != cfg.TEST.RULE:
+    if stored.TEST.RULE != cfg.TEST.RULE:
         raise UserError("scoring uses the rule that is stored in the model; `contreg calibrate` changes it")
+    before = dict(flatten(stored))
+    changed = [key for key, value in flatten(cfg) if before[key] != value and key.startswith(_MOVE_SCORES)]
+    changed = [key for key in changed if key not in ("MODEL.DEVICE", "MODEL.WEIGHTS")]
     folder = scoring_folder(Path(output_dir), cfg)
     require_boxes(dataset.splits["val"], "validation split")
     allow_for_crowded_images(cfg, dataset)
 
-    model, pipeline = restore_model(checkpoint, weights), Pipeline.from_config(cfg, checkpoint.categories)
+    if checkpoint.rule and changed:
+        checkpoint.rule = checkpoint.rule.without_claim(f"it was chosen with another {changed[0]}")
+    inspector = Inspector.around(restore_model(checkpoint, weights), description_of(checkpoint), weights)
+    trained = seen_by(weights, stored, checkpoint.seen, dataset) or Seen()
     if comm.is_main_process():
         clear_scores(folder)
-    results = score_dataset(model, pipeline, dataset, folder.path, cfg.TEST, checkpoint=checkpoint)
+    results = score_dataset(inspector, dataset, folder.path, cfg.TEST, trained)
     if comm.is_main_process():
         write_json(folder.results, results, indent=1)
     log_results(results)

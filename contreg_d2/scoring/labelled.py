@@ -1,9 +1,9 @@
 """Labelled data for a model that is already trained: which images it has not seen, and its own classes."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import chain, count
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, compress, count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from contreg_d2.config.datasets import load_data
 from contreg_d2.config.defaults import default_config
 from contreg_d2.data.dataset.coco_export import with_unique_ids
 from contreg_d2.data.dataset.fingerprint import fingerprint
-from contreg_d2.data.records import SPLITS, Category, Dataset
+from contreg_d2.data.dataset.likeness import find_alike
+from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.schema.keys import validate
@@ -23,6 +24,58 @@ from contreg_d2.schema.values import flatten, with_values
 logger = logging.getLogger(__name__)
 
 ALL = "all"
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The parts that a model has seen: those of the data set's `records`, and any that match `signatures`."""
+
+    records: Sequence[ImageRecord] = ()
+    signatures: np.ndarray | None = None
+
+    def among(self, records: Sequence[ImageRecord]) -> np.ndarray:
+        """For each record, whether it shows such a part."""
+        parts = {record.part or record.path for record in self.records}
+        if self.signatures is not None:
+            signed = [record for record in records if record.signature is not None]
+            alike = find_alike([record.signature for record in signed], self.signatures) >= 0
+            parts |= {record.part or record.path for record in compress(signed, alike)}
+        return np.array([(record.part or record.path) in parts for record in records], bool)
+
+
+def signatures_of(records: Iterable[ImageRecord], earlier: Iterable[np.ndarray] = ()) -> np.ndarray:
+    """The signatures of `records` and the `earlier` ones, each once, as a checkpoint keeps them."""
+    every = [*(record.signature for record in records if record.signature is not None), *earlier]
+    return np.array([*{each.tobytes(): each for each in every}.values()], np.uint8)
+
+
+def seen_by(
+    weights: Path,
+    stored: CfgNode,
+    signatures: Mapping[str, np.ndarray],
+    dataset: Dataset,
+    role: str = "train",
+) -> Seen | None:
+    """What the model `weights` may have seen of `dataset`, as its split `role`. None if nothing tells.
+
+    Args:
+        stored: the model's own config.
+        signatures: `Checkpoint.seen`, or nothing.
+    """
+    saved, in_place = (
+        RunFolder(weights.parent).saved_splits(),
+        same_folder(dataset.root, stored.DATASETS.PATH),
+    )
+    records: list[ImageRecord] = []
+    # A camera's counter gives new images the old names, so names count elsewhere only for want of better.
+    if saved and (in_place or not signatures):
+        names = set(saved.get(role, ()))
+        records = [record for record in chain(*dataset.splits.values()) if record.name in names]
+    elif not signatures:
+        if not (in_place and dataset.split_origin.startswith("the folder's own") and dataset.splits["train"]):
+            return None
+        records = dataset.splits[role]
+    return Seen(records, signatures.get(role))
 
 
 def config_for(stored: CfgNode, data: Path | None, overrides: Sequence[Any]) -> CfgNode:
@@ -96,12 +149,6 @@ def choose_splits(dataset: Dataset, wanted: Sequence[str] | None, default: Seque
         absent = next(split for split in wanted or default if split not in present)
         raise UserError(f"{dataset.root} has no {absent} images, only {' and '.join(present)}: set --split")
     return chosen
-
-
-def seen_images(dataset: Dataset, splits: Sequence[str], weights: Path, role: str) -> int:
-    """How many images of these splits have the name of one in the split `role` of the model's run."""
-    names = set((RunFolder(weights.parent).saved_splits() or {}).get(role, ()))
-    return sum(record.name in names for split in splits for record in dataset.splits[split])
 
 
 def with_model_classes(dataset: Dataset, known: Sequence[Category], weights: Path) -> Dataset:

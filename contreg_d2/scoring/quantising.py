@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,17 +13,20 @@ from contreg_d2.config.datasets import require_boxes
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.parts import Prediction
+from contreg_d2.evaluation.calibration import with_review_band
+from contreg_d2.evaluation.splits import JudgedSplit
 from contreg_d2.inference.export import save_onnx
 from contreg_d2.inference.int8 import quantise
-from contreg_d2.runtime.acceptance import AcceptanceRule, Outcome
+from contreg_d2.inference.predictor import is_onnx
+from contreg_d2.runs.checkpoint import load_checkpoint
+from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.runtime.network import stack_views
 from contreg_d2.runtime.onnx_network import import_extra
 from contreg_d2.runtime.pipeline import Pipeline
 from contreg_d2.runtime.selection import box_overlaps
 
-from .labelled import config_for, load_splits, with_model_classes
+from .labelled import Seen, config_for, load_splits, seen_by, with_model_classes
 from .scorer import Scorer
 
 _MEASURED_IMAGES = 64
@@ -70,7 +74,8 @@ def write_int8(source: Path, output: Path, weights: Path, data: Path | None, max
     """
     original = Inspector(source)
     original.path = weights
-    rule, stored = original.rule_at(None), config_from_text(original.config_text, weights)
+    original.rule_at(None)  # which refuses a model without one
+    stored, is_checkpoint = config_from_text(original.config_text, weights), not is_onnx(weights)
     try:
         dataset = load_splits(config_for(stored, data, ()), stored, weights)
     except UserError as error:
@@ -84,7 +89,8 @@ def write_int8(source: Path, output: Path, weights: Path, data: Path | None, max
         inputs = _network_inputs(original.pipeline, dataset.splits["train"] or dataset.splits[split])
         model = quantise(source, inputs, Path(scratch))
         save_onnx(model, metadata, trial)
-        check = _compare(original, Inspector(trial), rule, dataset, split)
+        trained = seen_by(weights, stored, load_checkpoint(weights).seen if is_checkpoint else {}, dataset)
+        check, lowered = _compare(original, Inspector(trial), dataset, split, trained or Seen())
     if not check.float_ap > max_ap_loss:
         raise UserError(f"{check} So low an AP could not show a loss, and nothing was written.")
     if check.float_ap - check.int8_ap > max_ap_loss:
@@ -93,9 +99,8 @@ def write_int8(source: Path, output: Path, weights: Path, data: Path | None, max
         )
     if check.escapes[1] > check.escapes[0]:
         raise UserError(f"{check} INT8 lets more defective parts pass, so nothing was written.")
-    basis = f"{rule.basis} It was chosen for the float model, and this one is in INT8. {check}".strip()
     stored_now = {
-        "rule": replace(_lowered(rule, check.factor), basis=basis).to_json(),
+        "rule": replace(lowered, basis=f"{lowered.basis} {check}".strip()).to_json(),
         "threshold": original.threshold and original.threshold * check.factor,
         "recall_threshold": original.recall_threshold and original.recall_threshold * check.factor,
     }
@@ -116,36 +121,37 @@ def _network_inputs(
 
 
 def _compare(
-    original: Inspector, int8: Inspector, rule: AcceptanceRule, dataset: Dataset, split: str
-) -> Int8Check:
+    original: Inspector, int8: Inspector, dataset: Dataset, split: str, trained: Seen
+) -> tuple[Int8Check, AcceptanceRule]:
     """Rounding moves scores even where AP stays, so thresholds go down until no more defects escape."""
-    scores, predictions = [], []
-    for own in (original, int8):
-        scorer = Scorer(detector=own.model, pipeline=own.pipeline, rule=rule, frames=own.frames)
-        matched, judged = scorer.score(dataset, split, "")
-        assert judged is not None
-        scores.append(matched.average_precision.AP or 0.0)
-        predictions.append(judged.predictions)
-    defective = np.array([prediction.defective for prediction in predictions[0]])
-    before = _outcomes(predictions[0], rule)
-    for factor in _FACTORS:
-        after = _outcomes(predictions[1], _lowered(rule, factor))
-        passed = np.array([before, after]) == Outcome.PASS
-        escapes, rejects = (passed & defective).sum(1).tolist(), (~passed & ~defective).sum(1).tolist()
-        if escapes[1] <= escapes[0]:
-            break
-    changed = int((before != after).sum())
-    return Int8Check(split, len(after), scores[0], scores[1], factor, tuple(escapes), tuple(rejects), changed)
-
-
-def _outcomes(predictions: Sequence[Prediction], rule: AcceptanceRule) -> np.ndarray:
-    return np.array([rule.judge(prediction.found, prediction.fault).outcome for prediction in predictions])
-
-
-def _lowered(rule: AcceptanceRule, factor: float) -> AcceptanceRule:
-    return replace(
-        rule,
-        threshold=rule.threshold * factor,
-        class_thresholds={name: value * factor for name, value in rule.class_thresholds.items()},
-        review_threshold=rule.review_threshold and rule.review_threshold * factor,
+    (float_boxes, before), (int8_boxes, after) = (
+        Scorer(own).score(dataset, split) for own in (original, int8)
     )
+    assert before is not None and after is not None
+    rule, seen = before.rule, trained.among([prediction.record for prediction in after.predictions])
+    for factor in _FACTORS:
+        after = replace(after, rule=rule.scaled(factor))
+        if _errors(after)[0] <= _errors(before)[0]:
+            break
+    renewed = replace(
+        after.rule, basis="The float model's rule was carried over, and claims nothing in INT8."
+    )
+    if not rule.passes_below:
+        renewed = replace(renewed, basis=rule.basis)
+    elif rule.review_threshold and rule.claims:
+        unseen = list(compress(after.predictions, ~seen))
+        banded = with_review_band(renewed, unseen, f"the {split} split, in INT8")
+        if banded.passes_below:
+            limit = min(banded.review_threshold or 1, renewed.review_threshold or 1)
+            renewed = replace(banded, review_threshold=limit)
+    after = replace(after, rule=renewed)
+    changed = sum(a.outcome != b.outcome for a, b in zip(before.verdicts, after.verdicts, strict=True))
+    escapes, rejects = zip(_errors(before), _errors(after), strict=True)
+    float_ap, int8_ap = (boxes.average_precision.AP or 0.0 for boxes in (float_boxes, int8_boxes))
+    return Int8Check(split, len(seen), float_ap, int8_ap, factor, escapes, rejects, changed), renewed
+
+
+def _errors(judged: JudgedSplit) -> tuple[int, int]:
+    """How many defective images pass, and how many good ones do not."""
+    pairs = [(each.defective, v.passed) for each, v in zip(judged.predictions, judged.verdicts, strict=True)]
+    return pairs.count((True, True)), pairs.count((False, False))

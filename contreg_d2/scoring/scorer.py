@@ -16,23 +16,20 @@ from torch import nn
 from tqdm import tqdm
 
 from contreg_d2.data.records import Dataset, ImageRecord
-from contreg_d2.errors import UserError
-from contreg_d2.evaluation.bootstrap import image_groups
 from contreg_d2.evaluation.coco_files import write_coco
-from contreg_d2.evaluation.near_duplicates import signature
 from contreg_d2.evaluation.parts import Prediction
 from contreg_d2.evaluation.results import Results, results_from_json, results_to_json
-from contreg_d2.evaluation.splits import JudgedSplit, MatchedSplit, Thresholds, split_scores
+from contreg_d2.evaluation.splits import JudgedSplit, MatchedSplit, Thresholds, split_scores, unleaked_scores
 from contreg_d2.evaluation.wording import results_text
-from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.modeling.devices import scoring_autocast
-from contreg_d2.runs.checkpoint import Checkpoint
 from contreg_d2.runs.folder import SCORED_SPLITS, RunFolder
 from contreg_d2.runs.scores import write_findings
 from contreg_d2.runtime import pipeline as runtime
-from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.runtime.acceptance import AcceptanceRule, Observation
 from contreg_d2.runtime.detections import Detections
-from contreg_d2.runtime.frames import FrameSummary
+from contreg_d2.runtime.inspector import Inspector
+
+from .labelled import Seen
 
 logger = logging.getLogger(__name__)
 
@@ -40,80 +37,76 @@ ScoredSplit = tuple[MatchedSplit, JudgedSplit | None]
 _Item = TypeVar("_Item")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Scorer:
-    """A model with all that `predict` runs around it.
+    """An inspector at work on labelled images.
 
     Attributes:
-        detector: anything that `pipeline.detect` takes.
-        rule: None for a model without a threshold, which gives no verdicts.
+        inspector: one without a rule gives no verdicts.
         amp: whether to run in mixed precision, where that pays.
     """
 
-    detector: Any
-    pipeline: runtime.Pipeline
-    rule: AcceptanceRule | None = None
-    frames: FrameSummary | None = None
+    inspector: Inspector
     amp: bool = False
 
-    def predict(self, records: Sequence[ImageRecord], known: Sequence[Detections] = ()) -> list[Prediction]:
-        """A prediction for each record, on every rank. `known` spares the network the first records."""
-        floor = self.rule.lowest_threshold if self.rule else np.inf
-        pipeline, predictions = replace(self.pipeline, keep_above=floor), {}
-        nothing = Detections(np.empty((0, 4)), np.empty(0), np.empty(0, int), pipeline.categories)
+    def predict(self, records: Sequence[ImageRecord], known: Sequence[Prediction] = ()) -> list[Prediction]:
+        """A prediction for each record, on every rank.
 
-        def to_detect() -> Iterator[tuple[int, np.ndarray]]:
-            for index in own_share(len(records)):
-                try:
-                    pixels, fault = pipeline.frame(records[index].path, self.frames)
-                except UserError as error:
-                    logger.warning(f"Unreadable: {error}")
-                    predictions[index] = Prediction(records[index], nothing, str(error))
-                    continue
-                found = known[index] if index < len(known) else nothing
-                predictions[index] = Prediction(records[index], found, fault, signature(pixels))
-                # Where the cap may have cut above the threshold, `predict` would report more. The margin
-                # allows for detections that suppression scored down afterwards.
-                if index >= len(known) or 4 * len(found.above(floor)) >= pipeline.max_detections:
-                    yield index, pixels
+        `known` spares the network the first records. It is from the same model, without a rule.
+        """
+        rule, cap = self.inspector.rule, self.inspector.pipeline.max_detections
+        floor = rule.kept_from if rule else np.inf
+        # Where the cap may have cut above the threshold, the rule asks for more. The margin allows for
+        # detections that suppression scored down afterwards.
+        seen = {index: own.seen for index, own in enumerate(known) if 4 * len(own.found.above(floor)) < cap}
+        seen |= self._observe(records, [index for index in range(len(records)) if index not in seen], rule)
+        return [Prediction(record, seen[index]) for index, record in enumerate(records)]
 
-        with _inference(self.detector, self.amp):
-            for index, found in pipeline.detect(self.detector, to_detect()):
-                predictions[index] = replace(predictions[index], found=found)
-        return _in_order(comm.all_gather(predictions))
-
-    def score(
-        self, dataset: Dataset, split: str, group_pattern: str, known: Sequence[Detections] = ()
-    ) -> ScoredSplit:
+    def score(self, dataset: Dataset, split: str, known: Sequence[Prediction] = ()) -> ScoredSplit:
         """Match and judge one split of a data set whose first classes are the model's, in its order."""
-        records = dataset.splits[split]
-        images = [*records, *dataset.good.get(split, [])] if self.rule else records
-        predictions = self.predict(images, known)
-        found = [*known, *(prediction.found for prediction in predictions[len(known) : len(records)])]
+        records, rule, pipeline = dataset.splits[split], self.inspector.rule, self.inspector.pipeline
+        predictions = self.predict([*records, *dataset.good.get(split, [])] if rule else records, known)
+        found = [prediction.found for prediction in (*known, *predictions[len(known) : len(records)])]
         # AP counts the detections under the cap, as validation does, and those are not just the best of more.
-        over = [index for index, own in enumerate(found) if len(own) > self.pipeline.max_detections]
-        capped = detect_split(self.detector, self.pipeline, [records[index] for index in over], self.amp)
-        for index, own in zip(over, comm.all_gather(capped)[0], strict=True):
-            found[index] = own
-        categories = dataset.categories[: len(self.pipeline.categories)]
-        matched = MatchedSplit(records, found, categories)
-        if self.rule is None:
-            return matched, None
-        groups = image_groups([record.name for record in records], group_pattern)
-        of_good = image_groups([record.name for record in images[len(records) :]], group_pattern)
+        over = [index for index, own in enumerate(found) if len(own) > pipeline.max_detections]
+        for index, capped in self._observe(records, over, None).items():
+            found[index] = capped.found
+        matched = MatchedSplit(records, found, dataset.categories[: len(pipeline.categories)])
         names = [category.name for category in dataset.categories]
-        return matched, JudgedSplit(predictions, self.rule, names, np.append(groups, of_good + len(groups)))
+        return matched, JudgedSplit(predictions, rule, names) if rule else None
 
-    def write(self, folder: RunFolder, scored: Mapping[str, ScoredSplit], thresholds: Thresholds) -> Results:
-        """The scores of each split. The first rank writes the files that go with results.json."""
+    def write(
+        self, folder: RunFolder, scored: Mapping[str, ScoredSplit], thresholds: Thresholds, trained: Seen
+    ) -> Results:
+        """The scores of each split. The first rank writes the files that go with results.json.
+
+        Args:
+            trained: the parts that the model trained on.
+        """
         if comm.is_main_process():
             for split, (matched, _) in scored.items():
                 write_coco(
                     matched.records, matched.found, matched.categories, folder.ground_truth(split).parent
                 )
-            if judged := {split: judged for split, (_, judged) in scored.items() if judged}:
-                write_findings(folder, judged, self.pipeline)
-        return {split: split_scores(*own, thresholds) for split, own in scored.items()}
+            if judged_splits := {split: judged for split, (_, judged) in scored.items() if judged}:
+                write_findings(folder, judged_splits, self.inspector.pipeline)
+        results = {}
+        for split, (matched, judged) in scored.items():
+            leaked = trained.among(
+                [each.record for each in judged.predictions] if judged else matched.records
+            )
+            scores = split_scores(matched, judged, thresholds)
+            results[split] = replace(scores, without_leaks=unleaked_scores(matched, judged, leaked))
+        return results
+
+    def _observe(
+        self, records: Sequence[ImageRecord], indices: Sequence[int], rule: AcceptanceRule | None
+    ) -> dict[int, Observation]:
+        own = indices[comm.get_rank() :: comm.get_world_size()]
+        paths = (records[indices[place]].path for place in own_share(len(indices)))
+        with _inference(self.inspector.model, self.amp):
+            seen = dict(zip(own, self.inspector.observe_all(paths, rule), strict=True))
+        return {index: each for share in comm.all_gather(seen) for index, each in share.items()}
 
 
 def detect_split(
@@ -133,42 +126,30 @@ def detect_images(
 
 
 def score_dataset(
-    detector: nn.Module,
-    pipeline: Pipeline,
+    inspector: Inspector,
     dataset: Dataset,
     folder: Path,
     keys: CfgNode,
-    found_on_val: list[Detections] | None = None,
-    checkpoint: Checkpoint | None = None,
+    trained: Seen,
+    on_val: Sequence[Prediction] = (),
 ) -> dict[str, Any]:
     """Score val and test into `folder`, and return the content of results.json, which is left to write.
 
-    Confidences are chosen on val and applied unchanged to test.
+    Confidences are chosen on val and applied unchanged to test. The inspector's own rule gives the verdicts.
 
     Args:
         keys: the config's TEST.
-        found_on_val: the result of `detect_split` on val, if it is at hand.
-        checkpoint: the detector's own, whose rule and frame check give the verdicts. Without it, a part
-            fails at the confidence of the best F1.
+        trained: the parts that the model trained on.
+        on_val: its predictions on val without a rule, if they are at hand.
     """
-    val = dataset.splits["val"]
-    if found_on_val is None:
-        found_on_val = detect_split(detector, pipeline, val, keys.AMP)
-    known = {"val": comm.all_gather(found_on_val)[0]}
-    matches = MatchedSplit(val, known["val"], pipeline.categories).matches
-    thresholds = Thresholds.choose(matches, keys.TARGET_RECALL)
-    scorer = Scorer(
-        detector=detector, pipeline=pipeline, rule=AcceptanceRule(thresholds.best_f1), amp=keys.AMP
-    )
-    if checkpoint:
-        scorer = replace(scorer, rule=checkpoint.default_rule, frames=checkpoint.frames)
-    pattern = checkpoint.cfg.DATASETS.GROUP_PATTERN if checkpoint else ""
+    scorer = Scorer(inspector, keys.AMP)
     scored = {
-        split: scorer.score(dataset, split, pattern, known.get(split, ()))
+        split: scorer.score(dataset, split, on_val if split == "val" else ())
         for split in SCORED_SPLITS
         if dataset.splits[split]
     }
-    return results_to_json(scorer.write(RunFolder(folder), scored, thresholds))
+    thresholds = Thresholds.choose(scored["val"][0].matches, keys.TARGET_RECALL)
+    return results_to_json(scorer.write(RunFolder(folder), scored, thresholds, trained))
 
 
 def log_results(results: dict[str, Any]) -> None:

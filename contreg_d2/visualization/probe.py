@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,12 @@ from contreg_d2.errors import UserError
 from contreg_d2.evaluation.matching import UNMATCHED, Matcher
 from contreg_d2.evaluation.operating_point import WITHOUT_HITS
 from contreg_d2.inference import Detections
-from contreg_d2.inference.pipeline import Pipeline
+from contreg_d2.inference.onnx_model import description_of
 from contreg_d2.inference.predictor import restore_model
 from contreg_d2.modeling.wrapper import offered_maps, recording
 from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.runtime.windows import Window, network_pixels
 from contreg_d2.scoring.labelled import config_for
 
@@ -64,19 +66,11 @@ class Probe:
         cfg = config_for(self.checkpoint.cfg, None, ["MODEL.DEVICE", "auto"])
         self.model = restore_model(replace(self.checkpoint, cfg=cfg), path)
         self.rule = self.checkpoint.default_rule or AcceptanceRule(WITHOUT_HITS)
-        pipeline = Pipeline.from_config(cfg, self.checkpoint.categories)
-        self.pipeline = replace(pipeline, keep_above=self.rule.lowest_threshold)
+        self._inspector = Inspector.around(self.model, description_of(self.checkpoint), path)
+        self.pipeline = self._inspector.pipeline
         self.offered = offered_maps(self.model.detector)
         self.sources = self.model.regularizer.sources if self.model.regularizer is not None else []
-        self._found: dict[Path, Detections] = {}
-
-    def detect(self, record: ImageRecord) -> Detections:
-        """All detections in an image, however weak."""
-        if record.path not in self._found:
-            self._found.update(
-                self.pipeline.detect(self.model, [(record.path, self.pipeline.read(record.path))])
-            )
-        return self._found[record.path]
+        self.observe = cache(lambda record: self._inspector.observe(record.path, self.rule))
 
     def look(
         self,
@@ -92,7 +86,7 @@ class Probe:
             centre: for a tiled model, the pixel (x, y) to put a tile on. By default, the first defect's.
         """
         pixels, window = self.pipeline.read(record.path), self._window(record, centre)
-        verdict = self.rule.judge(self.detect(record))
+        verdict = self.rule.judge(self.observe(record))
         zoom, crop = self.pipeline.zoom(record.height, record.width), window.cut(pixels)
         crop = crop if zoom == 1 else rescale(crop, zoom)
         label = "/".join(self.path.resolve().parts[-3:])

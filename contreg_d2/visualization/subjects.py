@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, zip_longest
 
 import numpy as np
@@ -26,11 +27,13 @@ def worst_errors(
     examples = []
     for probe in probes:
         progress = tqdm(records, desc="finding errors", unit="image", delay=2, leave=False)
+        observed = ((record, probe.observe(record)) for record in progress)
         predictions = [
-            Prediction(record, renumbered(probe.detect(record), categories)) for record in progress
+            Prediction(record, replace(seen, found=renumbered(seen.found, categories)))
+            for record, seen in observed
         ]
         names = [category.name for category in predictions[0].found.categories]
-        judged = JudgedSplit(predictions, probe.rule, names, np.arange(len(records)))
+        judged = JudgedSplit(predictions, probe.rule, names)
         examples += [*worst_misses(judged), *worst_false_alarms(judged)]
     centres: dict[ImageRecord, np.ndarray] = {}
     for example in sorted(examples, key=lambda example: -example.weight):

@@ -35,6 +35,7 @@ def test_an_export_alone_predicts_what_the_run_scored(surfaces, finished_run, tm
     predicted, truth = COCO(tmp_path / "predictions.json"), COCO(finished_run / "test/ground_truth.json")
     scored = read_json(finished_run / "test/coco_instances_results.json")
     threshold = read_json(finished_run / "results.json")["val"]["confidence"]
+    band = read_json(finished_run / "results.json")["val"]["parts"]["rule"]["review_threshold"]
     assert list(predicted.cats.values()) == [{"id": c["id"], "name": c["name"]} for c in truth.cats.values()]
     for ours, theirs in zip(predicted.imgs.values(), truth.imgs.values(), strict=True):
         assert theirs["file_name"].endswith(ours["file_name"])
@@ -42,8 +43,11 @@ def test_an_export_alone_predicts_what_the_run_scored(surfaces, finished_run, tm
         for key in ("score", "bbox", "category_id"):
             actual = [found[key] for found in predicted.imgToAnns[ours["id"]]]
             np.testing.assert_allclose(actual, [found[key] for found in expected], atol=1e-3)
+        doubted = max((found["score"] for found in expected), default=0) >= band
         failed = any(found["score"] >= threshold for found in expected)
-        assert verdicts[ours["file_name"]]["verdict"] == ("fail" if failed else "pass")
+        assert verdicts[ours["file_name"]]["verdict"] == (
+            "fail" if failed else "review" if doubted else "pass"
+        )
         assert Image.open(tmp_path / "pictures" / f"{ours['file_name']}.jpg").size == (512, 512)
 
 

@@ -1,5 +1,6 @@
 """Labelled images and detections, written out by hand or drawn from a seed."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.evaluation.parts import Prediction
 from contreg_d2.evaluation.splits import JudgedSplit
+from contreg_d2.runtime.acceptance import Observation
 from contreg_d2.runtime.detections import Detections
 
 CATEGORIES = [Category(1, "pit"), Category(2, "scratch")]
@@ -31,7 +33,7 @@ def predicted(labels=(), found=(), fault="", crowd=False, id=0):
         np.array([item[1] for item in found], int),
         CATEGORIES,
     )
-    return Prediction(record, detections, fault)
+    return Prediction(record, Observation(detections, fault))
 
 
 def defective(score, label=0, fault=""):
@@ -42,5 +44,9 @@ def good(score, label=0, fault=""):
     return predicted([], [(square(0), label, score)] if score else [], fault)
 
 
+def of_part(prediction, part):
+    return replace(prediction, record=replace(prediction.record, part=part))
+
+
 def judged(predictions, rule):
-    return JudgedSplit(predictions, rule, NAMES, np.arange(len(predictions)))
+    return JudgedSplit(predictions, rule, NAMES)

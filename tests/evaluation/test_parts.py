@@ -1,17 +1,15 @@
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 import pytest
-from scipy.ndimage import gaussian_filter
 from scipy.stats import binom
 
-from contreg_d2.evaluation.near_duplicates import signature
 from contreg_d2.evaluation.paired import paired_rates
 from contreg_d2.evaluation.parts import Parts, rate
 from contreg_d2.evaluation.wording import part_cautions, part_findings
 from contreg_d2.runtime.acceptance import AcceptanceRule
-from tests.evaluation.made_up import defective, good, judged, predicted, square
+from tests.evaluation.made_up import defective, good, judged, of_part, predicted, square
 
 
 def test_rates_on_a_worked_example():
@@ -26,7 +24,9 @@ def test_rates_on_a_worked_example():
     ]
     fine = [good(0.6, 1), good(0.35), good(0), good(0.9, fault="blank")]
     parts = judged(bad + fine, AcceptanceRule(0.5, review_threshold=0.3)).parts
-    assert (parts.escape_rate, parts.reject_rate) == (50, 25)
+    assert (parts.escape_rate, parts.reject_rate, parts.stopped_rate) == pytest.approx((60, 100 / 3, 75))
+    # Of the 5 × 3 pairs that were judged, the defective image scores higher in 6, and 2 are tied.
+    assert parts.auroc == pytest.approx(100 * 7 / 15)
     assert parts.defective.verdicts == {"pass": 3, "review": 1, "fail": 1, "unreadable": 1}
     assert parts.good.verdicts == dict.fromkeys(parts.good.verdicts, 1)
     by_class = {name: tuple(asdict(own).values()) for name, own in parts.per_class.items()}
@@ -37,7 +37,7 @@ def test_rates_on_a_worked_example():
 
 @pytest.mark.parametrize(("count", "total"), [(1, 7), (25, 60), (3, 500)])
 def test_each_end_of_an_interval_leaves_the_count_a_chance_of_one_in_forty(count, total):
-    low, high = np.divide(rate(count, total)[1], 100)
+    low, high = np.divide(rate(count, total, total)[1], 100)
     assert [binom.sf(count - 1, total, low), binom.cdf(count, total, high)] == pytest.approx([0.025] * 2)
 
 
@@ -61,22 +61,24 @@ def test_without_good_images_the_reject_rate_is_unknown_and_the_remedy_is_named(
     assert "DATASETS.GOOD" in part_findings(parts, "test")[1]
 
 
-def test_other_exposures_of_one_part_are_noticed_and_other_parts_are_not():
-    rng = np.random.default_rng(0)
-    surfaces = [120 + 150 * gaussian_filter(rng.normal(size=(96, 128, 1)), (2, 2, 0)) for _ in range(12)]
-    for surface in surfaces:
-        surface[:, :20] = 10  # the same outline on every part
+def test_further_shots_of_the_same_parts_do_not_narrow_an_interval():
+    once = [of_part(defective(score), f"part{number}") for number, score in enumerate([0.1, *[0.9] * 9])]
+    single, repeated = (judged(once * shots, AcceptanceRule(0.5)).parts for shots in (1, 6))
+    assert (repeated.defective.images, repeated.defective.distinct, repeated.escape_rate) == (60, 10, 10)
+    assert repeated.escape_interval == pytest.approx(single.escape_interval)
+    assert "They show 10 parts" in part_findings(repeated, "test")[0]
 
-    def parts_of(pictures):
-        signatures = [
-            signature((p + rng.normal(0, 2, p.shape)).clip(0, 255).astype(np.uint8)) for p in pictures
-        ]
-        return judged([replace(defective(0.9), signature=s) for s in signatures], AcceptanceRule(0.5)).parts
 
-    assert part_cautions(parts_of(surfaces), "test") == []
-    repeated = parts_of([surface * gain for surface in surfaces[:4] for gain in (0.5, 1, 1.3)])
-    assert repeated.defective.distinct == 4
-    assert "escape rate's interval is too narrow" in part_cautions(repeated, "test")[0]
+def test_frames_that_cannot_be_judged_give_no_rate_of_zero_and_count_as_stopped():
+    parts = judged([defective(0, fault="too dark"), good(0, fault="too dark")], AcceptanceRule(0.5)).parts
+    assert (parts.escape_rate, parts.reject_rate, parts.auroc, parts.stopped_rate) == (None, None, None, 100)
+
+
+def test_a_rule_that_stops_most_good_parts_says_what_would_help():
+    predictions = [defective(0.9), good(0.2), good(0.2), good(0)]
+    loose, strict = (judged(predictions, AcceptanceRule(0.5, review_threshold=r)).parts for r in (0.3, 0.1))
+    assert part_cautions(loose, "test") == []
+    assert "more steps" in part_cautions(strict, "test")[0]
 
 
 @pytest.mark.parametrize("chances", [(0.02, 0.0, 0.1), (0.05, 0.2, 0.1)])

@@ -135,7 +135,9 @@ def test_a_model_that_found_nothing_on_validation_gives_no_verdicts(
     content = torch.load(finished_run / "model_best.pth") | dict.fromkeys(
         ["threshold", "recall_threshold"], threshold
     )
-    del content["rule"]
+    content["rule"] = None
+    if threshold:
+        content = {key: content[key] for key in content if key != "rule"} | {"contreg_format_version": 1}
     torch.save(content, tmp_path / "a.pth")
     flags = ["--input", str(RELEASED / "data/images/test"), "--output", str(tmp_path / "out")]
     assert main(["predict", "--weights", str(tmp_path / "a.pth"), *flags]) == 1

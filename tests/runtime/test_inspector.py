@@ -35,7 +35,7 @@ def test_an_image_that_cannot_be_judged_is_never_without_defects(bundle, image, 
         assert Inspector(bundle).judge(bad).outcome == "unreadable"
         with pytest.raises(UserError):
             Predictor(bundle)(bad)
-    assert Inspector(bundle, check_frames=False).judge(pixels * 0).outcome in ("pass", "fail")
+    assert Inspector(bundle, check_frames=False).judge(pixels * 0).outcome != "unreadable"
 
 
 @pytest.mark.parametrize("threshold", [50, np.nan, -1])
@@ -76,6 +76,17 @@ def test_a_bundle_judges_by_its_rule_file(bundle, image, tmp_path):
         (copy / "rule.json").write_text(text)
         with pytest.raises(UserError, match=r"rule\.json: "):
             Inspector(copy)
+
+
+def test_a_file_passes_only_if_all_its_pages_do(bundle, image, tmp_path):
+    inspector, pixels = Inspector(bundle), np.asarray(Image.open(image)).clip(0, 254)
+    inspector.model, marked = BrightPixels(64, iou=0.5), pixels.copy()
+    marked[30, 30] = 255
+    for later, outcome in ((pixels, "pass"), (marked, "fail"), (pixels * 0, "unreadable")):
+        Image.fromarray(pixels).save(
+            tmp_path / "a.tif", save_all=True, append_images=[Image.fromarray(later)]
+        )
+        assert inspector.judge(tmp_path / "a.tif", 0.5).outcome == outcome
 
 
 def test_providers_are_passed_on_and_an_absent_one_is_named(bundle, image):
