@@ -75,13 +75,18 @@ def run(args: argparse.Namespace) -> int:
 
 def _score_again(cfg: "CfgNode", args: argparse.Namespace) -> None:
     """Score a checkpoint with the config file's data and scoring keys, and name its keys that go unused."""
+    from detectron2.utils import comm
+
     from contreg_d2.config.defaults import default_config
     from contreg_d2.config.loading import find_config
     from contreg_d2.engine import evaluate
     from contreg_d2.runs.checkpoint import load_checkpoint
     from contreg_d2.runs.folder import RunFolder
+    from contreg_d2.runs.scores import scores_output
     from contreg_d2.schema.values import flatten, read_yaml
 
+    if comm.is_main_process():
+        scores_output(Path(cfg.OUTPUT_DIR)).clear()
     given = args.overrides[::2]
     # In a config file, MODEL.WEIGHTS is what training started from.
     weights = Path(cfg.MODEL.WEIGHTS) if "MODEL.WEIGHTS" in given else RunFolder(cfg.OUTPUT_DIR).best

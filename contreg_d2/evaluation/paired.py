@@ -1,12 +1,16 @@
-"""The difference between two models on the same images, with an interval over those images."""
+"""Two models on the same images: how their figures and verdicts differ, and whether the second is worse."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 
 import numpy as np
 from scipy.stats import norm
 
-from contreg_d2.runtime.acceptance import Outcome
+from contreg_d2.data.records import ImageRecord
+from contreg_d2.runtime.acceptance import Outcome, Verdict
+from contreg_d2.runtime.pipeline import Pipeline
 
 from .bootstrap import METRIC_IOUS, draw_images, percentile_interval, resampled_ap
 from .matching import Matcher
@@ -23,6 +27,53 @@ class Difference:
     interval: tuple[float, float]
 
 
+class ChangeKind(StrEnum):
+    """What it means that B's verdict is not A's, the gravest first."""
+
+    ESCAPES = "defective, now passes"
+    STOPPED = "good, now stopped"
+    CAUGHT = "defective, now stopped"
+    RELEASED = "good, now passes"
+    OTHER = "stopped by both, in different ways"
+
+
+@dataclass(frozen=True)
+class Change:
+    """An image on which the models' outcomes differ."""
+
+    split: str
+    record: ImageRecord
+    a: Verdict
+    b: Verdict
+
+    @property
+    def defective(self) -> bool:
+        """Whether the image has a label."""
+        return len(self.record.boxes) > 0
+
+    @property
+    def kind(self) -> ChangeKind:
+        """What the change means for the line."""
+        if self.b.passed:
+            return ChangeKind.ESCAPES if self.defective else ChangeKind.RELEASED
+        if self.a.passed:
+            return ChangeKind.CAUGHT if self.defective else ChangeKind.STOPPED
+        return ChangeKind.OTHER
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Whether B is shown to be no worse than A, with sentences that say why."""
+
+    no_worse: bool
+    reasons: list[str]
+
+    @property
+    def sentences(self) -> list[str]:
+        """The decision, and then its reasons."""
+        return ["B is no worse than A." if self.no_worse else "B should not replace A.", *self.reasons]
+
+
 @dataclass(frozen=True)
 class Evaluated:
     """One or two models, scored on the folder `data`.
@@ -32,6 +83,8 @@ class Evaluated:
         models: each model's file, with the folder of its scores.
         differences: for two models, by split and then by figure.
         cautions: reasons to trust the figures less.
+        changes, gate: for two models.
+        pipelines: how each model reads an image.
     """
 
     data: Path
@@ -39,6 +92,9 @@ class Evaluated:
     models: list[tuple[Path, Path]]
     differences: dict[str, dict[str, Difference]]
     cautions: list[str]
+    changes: Sequence[Change] = ()
+    gate: Gate | None = None
+    pipelines: Sequence[Pipeline] = ()
 
 
 def ap_differences(a: MatchedSplit, b: MatchedSplit, groups: np.ndarray) -> dict[str, Difference]:
@@ -62,17 +118,73 @@ def ap_differences(a: MatchedSplit, b: MatchedSplit, groups: np.ndarray) -> dict
 
 
 def rate_differences(a: JudgedSplit, b: JudgedSplit) -> dict[str, Difference]:
-    """The escape rate and the reject rate, of those that the split has images for."""
+    """The escape, stopped and reject rates, of those that the split has images for.
+
+    The escape and reject rates cover the images that both models could judge.
+    """
     defective = np.array([prediction.defective for prediction in a.predictions], bool)
+    outcomes = np.array([[verdict.outcome.value for verdict in own.verdicts] for own in (a, b)], str)
+    judged = (outcomes != Outcome.UNREADABLE.value).all(0)
     differences = {}
-    for name, chosen, error in (
-        ("escape_rate", defective, Outcome.PASS),
-        ("reject_rate", ~defective, Outcome.FAIL),
+    for name, chosen, errors in (
+        ("escape_rate", defective & judged, outcomes == Outcome.PASS.value),
+        ("stopped_rate", ~defective, outcomes != Outcome.PASS.value),
+        ("reject_rate", ~defective & judged, outcomes == Outcome.FAIL.value),
     ):
         if chosen.any():
-            first, second = (np.array([v.outcome is error for v in s.verdicts])[chosen] for s in (a, b))
+            first, second = errors[:, chosen]
             differences[name] = paired_rates(first, second, len(np.unique(a.groups[chosen])))
     return differences
+
+
+def changed_verdicts(a: Mapping[str, JudgedSplit], b: Mapping[str, JudgedSplit]) -> list[Change]:
+    """Every image of these splits whose outcome differs, in the order of `ChangeKind`."""
+    changes = [
+        Change(split, prediction.record, first, second)
+        for split, own in a.items()
+        for prediction, first, second in zip(own.predictions, own.verdicts, b[split].verdicts, strict=True)
+        if first.outcome is not second.outcome
+    ]
+    return sorted(changes, key=lambda change: [*ChangeKind].index(change.kind))
+
+
+def gate(
+    a: Sequence[Verdict],
+    b: Sequence[Verdict],
+    defective: np.ndarray,
+    unseen: np.ndarray,
+    max_extra_stops: float,
+) -> Gate:
+    """Whether B is no worse than A, by their verdicts on N images. What they cannot show counts as worse.
+
+    Args:
+        defective: N flags for the images that have a label.
+        unseen: N flags for those that B did not train on. Any image counts against B, but only these for it.
+        max_extra_stops: by how many points, out of 100, B's stopped rate may exceed A's.
+    """
+    first, second = (np.array([verdict.passed for verdict in own], bool) for own in (a, b))
+    readable = np.array([verdict.outcome is not Outcome.UNREADABLE for verdict in b], bool)
+    bad, good = int((defective & unseen & readable).sum()), ~defective & unseen
+    new = "" if unseen.all() else " that B did not train on"
+    stopped = [int((good & ~passed).sum()) for passed in (first, second)]
+    stops = f"Of {good.sum()} good images{new}, B stops {stopped[1]} and A {stopped[0]}"
+    reasons = []
+    if escapes := int((defective & second & ~first).sum()):
+        reasons.append(f"B passes {escapes} defective image{'s' * (escapes > 1)} that A stops.")
+    if not bad:
+        reasons.append(f"There is no readable defective image{new}, so nothing shows that B stops any.")
+    if not good.any():
+        reasons.append(f"There is no good image{new}, so nothing shows that B passes any. Set DATASETS.GOOD.")
+    elif not second[good].any():
+        reasons.append(f"{stops}: B passes none.")
+    elif 100 * (stopped[1] - stopped[0]) > max_extra_stops * good.sum():
+        extra = 100 * (stopped[1] - stopped[0]) / good.sum()
+        reasons.append(
+            f"{stops}: {extra:.1f} points more, where --max-extra-stops allows {max_extra_stops:g}."
+        )
+    if reasons:
+        return Gate(False, reasons)
+    return Gate(True, [f"Of {bad} readable defective images{new}, B passes none that A stops.", f"{stops}."])
 
 
 def paired_rates(first: np.ndarray, second: np.ndarray, parts: int) -> Difference:

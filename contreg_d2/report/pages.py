@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from tqdm import tqdm
 
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.bootstrap import RESAMPLES
-from contreg_d2.evaluation.paired import Evaluated
+from contreg_d2.evaluation.paired import ChangeKind, Evaluated
 from contreg_d2.evaluation.wording import DIFFERENCE_HEADER, difference_rows
+from contreg_d2.files import replacing, write_csv
 from contreg_d2.runs.finished import Run
 from contreg_d2.runs.folder import RunFolder
 
@@ -20,10 +22,14 @@ from .comparison import Arm, Comparison, condition_text, settings_text
 from .exports import report_output, write_exports, write_text
 from .findings import cautions, findings
 from .parts import part_section
-from .pictures import gallery_cards
+from .pictures import draw_change, gallery_cards
 from .sensitivity import sensitivity_table
 
 _ALONE = {"": {"color": "#0072b2"}}
+_PICTURES_IN_PAGE = 24  # of each kind of change. The page links to the others.
+_CHANGE_COLUMNS = (
+    "split image truth change verdict_a verdict_b top_score_a top_score_b error_a error_b picture"
+)
 
 
 def write_run_report(run_dir: Path) -> Path:
@@ -42,7 +48,10 @@ def write_run_report(run_dir: Path) -> Path:
 
 
 def write_evaluation_report(evaluated: Evaluated) -> Path:
-    """Write `report.html` for one or two models that `evaluate_models` scored, and return its path."""
+    """Write `report.html` for one or two models that `evaluate_models` scored, and return its path.
+
+    For two models, changes.csv and the pictures in changes/ go with it.
+    """
     models = []
     for weights, folder in evaluated.models:
         run = Run(folder)
@@ -54,6 +63,8 @@ def write_evaluation_report(evaluated: Evaluated) -> Path:
         "evaluation.html",
         title=f"{'Two models' if len(models) > 1 else 'A model'} on {evaluated.data.name}",
         evaluated=evaluated,
+        changes=_write_changes(evaluated) if evaluated.gate else {},
+        in_page=_PICTURES_IN_PAGE,
         models=models,
         differences=[
             tables.Table(f"On {split}", DIFFERENCE_HEADER, difference_rows(own))
@@ -121,6 +132,27 @@ def _write_report(comparison: Comparison, folder: Path, home: Path) -> None:
             if any(arm.runs for arm in arms)
         ],
     )
+
+
+def _write_changes(evaluated: Evaluated) -> dict[ChangeKind, list[dict[str, Any]]]:
+    """Write changes.csv and a picture for each of its rows. Returns what the page shows, by kind."""
+    shown: dict[ChangeKind, list[dict[str, Any]]] = {kind: [] for kind in ChangeKind}
+    rows = []
+    progress = tqdm(evaluated.changes, desc="drawing", unit="image", delay=2, leave=False, disable=None)
+    for number, change in enumerate(progress, 1):
+        jpeg, cards = draw_change(change, evaluated.pipelines), shown[change.kind]
+        source = name = f"changes/{number:05}.jpg" if jpeg else ""
+        if jpeg:
+            with replacing(evaluated.folder / name) as stream:
+                stream.write(jpeg)
+            if len(cards) < _PICTURES_IN_PAGE:
+                source = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+        cards.append({"change": change, "source": source})
+        truth, (a, b) = "defective" if change.defective else "good", (change.a, change.b)
+        verdicts = [a.outcome, b.outcome, round(a.top_score, 4), round(b.top_score, 4), a.reason, b.reason]
+        rows.append([change.split, change.record.name, truth, change.kind, *verdicts, name])
+    write_csv(RunFolder(evaluated.folder).changes, _CHANGE_COLUMNS.split(), rows)
+    return {kind: cards for kind, cards in shown.items() if cards}
 
 
 def _model_section(run: Run) -> dict[str, Any]:

@@ -1,25 +1,32 @@
-"""Pictures of the worst misses, the worst false alarms and the most suspect labels."""
+"""Pictures of the worst misses, the worst false alarms, the most suspect labels and changed verdicts."""
 
 import base64
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.examples import Mark
+from contreg_d2.evaluation.paired import Change
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import Picture, read_gallery
-from contreg_d2.runtime.drawing import draw_boxes
+from contreg_d2.runtime.drawing import contact_sheet, draw_boxes
 from contreg_d2.runtime.images import read_image
+from contreg_d2.runtime.pipeline import Pipeline
 
 _SIDE = 300  # pixels on the page
 _LEAST_CROP = 48  # pixels of the image
 _CONTEXT = 3  # a crop's side, in sides of what it is about
 _LABEL, _DETECTION, _NEIGHBOUR = (240, 228, 66), (255, 90, 54), (86, 180, 233)
+_DOUBT = (204, 121, 255)
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,35 @@ def gallery_cards(folder: RunFolder) -> dict[str, list[Card]]:
     }
 
 
+def draw_change(change: Change, pipelines: Sequence[Pipeline]) -> bytes:
+    """A JPEG of the image under A and under B, or nothing if neither can read it.
+
+    A large image is cut to the place that stopped the part, or else to a label.
+    """
+    images: dict[Any, np.ndarray] = {}
+    readings = [(own.intensity_range, own.max_pixels) for own in pipelines]
+    for reading in dict.fromkeys(readings):
+        with suppress(UserError, OSError):
+            images[reading] = read_image(change.record.path, *reading)
+    if not images:
+        return b""
+    fallback, labels, verdicts = next(iter(images.values())), change.record.boxes, (change.a, change.b)
+    found = [own for verdict in verdicts for own in (verdict.defects, verdict.doubts) if len(own)]
+    places = [*(own.boxes[own.scores.argmax()] for own in found), *labels, [0, 0, *fallback.shape[1::-1]]]
+    start, sides = _crop(np.reshape(places[0], (2, 2)), fallback, _SIDE)
+    (x0, y0), (x1, y1), panels = start, start + sides, []
+    for reading, verdict in zip(readings, verdicts, strict=True):
+        groups = [(labels, _LABEL), (verdict.doubts.boxes, _DOUBT), (verdict.defects.boxes, _DETECTION)]
+        boxes = np.vstack([own for own, _ in groups]) - np.tile(start, 2)
+        colours = [colour for own, colour in groups for _ in own]
+        shown = (boxes[:, 2:] > 0).all(1) & (boxes[:, :2] < sides).all(1)
+        view = images.get(reading, fallback)[y0:y1, x0:x1]
+        panels.append(draw_boxes(view, boxes[shown], [""] * shown.sum(), [*compress(colours, shown)], _SIDE))
+    whole = tuple(sides) == fallback.shape[1::-1]
+    place = "" if whole else f"\nx {x0} to {x1}, y {y0} to {y1}"
+    return _jpeg(contact_sheet(panels, [f"A: {change.a.outcome}{place}", f"B: {change.b.outcome}"], 2))
+
+
 def _card(picture: Picture, read: Callable[[str], np.ndarray], seen: str) -> Card:
     label, detection = picture.label, picture.detection
     detail = [f"Labelled {label.name}, {_size(label)}."] if label else []
@@ -67,9 +103,7 @@ def _card(picture: Picture, read: Callable[[str], np.ndarray], seen: str) -> Car
 def _draw(picture: Picture, pixels: np.ndarray) -> str:
     subjects = [(mark, c) for mark, c in ((picture.label, _LABEL), (picture.detection, _DETECTION)) if mark]
     corners = np.array([mark.corners for mark, _ in subjects]).reshape(-1, 2)
-    low, high, extent = corners.min(0), corners.max(0), np.array(pixels.shape[1::-1])
-    sides = np.minimum(extent, int(max(_LEAST_CROP, _CONTEXT * (high - low).max())))
-    start = ((low + high - sides) / 2).clip(0, extent - sides).astype(int)
+    start, sides = _crop(corners, pixels, _LEAST_CROP)
     (x0, y0), (x1, y1) = start, start + sides
     in_view = [
         m
@@ -80,9 +114,20 @@ def _draw(picture: Picture, pixels: np.ndarray) -> str:
     boxes = np.array([mark.corners for mark, _ in marks]) - np.tile(start, 2)
     # The caption names the boxes: tags would hide a small defect.
     drawn = draw_boxes(pixels[y0:y1, x0:x1], boxes, [""] * len(marks), [c for _, c in marks], _SIDE)
+    return base64.b64encode(_jpeg(drawn)).decode()
+
+
+def _crop(points: np.ndarray, pixels: np.ndarray, least: int) -> tuple[np.ndarray, np.ndarray]:
+    """The corner and the sides of a view around N×2 `points`."""
+    low, high, extent = points.min(0), points.max(0), np.array(pixels.shape[1::-1])
+    sides = np.minimum(extent, int(max(least, _CONTEXT * (high - low).max())))
+    return ((low + high - sides) / 2).clip(0, extent - sides).astype(int), sides
+
+
+def _jpeg(picture: Image.Image) -> bytes:
     stream = io.BytesIO()
-    drawn.save(stream, "JPEG", quality=85, subsampling=0)
-    return base64.b64encode(stream.getvalue()).decode()
+    picture.save(stream, "JPEG", quality=85, subsampling=0)
+    return stream.getvalue()
 
 
 def _size(mark: Mark) -> str:

@@ -71,6 +71,7 @@ class RunFolder:
         self.labels = self.path / "suspect_labels.csv"
         self.examples = self.path / "examples.json"
         self.difference = self.path / "difference.json"
+        self.changes = self.path / "changes.csv"
         self.evaluation = self.path / "eval"  # where scoring the run again goes
         self.lock = self.path / ".lock"
 

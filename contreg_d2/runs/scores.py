@@ -1,14 +1,15 @@
 """The files that scoring leaves beside results.json: verdicts, suspect labels and examples for the report."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
 
+from contreg_d2.data.formats.own_files import is_result
 from contreg_d2.data.records import SPLITS
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.examples import Example, Mark, worst_false_alarms, worst_misses
@@ -16,10 +17,10 @@ from contreg_d2.evaluation.splits import JudgedSplit
 from contreg_d2.evaluation.suspects import suspect_labels
 from contreg_d2.files import require_version, write_csv, write_json
 from contreg_d2.runtime.pipeline import Pipeline
-from contreg_d2.schema.keys import DATA_FOLDERS
-from contreg_d2.schema.values import value_of
 
 from .folder import FORMAT_VERSION, RunFolder, read_json
+from .guards import refuse_among_data
+from .output import Output
 
 PICTURES = 12  # of each kind
 _NEIGHBOURS = 20
@@ -54,25 +55,24 @@ class Gallery:
     max_pixels: int
 
 
-def scoring_folder(output: Path, cfg: CfgNode) -> RunFolder:
-    """Where to score a trained model on the data of `cfg`: `output` or, if that holds a run, eval/ in it."""
-    given = RunFolder(output.expanduser())
-    is_run = given.splits.exists() or given.summary.exists() or any(given.path.glob("*.pth"))
-    folder = RunFolder(given.evaluation) if is_run else given
-    written = [own.detections(split).resolve() for own in (folder, *sides(folder)) for split in SPLITS]
-    inputs = (value_of(cfg, key) for key in DATA_FOLDERS)
-    for data in (Path(path).expanduser().resolve() for path in inputs if path):
-        # The readers of data sets skip a training run's folder, but no other.
-        skipped = given.splits.exists() and data in given.path.resolve().parents
-        if not skipped and any(path.is_relative_to(data) for path in written):
-            raise UserError(
-                f"the output would go among the data in {data}: choose another folder than {output}"
-            )
-    if not any(path.exists() for path in written):
-        for path in (folder.results, folder.report, folder.labels, folder.examples, folder.difference):
-            if path.exists():
-                raise UserError(f"scoring would overwrite your {path}: choose another folder")
-    return folder
+def scores_output(given: Path, compared: bool = False) -> Output:
+    """Where to score a model, or two that are `compared`: `given` or, if that holds a run, eval/ in it."""
+    folder = RunFolder(given.expanduser())
+    holds_weights = any(folder.path.glob("*.pth")) and not Output(folder.path, "scores").record.exists()
+    if holds_weights or folder.splits.exists() or folder.summary.exists():
+        folder = RunFolder(folder.evaluation)
+    output = Output(folder.path, "scores")
+    earlier = set() if output.record.exists() else _unrecorded_scores(folder)
+    written = [folder.report, folder.difference, folder.changes, *earlier]
+    for own in (folder, *(sides(folder) if compared else ())):
+        written += _files_of(own, SPLITS)
+    names = [path.relative_to(folder.path).as_posix() for path in written]
+    return replace(output, patterns=names, movable=earlier.__contains__)
+
+
+def refuse_scoring_among_data(output: Output, cfg: CfgNode) -> None:
+    """Refuse an `output` of scores that the readers of the data of `cfg` would come upon."""
+    refuse_among_data(output.folder, cfg, {(output.folder / name).parent for name in output.patterns})
 
 
 def sides(folder: RunFolder) -> list[RunFolder]:
@@ -80,13 +80,26 @@ def sides(folder: RunFolder) -> list[RunFolder]:
     return [RunFolder(folder.path / letter) for letter in "AB"]
 
 
-def clear_scores(folder: RunFolder) -> None:
-    """Remove what an earlier scoring left, so that none of it lies beside the new files."""
-    for own in (folder, *sides(folder)):
-        of_splits = [of(split) for split in SPLITS for of in (own.detections, own.verdicts, own.ground_truth)]
-        if not own.splits.exists() and (own is folder or any(path.exists() for path in of_splits)):
-            for path in (own.results, own.difference, own.report, own.labels, own.examples, *of_splits):
-                path.unlink(missing_ok=True)
+def _files_of(folder: RunFolder, splits: Sequence[str]) -> list[Path]:
+    of_splits = [
+        of(split) for split in splits for of in (folder.detections, folder.verdicts, folder.ground_truth)
+    ]
+    return [folder.results, folder.labels, folder.examples, *of_splits]
+
+
+def _unrecorded_scores(folder: RunFolder) -> set[Path]:
+    """The files of an earlier scoring that has no record. It is known by the mark in its ground truth."""
+    files = []
+    for own in (own for own in (folder, *sides(folder)) if not (own.splits.exists() or own.summary.exists())):
+        if splits := [s for s in SPLITS if _was_scored(own, s)]:
+            files += [*_files_of(own, splits), folder.report, folder.difference]
+            files += [folder.changes, *folder.path.glob(f"changes/{'[0-9]' * 5}.jpg")]
+    return set(files)
+
+
+def _was_scored(folder: RunFolder, split: str) -> bool:
+    truth = folder.ground_truth(split)
+    return folder.detections(split).is_file() and truth.is_file() and is_result(truth)
 
 
 def write_findings(folder: RunFolder, judged: Mapping[str, JudgedSplit], pipeline: Pipeline) -> None:

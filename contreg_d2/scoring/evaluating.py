@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from contreg_d2.inference.onnx_model import description_of
 from contreg_d2.inference.predictor import restore_model
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint
 from contreg_d2.runs.folder import RunFolder
-from contreg_d2.runs.scores import clear_scores, scoring_folder
+from contreg_d2.runs.scores import refuse_scoring_among_data, scores_output
 from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.schema.values import flatten
 
@@ -35,7 +36,9 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
     and `parts` are at the checkpoint's own rule. The files go to `output_dir` or, if that holds a training
     run, to eval/ inside it.
     """
-    weights = Path(weights)
+    weights, output = Path(weights), scores_output(Path(output_dir))
+    if comm.is_main_process():
+        output.clear()
     checkpoint = load_checkpoint(weights)
     stored = checkpoint.cfg
     dataset = data_for(checkpoint, weights, ["MODEL.DEVICE", "auto", *overrides])
@@ -45,7 +48,7 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
     before = dict(flatten(stored))
     changed = [key for key, value in flatten(cfg) if before[key] != value and key.startswith(_MOVE_SCORES)]
     changed = [key for key in changed if key not in ("MODEL.DEVICE", "MODEL.WEIGHTS")]
-    folder = scoring_folder(Path(output_dir), cfg)
+    refuse_scoring_among_data(output, cfg)
     require_boxes(dataset.splits["val"], "validation split")
     allow_for_crowded_images(cfg, dataset)
 
@@ -53,13 +56,12 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
         checkpoint.rule = checkpoint.rule.without_claim(f"it was chosen with another {changed[0]}")
     inspector = Inspector.around(restore_model(checkpoint, weights), description_of(checkpoint), weights)
     trained = seen_by(weights, stored, checkpoint.seen, dataset) or Seen()
-    if comm.is_main_process():
-        clear_scores(folder)
-    results = score_dataset(inspector, dataset, folder.path, cfg.TEST, trained)
-    if comm.is_main_process():
-        write_json(folder.results, results, indent=1)
+    with output.writing() if comm.is_main_process() else nullcontext(output.folder) as folder:
+        results = score_dataset(inspector, dataset, folder, cfg.TEST, trained)
+        if comm.is_main_process():
+            write_json(RunFolder(folder).results, results, indent=1)
     log_results(results)
-    logger.info(f"Written to {folder.path}.")
+    logger.info(f"Written to {output.folder}.")
     return results
 
 

@@ -13,11 +13,12 @@ from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.engine import evaluate
 from contreg_d2.errors import UserError
 from contreg_d2.inference.export import export
+from contreg_d2.report import pages
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.scoring.labelled import config_for, load_splits
-from tests.tiny import read_json, tiny_run
+from tests.tiny import contents, read_json, tiny_run
 
 
 @pytest.fixture
@@ -134,6 +135,77 @@ def test_two_models_get_a_paired_difference_and_onnx_scores_as_its_checkpoint(we
     assert 0 < escapes["interval"][0] < escapes["difference"] <= escapes["interval"][1]
     assert "so its scores run high" in (output / "report.html").read_text(encoding="utf-8")
     assert not (output / "results.json").exists()
+
+
+def test_every_changed_verdict_is_listed_with_its_picture(weights, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(pages, "_PICTURES_IN_PAGE", 2)
+    strict = with_rule(weights, tmp_path / "strict.pth", AcceptanceRule(1, review_threshold=0))
+    lax, output = with_rule(weights, tmp_path / "lax.pth", AcceptanceRule(1)), tmp_path / "out"
+    assert contreg("evaluate", "--weights", strict, lax, "--output", output) == 0
+    listed, page = rows(output / "changes.csv"), (output / "report.html").read_text(encoding="utf-8")
+    first = [row for split in ("val", "test") for row in rows(output / f"A/{split}/verdicts.csv")]
+    expected = [(row["image"], row["truth"]) for row in sorted(first, key=lambda row: row["truth"])]
+    assert [(row["image"], row["truth"]) for row in listed] == expected
+    assert {(row["truth"], row["verdict_a"], row["verdict_b"], row["change"]) for row in listed} == {
+        ("defective", "review", "pass", "defective, now passes"),
+        ("good", "review", "pass", "good, now passes"),
+    }
+    assert all(row["image"] in page and Image.open(output / row["picture"]).width > 600 for row in listed)
+    assert [f'src="{row["picture"]}"' in page for row in listed[:3]] == [False, False, True]
+    assert f"only B passes: {listed[0]['image']}, " in capsys.readouterr().out
+
+    assert contreg("evaluate", "--weights", lax, lax, "--output", output) == 0
+    assert rows(output / "changes.csv") == [] and not (output / "changes").exists()
+
+
+def test_the_gate_sets_the_exit_status(weights, tmp_path, capsys):
+    def status(*models, split="all"):
+        return contreg(
+            "evaluate", "--weights", *models, "--split", split, "--output", tmp_path / "o", "--gate"
+        )
+
+    strict = with_rule(weights, tmp_path / "strict.pth", AcceptanceRule(1, review_threshold=0))
+    lax = with_rule(weights, tmp_path / "lax.pth", AcceptanceRule(1))
+    save_checkpoint(replace(load_checkpoint(weights), rule=None, threshold=None), tmp_path / "mute.pth")
+    for models, split, expected, reason in [
+        ((lax, lax), "all", 0, "B is no worse than A."),
+        ((strict, lax), "all", 4, "defective images that A stops."),
+        ((lax, strict), "all", 4, "B passes none."),
+        ((lax, tmp_path / "mute.pth"), "all", 4, "B gives no verdicts"),
+        ((lax, lax), "train", 4, "no readable defective image that B did not train on"),
+    ]:
+        assert status(*models, split=split) == expected and reason in capsys.readouterr().out
+        assert read_json(tmp_path / "o/difference.json")["gate"]["no_worse"] == (expected == 0)
+    assert status(lax) == 1 and not (tmp_path / "o/difference.json").exists()
+
+
+@pytest.mark.parametrize("name", ["test/verdicts.csv", "train/ground_truth.json", "B/results.json"])
+def test_a_users_file_survives_beside_earlier_scores_which_do_not(weights, tmp_path, capsys, name):
+    assert contreg("evaluate", "--weights", weights, "--output", tmp_path) == 0
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    assert contreg("evaluate", "--weights", weights, weights, "--output", tmp_path) == 1
+    assert f"would overwrite your {name}" in capsys.readouterr().err
+    assert [own for path, own in contents(tmp_path).items() if own and ".contreg" not in path.parts] == [
+        b"mine"
+    ]
+
+
+def test_no_scores_stay_after_a_call_that_fails(finished_run, tmp_path):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    again = ["train", "--config-file", run / "config.yaml", "--eval-only", "OUTPUT_DIR", run, "MODEL.WEIGHTS"]
+    for command in (["evaluate", "--output", run, "--weights"], again):
+        assert contreg(*command, run / "model_best.pth") == 0 and (run / "eval/results.json").exists()
+        assert contreg(*command, run / "absent.pth") == 1
+        assert [path.name for path in (run / "eval").iterdir()] == [".contreg"]
+
+
+def test_scores_without_a_record_are_kept_aside(weights, tmp_path):
+    assert contreg("evaluate", "--weights", weights, weights, "--output", tmp_path) == 0
+    shutil.rmtree(tmp_path / ".contreg")
+    before = (tmp_path / "B/test/verdicts.csv").read_bytes()
+    assert contreg("evaluate", "--weights", weights, "--output", tmp_path) == 0
+    assert (tmp_path / "kept/B/test/verdicts.csv").read_bytes() == before and not (tmp_path / "B").exists()
 
 
 def test_other_data_is_scored_at_the_stored_rule_too_and_on_the_shared_classes(
