@@ -11,6 +11,7 @@ from contreg_d2.data.dataset.advice import Advice, advise, direction_tells_class
 from contreg_d2.data.dataset.intensity import measure_intensity_range
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
+from contreg_d2.modeling.weights.hub import with_commits
 from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
 from contreg_d2.schema.keys import (
     CONFIG_VERSION,
@@ -96,6 +97,7 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         detector.inherit_config(cfg, earlier)
     if hasattr(detector, "adapt_config"):
         detector.adapt_config(cfg, advice)
+    cfg.MODEL.REVISIONS = with_commits(cfg.MODEL.REVISIONS) if earlier is None else earlier.MODEL.REVISIONS
     if earlier is not None and not own_normalisation:
         cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD = earlier.MODEL.PIXEL_MEAN, earlier.MODEL.PIXEL_STD
 

@@ -14,6 +14,7 @@ from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.modeling import ContinuityDetector, Detector, build_model
 from contreg_d2.modeling.weights.classes import keep_classes
 from contreg_d2.modeling.weights.detectron2_files import load_detectron2_weights
+from contreg_d2.modeling.weights.hub import at_revision
 from contreg_d2.runs.checkpoint import Checkpoint, ForeignWeights, load_checkpoint
 from contreg_d2.schema.values import with_values
 
@@ -71,7 +72,7 @@ def build_initial_model(cfg: CfgNode, categories: list[Category]) -> ContinuityD
     if own is not None:
         _fine_tune_from(own, model.detector, cfg, categories)
     elif source and isinstance(model.detector, Detector):
-        model.detector.load_pretrained(source)
+        model.detector.load_pretrained(at_revision(cfg, source))
     elif source:
         load_detectron2_weights(model.detector, source)
     return model

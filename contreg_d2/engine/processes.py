@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, start_processes
 
 from contreg_d2.errors import UserError
-from contreg_d2.modeling.devices import resolve_device
+from contreg_d2.modeling.devices import SharedDevice, resolve_device
 
 _RENDEZVOUS = "CONTREG_RENDEZVOUS"  # where the processes of `launch` find each other
 _SECONDS_TO_FOLLOW = 30  # for the other processes, once one has failed or stopped
@@ -68,6 +68,8 @@ def process_group(device_name: str) -> Iterator[None]:
     if (processes := int(os.environ.get("WORLD_SIZE", "1"))) == 1:
         yield
         return
+    if device_name.startswith("cuda:"):
+        raise SharedDevice(device_name)
     on_gpu = resolve_device(device_name).type == "cuda"
     if on_gpu:
         local_rank = int(os.environ["LOCAL_RANK"])

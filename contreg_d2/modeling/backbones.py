@@ -1,6 +1,7 @@
 """Any timm network as a Detectron2 backbone, alone or under Detectron2's feature pyramids."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
+from contreg_d2.modeling.weights.hub import at_revision, downloading, note_download
 from contreg_d2.schema.keys import IMAGENET_MEAN, IMAGENET_STD
+
+_ON_HUB = ("hf-hub:", "hf_hub:")
 
 
 class TimmBackbone(Backbone):
@@ -23,6 +27,7 @@ class TimmBackbone(Backbone):
         freeze_norm: keeps all batch norms as they were pretrained.
         size: the input's side in pixels, for networks that are built for one size.
         drop_path: the chance that training skips the last residual block. Earlier ones have less.
+        source: where on the hub the pretrained weights are, as `name@revision`, if not where timm says.
         version: 1 builds all stages, and freezes no stem that lacks a map of its own.
     """
 
@@ -37,6 +42,7 @@ class TimmBackbone(Backbone):
         size: int = 0,
         version: int = 2,
         drop_path: float = 0.0,
+        source: str = "",
     ) -> None:
         super().__init__()
         options = {"img_size": size} if size and _has_fixed_size(name) else {}
@@ -51,7 +57,12 @@ class TimmBackbone(Backbone):
         count = max(self._indices.values()) + 1 if version > 1 else len(stages.reduction())
         skips = {"drop_path_rate": drop_path} if drop_path and _can_skip_blocks(name) else {}
         self.network = _create(
-            name, pretrained=pretrained, out_indices=stages.out_indices[:count], **options, **skips
+            name,
+            source if pretrained else "",
+            pretrained=pretrained,
+            out_indices=stages.out_indices[:count],
+            **options,
+            **skips,
         )
         self._drop_blocks_after(stages.module_name()[count - 1])
         self._shapes = {
@@ -138,13 +149,23 @@ class TimmBackbone(Backbone):
                 self._fixed_norms.append(layer)
 
 
-def _create(name: str, **options: Any) -> Any:
+def _create(name: str, source: str = "", **options: Any) -> Any:
     import timm  # takes seconds, and most detectors do without
 
+    if source:
+        options["pretrained_cfg_overlay"] = {"hf_hub_id": source}
     try:
-        return timm.create_model(name, features_only=True, **options)
+        with downloading(source or name) if source or name.startswith(_ON_HUB) else nullcontext():
+            return timm.create_model(name, features_only=True, **options)
     except (AssertionError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(f"MODEL.TIMM.NAME {name}: {str(error).partition(chr(10))[0]}") from error
+
+
+def _hub_name(name: str) -> str:
+    """The name of the network's weights on the hub, or "" if they are not there."""
+    if name.startswith(_ON_HUB):
+        return name.partition(":")[2]
+    return getattr(_published_config(name), "hf_hub_id", None) or ""
 
 
 def _published_config(name: str) -> Any:
@@ -174,6 +195,8 @@ def _has_fixed_size(name: str) -> bool:
 def adapt_to_timm(cfg: CfgNode) -> None:
     """Give the network its own mean and spread, unless the user has set others, and a window that fits."""
     model, published = cfg.MODEL, _published_config(cfg.MODEL.TIMM.NAME)
+    if model.TIMM.PRETRAINED:
+        note_download(cfg, _hub_name(model.TIMM.NAME))
     if _has_fixed_size(model.TIMM.NAME):
         cfg.INPUT.TILING.WINDOW = 0
     untouched = (list(model.PIXEL_MEAN), list(model.PIXEL_STD)) == (IMAGENET_MEAN, IMAGENET_STD)
@@ -202,6 +225,7 @@ def build_timm_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> TimmBackbone:
         size=cfg.INPUT.SIZE,
         version=keys.VERSION,
         drop_path=keys.DROP_PATH,
+        source=at_revision(cfg, _hub_name(keys.NAME)),
     )
 
 

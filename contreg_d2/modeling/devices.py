@@ -1,6 +1,7 @@
 """The device that a model runs on, and the precision that is fastest there."""
 
 import logging
+import platform
 import re
 import shutil
 import subprocess
@@ -15,6 +16,16 @@ from contreg_d2.errors import UserError
 logger = logging.getLogger(__name__)
 
 
+class SharedDevice(UserError):
+    """Several processes of one run were given the same GPU."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"MODEL.DEVICE {name} would put every process on one GPU. Set it to cuda, which gives each its "
+            "own, and choose the GPUs with CUDA_VISIBLE_DEVICES"
+        )
+
+
 def resolve_device(name: str) -> torch.device:
     """The device for a value of MODEL.DEVICE: `auto` is a GPU if there is one."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
@@ -23,11 +34,16 @@ def resolve_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name.startswith("cuda") and not torch.cuda.is_available():
         raise UserError(f"the device {name} was asked for, but PyTorch finds no CUDA device")
+    if ":" in name and int(name.partition(":")[2]) >= (count := torch.cuda.device_count()):
+        raise UserError(f"the device {name} was asked for, but the last GPU is cuda:{count - 1}")
     return torch.device(name)
 
 
 def training_device(name: str) -> torch.device:
     """The device of MODEL.DEVICE, made the current one. Warns if `auto` has to leave a GPU unused."""
+    places = comm.all_gather((platform.node(), name))
+    if shared := [place[1] for place in places if ":" in place[1] and places.count(place) > 1]:
+        raise SharedDevice(shared[0])
     device = resolve_device(name)
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)  # or pinning memory would occupy the first GPU too

@@ -64,10 +64,11 @@ def standard_error(differences: Sequence[float], folds: int = 0) -> float | None
     """The standard error of the differences' mean, or None if they cannot tell it.
 
     The folds of a cross-validation share most of their training images, so they are not independent. Nadeau
-    and Bengio's correction adds, to 1/n of the variance, the ratio of a fold's test images to its others.
+    and Bengio's correction adds, to 1/n of the variance, the ratio of test images to training images.
+    Of K folds one is test and one is val, so that is 1/(K − 2).
     """
     _, spread = mean_and_spread(differences)
     # Equal differences mean that the seed changed nothing or the score is coarse, not that we are certain.
     if spread is None or spread < 1e-9:
         return None
-    return spread * (1 / len(differences) + (1 / (folds - 1) if folds else 0)) ** 0.5
+    return spread * (1 / len(differences) + (1 / (folds - 2) if folds else 0)) ** 0.5

@@ -31,6 +31,10 @@ from .values import (
 CONFIG_VERSION = 2
 WRAPPER = "ContinuityDetector"
 IMAGENET_MEAN, IMAGENET_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
+_REVISIONS = Rule(
+    "a list of models on the hub with their commits, such as [[timm/resnet18.a1_in1k, 491b427b...]]",
+    lambda pairs: all(isinstance(pair, list | tuple) and [*map(type, pair)] == [str, str] for pair in pairs),
+)
 _NORMS = ("BN", "SyncBN", "FrozenBN", "GN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N", "LN")
 DATA_FOLDERS = ("DATASETS.PATH", "DATASETS.GOOD", "DATASETS.UNLABELLED")
 _SIDE = Rule(
@@ -161,6 +165,7 @@ def _add_model_keys(cfg: CfgNode) -> None:
     model.PIXEL_MEAN = list(IMAGENET_MEAN)
     model.PIXEL_STD = list(IMAGENET_STD)
     model.CPU_TUNING = True
+    model.REVISIONS = []  # of the pretrained weights; filled in
 
     model.CONTINUITY = CfgNode({name.upper(): value for name, value in default_settings().items()})
     model.CONTINUITY.METHOD = "none"
@@ -186,6 +191,7 @@ def _check_model_keys(cfg: CfgNode) -> None:
     require(
         cfg, "MODEL", "PIXEL_MEAN PIXEL_STD", Rule("three numbers", lambda v: len(v) == 3 and are_numbers(v))
     )
+    require(cfg, "MODEL", "REVISIONS", _REVISIONS)
     require(cfg, "MODEL.BACKBONE", "NAME", one_of([name for name, _ in BACKBONE_REGISTRY]))
     require(cfg, "MODEL.BACKBONE", "FREEZE_AT", NOT_NEGATIVE)
     require(cfg, "MODEL.DENSE_HEAD", "ASSIGNMENT", one_of(["auto", "centre", "overlap"]))

@@ -7,6 +7,8 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 
 from contreg_d2.engine.processes import process_group
+from contreg_d2.errors import UserError
+from contreg_d2.modeling.devices import training_device
 from tests.modeling.shipped import image_with, small_model, take_statistics
 
 FAMILIES = ("detr", "fast_detr", "dense", "yolo11", "yolov10", "mamba_yolo", "deformable_detr")
@@ -34,5 +36,9 @@ def gradients(family):
 if __name__ == "__main__":
     with process_group("cpu"):
         found = {family: gradients(family) for family in FAMILIES}
+        try:
+            training_device("cuda:1")
+        except UserError as error:
+            found["refusal"] = str(error)
         if comm.is_main_process():
             torch.save(found, sys.argv[1])

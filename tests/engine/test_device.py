@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from contreg_d2.engine.processes import process_group
+from contreg_d2.errors import UserError
 from contreg_d2.modeling.devices import training_device
 
 
@@ -15,3 +17,9 @@ def test_a_gpu_that_this_build_cannot_use_is_pointed_out(tmp_path, monkeypatch, 
     monkeypatch.setenv("PATH", str(tmp_path))
     assert training_device(name).type == "cpu"
     assert ("has no CUDA" in caplog.text) == warns
+
+
+def test_several_processes_are_not_started_on_one_gpu(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES"), process_group("cuda:1"):
+        pass

@@ -34,6 +34,10 @@ def test_two_processes_give_the_gradients_of_one(shared_gradients, family):
         assert (one - two).norm() < 1e-3 * one.norm()
 
 
+def test_two_processes_that_have_met_refuse_to_share_a_gpu(shared_gradients):
+    assert "every process on one GPU" in shared_gradients["refusal"]
+
+
 def test_two_processes_stop_early_together_and_score_each_image_once(surfaces, tmp_path):
     changes = {"SOLVER.MAX_ITER": 400, "TEST.EVAL_EPOCHS": 1, "SOLVER.PATIENCE_EPOCHS": 1}
     overrides = tiny_overrides(surfaces, tmp_path, changes)

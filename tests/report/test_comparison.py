@@ -97,7 +97,7 @@ def test_folds_pair_by_seed_and_repeats_of_a_fold_count_once(arm, tmp_path):
     comparison = Comparison("", arms, "base")
     gain, other = comparison.gains
     assert (gain.differences, gain.seeds) == ([2, 4, 3], 6)
-    assert gain.estimate.error == pytest.approx((1 / 3 + 1 / 2) ** 0.5)
+    assert gain.estimate.error == pytest.approx((1 / 3 + 1 / 1) ** 0.5)
     assert comparison.mismatched == [arms[2]] and not other.differences
     page = write_report(comparison, tmp_path).read_text(encoding="utf-8")
     assert "95 % over folds" in page and "over seeds</th>" not in page and "would need at least" in page

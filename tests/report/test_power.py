@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from contreg_d2.data.dataset.splits import Fold
 from contreg_d2.report.power import best_by_luck, detectable_gain, seeds_needed
 from contreg_d2.report.statistics import judge, standard_error
 
@@ -55,37 +56,48 @@ def nearest_neighbour(x, y, new):
 
 
 @pytest.mark.parametrize(
-    ("learner", "folds"), [(least_squares, 5), (nearest_neighbour, 3), (nearest_neighbour, 10)]
+    ("learner", "folds", "fraction"),
+    [
+        (least_squares, 3, 1),
+        (least_squares, 5, 1),
+        (least_squares, 5, 0.25),
+        (nearest_neighbour, 3, 1),
+        (nearest_neighbour, 10, 1),
+    ],
 )
-def test_the_interval_over_folds_covers_the_true_gain_of_a_real_learner(learner, folds):
+def test_the_interval_over_folds_covers_the_true_gain_of_a_real_learner(learner, folds, fraction):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2000, 90, 5))
     y = np.sign(0.3 * x[..., 0] + rng.normal(size=x.shape[:2]))
-    tests = [np.arange(90) % folds == fold for fold in range(folds)]
-    # Each row is one data set's cross-validation: the learner's accuracy, less that of the true rule.
-    studies = np.transpose(
-        [
-            ((np.sign(learner(x[:, ~t], y[:, ~t], x[:, t])) - np.sign(x[:, t, 0])) * y[:, t] / 2).mean(1)
-            for t in tests
-        ]
-    )
+
+    def gain(fold):
+        """The learner's accuracy on each data set, less that of the true rule."""
+        splits = np.array([Fold(fold, folds).split_of(image % folds) for image in range(90)])
+        train, test = rng.permutation(np.flatnonzero(splits == "train")), splits == "test"
+        train = train[: round(fraction * len(train))]
+        guess = np.sign(learner(x[:, train], y[:, train], x[:, test]))
+        return ((guess - np.sign(x[:, test, 0])) * y[:, test] / 2).mean(1)
+
+    studies = np.transpose([gain(fold) for fold in range(folds)])
 
     def coverage(estimates):
         low, high = np.transpose([estimate.interval for estimate in estimates if estimate.interval])
         return ((low < studies.mean()) & (studies.mean() < high)).mean()
 
     plain, corrected = coverage(judge(studies)), coverage(judge(studies, folds))
-    print(f"{learner.__name__}, {folds} folds: plain {plain:.1%}, corrected {corrected:.1%}")
-    assert 0.95 < corrected < 0.995
+    print(f"{learner.__name__}, {folds} folds, {fraction:.0%}: plain {plain:.1%}, corrected {corrected:.1%}")
+    # The correction errs on the wide side, and most where as many images test as train.
+    assert 0.95 < corrected < (0.999 if folds == 3 else 0.995)
 
 
 def test_folds_that_correlate_by_their_share_of_the_images_get_95_per_cent():
     rng = np.random.default_rng(0)
-    studies = 0.2**0.5 * rng.normal(size=(4000, 1)) + 0.8**0.5 * rng.normal(size=(4000, 5))
+    # Of five folds, one is test and three are train.
+    studies = 0.25**0.5 * rng.normal(size=(4000, 1)) + 0.75**0.5 * rng.normal(size=(4000, 5))
     plain, corrected = (np.mean([np.prod(e.interval) < 0 for e in judge(studies, folds)]) for folds in (0, 5))
     print(f"correlated folds: plain {plain:.1%}, corrected {corrected:.1%}")
     assert plain < 0.9 and corrected == pytest.approx(0.95, abs=0.01)
 
 
 def test_missing_folds_widen_the_interval_but_leave_the_overlap():
-    assert standard_error([1, 3], folds=5) == pytest.approx((2 * (1 / 2 + 1 / 4)) ** 0.5)
+    assert standard_error([1, 3], folds=5) == pytest.approx((2 * (1 / 2 + 1 / 3)) ** 0.5)

@@ -21,7 +21,7 @@ from contreg_d2.modeling.heads.dense import (
 )
 from contreg_d2.modeling.heads.dense_loss import dense_losses
 from contreg_d2.modeling.ops.selection import Suppression
-from contreg_d2.modeling.weights.hub import load_detr_backbone
+from contreg_d2.modeling.weights.hub import load_detr_backbone, note_download
 from contreg_d2.schema.values import NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, SHARE, one_of, require
 
 _LARGEST_FLIPPED = 256  # pixels; up to here each further view costs only milliseconds
@@ -63,6 +63,7 @@ class DenseDetector(Detector):
     @staticmethod
     def adapt_config(cfg: CfgNode, advice: Advice) -> None:
         adapt_head(cfg, advice)
+        note_download(cfg, cfg.MODEL.WEIGHTS)
         if cfg.MODEL.DENSE.FLIP_AVERAGING == "auto":
             cheap = not advice.tiled and advice.size <= _LARGEST_FLIPPED
             cfg.MODEL.DENSE.FLIP_AVERAGING = "on" if cheap and cfg.INPUT.AUGMENT.HORIZONTAL_FLIP else "off"

@@ -1,27 +1,93 @@
-"""Weights in the layout of `facebook/detr-resnet-50`, from the Hugging Face hub or from disk."""
+"""Pretrained weights from the Hugging Face hub, each at a fixed revision, and DETR's from there or disk."""
 
+import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from detectron2.config import CfgNode
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
 
+# The weights of the shipped recipes, as they were measured.
+PINNED = {
+    "facebook/detr-resnet-50": "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet18.tv_in1k": "bbd144b3e5565108aad885f145491d11bc6ce807",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BACKBONE = re.compile(r"^(model\.)?backbone\.(conv_encoder\.)?model\.")
+
+
+def is_hub_name(source: str) -> bool:
+    """Whether `source` is a model's name, with or without `@revision`, and no file or folder."""
+    name = source.partition("@")[0]
+    like_a_file = Path(source).exists() or name.endswith((".pth", ".pt", ".pkl", ".safetensors"))
+    return bool(_HUB_NAME.fullmatch(name)) and not like_a_file
+
+
+def note_download(cfg: CfgNode, source: str) -> None:
+    """Add `source` to MODEL.REVISIONS if the run will download it. `with_commits` fills in the revision."""
+    if is_hub_name(source) and source not in dict(cfg.MODEL.REVISIONS):
+        cfg.MODEL.REVISIONS = [*cfg.MODEL.REVISIONS, [source, ""]]
+
+
+def with_commits(revisions: list[list[str]]) -> list[list[str]]:
+    """MODEL.REVISIONS with a commit for each model: the one given, the pinned one, or the hub's latest."""
+    return [
+        [name, commit or PINNED.get(name) or download(name, "config.json").name] for name, commit in revisions
+    ]
+
+
+def at_revision(cfg: CfgNode, source: str) -> str:
+    """`source` as `name@commit`, if it is a model on the hub whose commit is known."""
+    commit = dict(cfg.MODEL.REVISIONS).get(source) or PINNED.get(source)
+    return f"{source.partition('@')[0]}@{commit}" if commit and is_hub_name(source) else source
+
+
+def download(source: str, *patterns: str) -> Path:
+    """The cache's folder for `name` or `name@revision`, with the files that match `patterns`."""
+    from huggingface_hub import snapshot_download  # slow to import
+
+    name, _, revision = source.partition("@")
+    with downloading(source):
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=list(patterns)))
+
+
+@contextmanager
+def downloading(source: str) -> Iterator[None]:
+    """Turns the failure of a download inside the block into one line."""
+    retries = logging.getLogger("huggingface_hub.utils._http")  # two lines for each of ten attempts
+    disabled, retries.disabled = retries.disabled, True
+    try:
+        yield
+    except Exception as error:  # the hub's client passes on those of its HTTP library, which share no base
+        cause = str(error.__cause__ or error).partition("\n")[0].rstrip(". ")
+        raise UserError(
+            f"{source} cannot be downloaded from Hugging Face ({cause}). To work offline, start the run once "
+            "on a machine with access, copy its ~/.cache/huggingface here, and set HF_HUB_OFFLINE=1"
+        ) from error
+    finally:
+        retries.disabled = disabled
 
 
 def read_detr_weights(source: str) -> dict[str, Tensor]:
     """The tensors of `source`: a name on the hub, a folder with model.safetensors, or such a file."""
-    from huggingface_hub import hf_hub_download  # slow to import
-
     path = Path(source)
-    if not path.exists() and path.suffix in (".pth", ".pt", ".safetensors"):
+    if is_hub_name(source):
+        from huggingface_hub import hf_hub_download
+
+        name, _, revision = source.partition("@")
+        with downloading(source):
+            path = Path(hf_hub_download(name, "model.safetensors", revision=revision or None))
+    elif not path.exists():
         raise UserError(f"MODEL.WEIGHTS {source}: no such file")
     try:
-        if not path.exists():
-            path = Path(hf_hub_download(source, "model.safetensors"))
         return load_file(path / "model.safetensors" if path.is_dir() else path)
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).partition("\n")[0]

@@ -20,6 +20,7 @@ from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_
 from contreg_d2.modeling.heads.dense import adapt_head, assignment_of, inherit_head
 from contreg_d2.modeling.heads.dense_loss import dense_losses
 from contreg_d2.modeling.ops.boxes import PaddedTargets, box_extents
+from contreg_d2.modeling.weights.hub import note_download
 from contreg_d2.schema.values import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule, one_of, require
 
 from .criterion import SetCriterion, TermWeights
@@ -82,6 +83,7 @@ class Detr(Detector):
         """Fill in the levels and the number of queries, and warn if the queries are too few."""
         with _reading_every_level(cfg):
             adapt_head(cfg, advice)
+        note_download(cfg, cfg.MODEL.WEIGHTS)
         keys = cfg.MODEL.DETR
         keys.NUM_QUERIES = keys.NUM_QUERIES or advice.queries
         if advice.most_boxes > keys.NUM_QUERIES:

@@ -25,6 +25,7 @@ from contreg_d2.modeling.detector import (
 )
 from contreg_d2.modeling.ops.boxes import constant
 from contreg_d2.modeling.weights.foreign import load_same_architecture
+from contreg_d2.modeling.weights.hub import note_download
 from contreg_d2.schema.values import BELOW_ONE, POSITIVE, Rule, one_of, require
 
 from .network import build_network, in_class_head, read_transformers_weights, require_transformers
@@ -71,6 +72,7 @@ class TransformersDetr(Detector):
     def adapt_config(cfg: CfgNode, advice: Advice) -> None:
         """Give the backbone its normalisation, and warn if the queries are too few."""
         adapt_to_timm(cfg)
+        note_download(cfg, cfg.MODEL.WEIGHTS)
         if advice.most_boxes > (queries := cfg.MODEL.TRANSFORMERS.NUM_QUERIES):
             logger.warning(
                 f"An input has {advice.most_boxes} boxes, but MODEL.TRANSFORMERS.NUM_QUERIES is {queries}."

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.backbones import TimmBackbone
+from contreg_d2.modeling.weights.hub import download, is_hub_name
 
 _CLASS_PRIOR = 0.01
 
@@ -122,13 +123,11 @@ def read_transformers_weights(source: str, network: Any) -> dict[str, Tensor]:
 
 
 def _folder(source: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    if Path(source).is_file():
-        raise ValueError("it is a file")
-    if Path(source).is_dir():
-        return Path(source)
-    return Path(snapshot_download(source, allow_patterns=["config.json", "model*.safetensors*"]))
+    if is_hub_name(source):
+        return download(source, "config.json", "model*.safetensors*")
+    if not Path(source).is_dir():
+        raise ValueError("it is a file" if Path(source).exists() else "there is no such folder")
+    return Path(source)
 
 
 def _check_settings(theirs: Any, ours: Any, source: str) -> None:
