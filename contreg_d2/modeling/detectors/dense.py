@@ -134,7 +134,7 @@ def average_flips(
     # Only the cells that hold the image are flipped: training shows padding below and to the right alone.
     spans = (sizes + max(strides) - 1) // max(strides) * max(strides)
     plain = predict(images)
-    boxes, scores = [plain.boxes], [plain.logits.sigmoid()]
+    boxes, logits = [plain.boxes], [plain.logits]
     for axes in views:
         output = predict(_flipped(images, spans, axes).contiguous(memory_format=torch.channels_last))
         corners = list(output.boxes.unbind(2))
@@ -142,11 +142,12 @@ def average_flips(
             span, start, end = spans[:, axis, None], 1 - axis, 3 - axis
             corners[start], corners[end] = span - corners[end], span - corners[start]
         cells = _flipped_cells(images, spans, strides, axes)
-        for found, values in ((boxes, torch.stack(corners, 2)), (scores, output.logits.sigmoid())):
+        for found, values in ((boxes, torch.stack(corners, 2)), (logits, output.logits)):
             found.append(values.gather(1, cells[..., None].expand_as(values)))
     # A view that sees nothing in a cell has no box worth counting there.
-    weights = torch.stack(scores).amax(3, keepdim=True) + 1e-12
-    return (weights / weights.sum(0) * torch.stack(boxes)).sum(0), torch.stack(scores).mean(0)
+    # onnxruntime's own sigmoid is too coarse near 0 to weigh by, and a sure model would fail to export.
+    weights = 1 / (1 + (-torch.stack(logits).amax(3, keepdim=True)).exp()) + 1e-12
+    return (weights / weights.sum(0) * torch.stack(boxes)).sum(0), torch.stack(logits).sigmoid().mean(0)
 
 
 def _flipped_cells(images: Tensor, spans: Tensor, strides: Sequence[int], axes: Sequence[int]) -> Tensor:
