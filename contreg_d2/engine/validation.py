@@ -89,7 +89,7 @@ class Validation(StatefulHook):
     def checkpoint(self, resumable: bool) -> Checkpoint:
         """The trainer's present model, with the thresholds and the rule of the latest validation."""
         snapshot = self.trainer.snapshot(self.state["thresholds"], resumable=resumable)
-        rule = _rule_of(self.state.get("rule")) or snapshot.default_rule
+        rule = _rule_of(self.state["rule"]) or snapshot.default_rule
         if rule and resumable:
             rule = without_pass(rule, "the weights of a resume point were not validated. Use model_best.pth.")
         return replace(snapshot, rule=rule, seen=self._seen)

@@ -139,10 +139,11 @@ def test_a_stopped_run_goes_on_as_it_would_have(stored, run, config):
 )
 def test_a_study_keeps_its_runs(stored, flags):
     before = sorted(stored.glob("study/runs/*/seed*/results.json"))
-    (stored / "study/runs.csv").unlink()
+    table = stored / "study/runs.csv"
+    table.write_text(table.read_text().splitlines(keepends=True)[0])
     assert main(["ablate", "--config-file", "study.yaml", *flags]) == 0
     assert sorted(stored.glob("study/runs/*/seed*/results.json")) == before
-    assert (stored / "study/runs.csv").read_text().count("runs/") == len(before) >= 3
+    assert table.read_text().count("runs/") == len(before) >= 3
 
 
 @of_the_last_release
