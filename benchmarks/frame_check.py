@@ -53,7 +53,7 @@ VERSIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "half lost, black": lambda p: lost(p, 0.5, 0),
     "quarter lost, black": lambda p: lost(p, 0.25, 0),
     "last 3 rows lost": lambda p: lost(p, 3 / len(p), 0),
-    "first 3 columns lost": lambda p: lost(p.swapaxes(0, 1), 3 / p.shape[1], 0).swapaxes(0, 1)[:, ::-1],
+    "last 3 columns lost": lambda p: lost(p.swapaxes(0, 1), 3 / p.shape[1], 0).swapaxes(0, 1),
     "turned grey": lambda p: p.mean(2, keepdims=True),
     "red and blue swapped": lambda p: p[:, :, ::-1],
 }

@@ -27,6 +27,7 @@ _NEARLY_BLACK = 16
 _BLANK_MARGIN, _BAND_MARGIN = 0.4, 0.15
 _FLAT_BACKGROUND = 0.8
 _SHARP_EDGES = 0.945 * HARD_EDGES  # crisp defects all over an image bring its sharpness down to theirs
+_BLURRED, _SOFT = 0.048, 0.085  # the sharpness that no blur goes below, and that a few pixels of it give
 _CUT_LINES = 1.5  # a single line hides nothing
 _BAND_ERROR = 0.02  # `band_share` comes from samples, which may miss a thin border
 _CAST_MARGIN, _CAST_NOISE = 0.15, 0.015
@@ -190,7 +191,7 @@ def _plain_faults(found: Quality) -> Iterator[str]:
     # If the rest is flat too, it is a drawing or a thresholded image, not a lost part of a photograph.
     if found.band_share >= 0.4 and found.blank_share < (1 + found.band_share) / 2:
         yield f"partly lost: a band of {found.band_share:.0%} of the image is blank"
-    if found.sharpness < 0.085 and found.grain < 0.03:
+    if found.sharpness < _SOFT and found.grain < 0.03:
         yield f"out of focus: sharpness {found.sharpness:.3f}"
 
 
@@ -212,7 +213,10 @@ def _faults(found: Quality, usual: FrameSummary) -> Iterator[str]:
         usual.blank_share + _BLANK_MARGIN, 0.95
     ):
         yield f"blank or clipped: {found.blank_share:.0%} is flat, in training up to {usual.blank_share:.0%}"
-    if found.sharpness < min(margin * usual.sharpness, _SHARP_EDGES):
+    sharpness = min(margin * usual.sharpness, _SHARP_EDGES)
+    if usual.sharpness > _BLURRED:  # for a soft camera, that limit would lie below the worst blur
+        sharpness = max(sharpness, min(_BLURRED + margin * (usual.sharpness - _BLURRED), _SOFT))
+    if found.sharpness < sharpness:
         yield f"out of focus: sharpness {found.sharpness:.3f}, in training from about {usual.sharpness:.3f}"
     if found.detail[1] < margin**2 * usual.detail or found.texture[1] < margin**2 * usual.texture:
         yield "blank or out of focus: it has far less texture than any training image"

@@ -149,6 +149,16 @@ def test_a_black_and_white_image_is_in_focus_until_it_is_blurred(tmp_path):
     assert all(check_frame(cv2.GaussianBlur(pixels, (0, 0), 4)[:, :, None], summary) for pixels in images[:9])
 
 
+def test_a_soft_camera_does_not_excuse_any_blur(tmp_path):
+    def cell(seed, sigma):
+        bars = (np.indices((160, 160)) + np.random.default_rng(seed).integers(50)) % 50 < 25
+        return cv2.GaussianBlur(bars.sum(0) * 90.0 + 40, (0, 0), sigma).round().astype(np.uint8)[:, :, None]
+
+    summary = summary_of([cell(seed, 1.5) for seed in range(60)], tmp_path)
+    assert check_frame(cell(99, 1.6), summary) == ""
+    assert "out of focus: sharpness" in check_frame(cell(99, 3.5), summary)
+
+
 def test_a_wide_range_of_exposures_does_not_excuse_a_fainter_frame(unseen, tmp_path):
     gains = np.linspace(0.3, 1.4, 200)
     summary = summary_of([(unseen[0][:48, :48] * gain).astype(np.uint8) for gain in gains], tmp_path)
