@@ -29,7 +29,8 @@ then pip-install contreg_d2 again there. Without conda, `make env` in a clone do
 def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     """Run the module `name`: its docstring is the help, with `add_arguments(parser)` and `run(args)`.
 
-    A module that can work without Detectron2 says when, in `needs_detectron2(args)`.
+    A module that can work without Detectron2 says when, in `needs_detectron2(args)`. One that must act
+    even if its flags are wrong does so in `before_parsing(argv)`.
     """
     command = importlib.import_module(name if "." in name else f"{__name__}.{name}")
     parser = argparse.ArgumentParser(
@@ -39,9 +40,10 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
     parser.add_argument(
         "--plugin", action="append", default=[], metavar="MODULE", help="import this plug-in; may be repeated"
     )
-    args = parser.parse_intermixed_args(argv)
     log_to_console()
     try:
+        getattr(command, "before_parsing", lambda argv: None)(argv)
+        args = parser.parse_intermixed_args(argv)
         needed = getattr(command, "needs_detectron2", lambda args: True)(args)
         if needed and importlib.util.find_spec("detectron2") is None:
             raise UserError(_NO_DETECTRON2)

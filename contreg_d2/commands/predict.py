@@ -15,6 +15,8 @@ from tqdm import tqdm
 from contreg_d2.inference.predictor import Predictor, is_onnx
 from contreg_d2.runtime import command
 
+before_parsing = command.discard_results
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""

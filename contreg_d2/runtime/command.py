@@ -12,13 +12,14 @@ from typing import Any
 from contreg_d2.errors import UserError
 
 from .acceptance import AcceptanceRule
-from .batch import list_inputs, predict_files
+from .batch import OutputFolder, list_inputs, predict_files
 from .inspector import Inspector
+from .listing import MANIFEST, VERDICTS, is_verdict_table
 from .prelabels import SUFFIXES
 
 logger = logging.getLogger(__name__)
 
-_SOME_UNREADABLE = 3
+_SOME_UNREADABLE, _SOME_STOPPED = 3, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +44,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-frame-check", action="store_true", help="judge blank, blurred or otherwise unusual images too")
     add("--pictures", choices=("all", "failed", "none"), default="all", help="which to draw (default: all)")
     add("--labels", choices=SUFFIXES, help="also write the defects as label files, for a person to correct")
+    add(
+        "--require-pass",
+        action="store_true",
+        help="end with exit status 4 if any image fails or needs review",
+    )
+
+
+def discard_results(argv: Sequence[str] | None) -> None:
+    """Clear the output folder before the other flags are read, so that no error leaves an old `pass`."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("-h", "--help", action="store_true")
+    for flag in ("--input", "--output"):
+        parser.add_argument(flag, type=Path, nargs="?")
+    args, _ = parser.parse_known_args(argv)
+    output = None if args.help else args.output
+    if output and ((output / MANIFEST).exists() or is_verdict_table(output / VERDICTS)):
+        with OutputFolder(output).cleared([args.input] if args.input else []):
+            pass
 
 
 def run(
@@ -51,20 +70,23 @@ def run(
     progress: Callable[[Iterable[Any]], Iterable[Any]] = iter,
 ) -> int:
     """Judge `args.input` with the model that `load` gives, and return the exit status."""
-    inputs = list_inputs(args.input, args.output)
+    inputs, folder = list_inputs(args.input), OutputFolder(args.output)
     inspector = load()
     inspector.check_frames = not args.no_frame_check
     rule = _chosen_rule(inspector, args)
-    counts = predict_files(
-        inspector, inputs, args.output, rule, args.pictures, labels=args.labels, progress=progress
-    )
+    with folder.cleared(inputs.values()):
+        counts = predict_files(
+            inspector, inputs, folder, rule, args.pictures, labels=args.labels, progress=progress
+        )
     review = "" if rule.review_threshold is None else f", {counts['review']} to review"
     level = "each class's own confidence" if rule.class_thresholds else f"confidence {rule.threshold:.3g}"
     print(
         f"{counts['pass']} passed, {counts['fail']} failed{review} and {counts['unreadable']} unreadable, "
         f"at {level}. Written to {args.output}."
     )
-    return _SOME_UNREADABLE if counts["unreadable"] else 0
+    if counts["unreadable"]:
+        return _SOME_UNREADABLE
+    return _SOME_STOPPED if args.require_pass and counts["pass"] < counts.total() else 0
 
 
 def bundle_main(bundle: Path, argv: Sequence[str] | None = None) -> int:
@@ -83,11 +105,12 @@ def bundle_main(bundle: Path, argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--threads", type=int, default=0, metavar="N", help="for the CPU (default: all cores)"
     )
-    args = parser.parse_args(argv)
     logging.basicConfig(format="%(message)s", level=logging.INFO)
     if isinstance(sys.stdout, TextIOWrapper):  # a Windows code page lacks most letters that a path may have
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        discard_results(argv)
+        args = parser.parse_args(argv)
         return run(args, lambda: Inspector(bundle, providers=args.provider, threads=args.threads))
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

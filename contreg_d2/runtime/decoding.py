@@ -70,9 +70,8 @@ class Header:
         pixels: width times height.
         orientation: the EXIF value, from 1 to 8.
         deep: whether a sample has more than 8 bits.
-        several_pages: whether `pages` is above 1.
+        several_pages: whether the file holds further images, as a TIFF file or an animation may.
         width, height: of the upright image.
-        pages: the images in a TIFF file, or the frames of an animation.
         white: the greatest possible value, for a PNM file of 9 to 15 bits.
     """
 
@@ -82,7 +81,6 @@ class Header:
     several_pages: bool
     width: int = 0
     height: int = 0
-    pages: int = 1
     white: float = math.inf
 
 
@@ -93,23 +91,20 @@ def read_header(path: Path, max_pixels: int) -> Header:
     """The header of the file's first page. Raises `BadImage`, also for more than `max_pixels` pixels."""
     with _opened(path) as pages:
         header, _ = _within_limits(path, pages[0], max_pixels, None)
-        return replace(header, several_pages=len(pages) > 1, pages=len(pages))
+        return replace(header, several_pages=len(pages) > 1)
 
 
-def decode(
-    path: Path, max_pixels: int, notes: list[str] | None = None, page: int = 0, window: Window = None
-) -> np.ndarray:
-    """The upright pixels, H×W×1 or H×W×3 RGB, in the file's own number type. Alpha is ignored.
+def decode(path: Path, max_pixels: int, notes: list[str] | None = None, window: Window = None) -> np.ndarray:
+    """The first page, upright, H×W×1 or H×W×3 RGB, in the file's own number type. Alpha is ignored.
 
     Args:
         path: a JPEG, PNG, TIFF, BMP, WebP, PNM or GIF file. Any other, or a damaged one, raises `BadImage`.
         max_pixels: a larger image is refused.
         notes: receives a phrase for each oddity that did not stop the reading.
-        page: which image of a file with several, from 0.
         window: the values that will become black and white. A file that cannot reach its top is refused.
     """
     with _opened(path) as pages:
-        return _within_limits(path, pages[page], max_pixels, window)[1]([] if notes is None else notes)
+        return _within_limits(path, pages[0], max_pixels, window)[1]([] if notes is None else notes)
 
 
 def decode_pages(path: Path, max_pixels: int, window: Window = None) -> Iterator[np.ndarray | BadImage]:

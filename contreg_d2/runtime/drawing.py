@@ -1,4 +1,4 @@
-"""Pictures of boxes on images."""
+"""Pictures of boxes on images, and of a judged image with its verdict."""
 
 import colorsys
 import importlib.util
@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from .acceptance import Outcome, Verdict
+from .resizing import resize
 from .selection import box_overlaps
 
 Colour = tuple[int, int, int]
@@ -22,6 +24,48 @@ _GAP = 8
 _CAPTION_SIZE = 13
 # Fonts that systems ship for scripts which DejaVu lacks. Pillow looks them up by file name.
 _SYSTEM_FONTS = ("NotoSansCJK-Regular.ttc", "NanumGothic.ttf", "Arial Unicode.ttf", "malgun.ttf", "msyh.ttc")
+_SAME_PLACE = 0.3  # an IoU
+_SIDES = (512, 2048)  # a picture's longer side, at least and at most
+_MOST_DOUBTS = 3  # a low review band holds dozens, which would hide the image
+_COLOURS = {
+    Outcome.PASS: (0, 130, 60),
+    Outcome.REVIEW: (255, 190, 0),
+    Outcome.FAIL: (200, 20, 20),
+    Outcome.UNREADABLE: (110, 50, 170),
+}
+
+
+class Preview:
+    """An H×W×C uint8 image, shrunk so that a batch of large ones need not stay in memory for its pictures."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._pixels = resize(pixels, min(1, _SIDES[1] / max(pixels.shape[:2])))
+        self._zoom = np.tile(np.divide(self._pixels.shape[:2], pixels.shape[:2])[::-1], 2)
+
+    def draw(self, verdict: Verdict) -> Image.Image:
+        """The picture. The best boxes of the review band carry a question mark."""
+        defects, doubts = verdict.defects, verdict.doubts[np.argsort(-verdict.doubts.scores, kind="stable")]
+        # One for each place, and none where a defect is drawn.
+        boxes = np.vstack([defects.boxes, doubts.boxes])
+        covered = np.tril(box_overlaps(doubts.boxes, boxes) > _SAME_PLACE, len(defects) - 1).any(1)
+        doubts = doubts[~covered][:_MOST_DOUBTS]
+        tags = [
+            f"{name}{mark} {score:.2f}"
+            for found, mark in ((defects, ""), (doubts, "?"))
+            for name, score in zip(found.names, found.scores, strict=True)
+        ]
+        boxes = np.vstack([defects.boxes, doubts.boxes]) * self._zoom
+        colours = [class_colour(label) for label in (*defects.labels, *doubts.labels)]
+        longer = max(self._pixels.shape[:2])
+        picture = draw_boxes(self._pixels, boxes, tags, colours, max(_SIDES[0], longer))
+        reason = verdict.reason
+        if verdict.outcome is Outcome.REVIEW and len(doubts) < len(verdict.doubts):
+            reason = f"the best {len(doubts)} of {len(verdict.doubts)} doubts"
+        elif verdict.outcome is Outcome.REVIEW and not len(doubts):
+            reason = reason or "nothing found, but this rule passes no part"
+        text = verdict.outcome.upper() + (f": {reason}" if reason else "")
+        _stamp(picture, text, _COLOURS[verdict.outcome], boxes * max(picture.size) / longer)
+        return picture
 
 
 def font_folder() -> Path:
@@ -73,7 +117,7 @@ def draw_boxes(
     return picture
 
 
-def stamp(picture: Image.Image, text: str, colour: Colour, avoid: np.ndarray) -> None:
+def _stamp(picture: Image.Image, text: str, colour: Colour, avoid: np.ndarray) -> None:
     """Frame the picture in `colour`, and write `text` in the corner clearest of the N×4 boxes `avoid`."""
     size = max(picture.size) // (28 if len(text) < 20 else 46)
     text, font = _typeset(text, size, picture.width - size)

@@ -11,6 +11,9 @@ from .decoding import decode, row_bands
 DEFAULT_MAX_PIXELS = 250_000_000
 _PNM = (".pbm", ".pgm", ".pnm", ".ppm")
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp", *_PNM)
+_UNDECODABLE = ".arw .avif .cr2 .cr3 .dcm .dib .dng .exr .fits .hdr .heic .heif .j2c .j2k .jp2 .jpe .jpf .jpx"
+_UNDECODABLE += " .jxl .nef .pam .pcx .pfm .psd .raw .tga"
+ANY_IMAGE_SUFFIXES = (*IMAGE_SUFFIXES, *_UNDECODABLE.split())
 
 _OUTLIER_SHARE = 1e-4  # of an image's values at each end: dead and hot pixels
 _MEASURED_PIXELS = 2_000_000

@@ -160,7 +160,10 @@ class Inspector:
         if isinstance(image, np.ndarray):
             yield self._frame(image, is_file=False)
         elif isinstance(image, str | os.PathLike):
-            for page in decode_pages(Path(image), self.pipeline.max_pixels):
+            window = self.pipeline.intensity_range
+            if window and self.config_text and not (self.frames and self.frames.casts):
+                window = (0, np.inf)  # so old a model may have learnt from PNM files stretched to 16 bits
+            for page in decode_pages(Path(image), self.pipeline.max_pixels, window):
                 yield Frame(_NO_PIXELS, page.cause) if isinstance(page, BadImage) else self._frame(page, True)
         else:
             raise UserError(

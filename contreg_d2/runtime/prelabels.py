@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
@@ -12,7 +13,7 @@ from contreg_d2.files import replacing
 
 from .acceptance import AcceptanceRule
 from .detections import Category, Detections
-from .outputs import LABELS, OutputFolder
+from .listing import LABELS
 
 SUFFIXES = {"yolo": ".txt", "voc": ".xml", "labelme": ".json"}
 # LabelImg needs the first beside each YOLO label, and rewrites it. The second shows what it was.
@@ -26,22 +27,26 @@ _LABEL_FOLDERS = dict.fromkeys(
 class LabelWriter:
     """Writes one file an image, in the format `kind`, below the output's folder `model_labelled`.
 
+    `claim` gives the path for a new file, from its name within `output`.
+
     Attributes:
         written: how many it wrote.
         kept: how many images it left alone, as a label of their name was there or lay beside them.
     """
 
-    def __init__(self, folder: OutputFolder, kind: str, categories: list[Category]) -> None:
-        self._folder, self._kind, self.written, self.kept = folder, kind, 0, 0
+    def __init__(
+        self, output: Path, claim: Callable[[str], Path], kind: str, categories: list[Category]
+    ) -> None:
+        self._output, self._claim, self._kind, self.written, self.kept = output, claim, kind, 0, 0
         self._classes = [" ".join(category.name.split()) for category in categories]
         self._listed: set[PurePosixPath] = set()
-        for record in sorted((folder.path / LABELS).rglob(MODEL_CLASSES)) if kind == "yolo" else ():
+        for record in sorted((output / LABELS).rglob(MODEL_CLASSES)) if kind == "yolo" else ():
             _require_classes(record.with_name(CLASSES), _classes_in(record))
 
     def write(self, name: str, image: Path, shape: tuple[int, ...], defects: Detections) -> None:
         """The label of the H×W×C file `image`, whose name in the results is `name`."""
         label = PurePosixPath(LABELS, name).with_suffix(SUFFIXES[self._kind])
-        path = self._folder.path / label
+        path = self._output / label
         if self._kind == "yolo":
             self._list_classes(label.parent)
         if has_label(image) or os.path.lexists(path):
@@ -53,7 +58,7 @@ class LabelWriter:
             content = (
                 _voc(image, shape, defects) if self._kind == "voc" else _labelme(image, path, shape, defects)
             )
-        with replacing(self._folder.claim(str(label))) as stream:
+        with replacing(self._claim(str(label))) as stream:
             stream.write(content)
         self.written += 1
 
@@ -62,10 +67,10 @@ class LabelWriter:
             return
         names = [folder / CLASSES, folder / MODEL_CLASSES]
         for name in names:
-            _require_classes(self._folder.path / name, self._classes)
+            _require_classes(self._output / name, self._classes)
         for name in names:
-            if not (self._folder.path / name).exists():
-                with replacing(self._folder.claim(str(name))) as stream:
+            if not (self._output / name).exists():
+                with replacing(self._claim(str(name))) as stream:
                     stream.write("".join(line + "\n" for line in self._classes).encode())
         self._listed.add(folder)
 

@@ -1,17 +1,21 @@
 """Judging folders, through the command line that `contreg predict` and a bundle share."""
 
 import csv
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image
 
+from contreg_d2.commands import main
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.options import ReadOptions
-from contreg_d2.runtime import Inspector
-from contreg_d2.runtime.batch import list_inputs, predict_files
+from contreg_d2.runtime import AcceptanceRule, Inspector
+from contreg_d2.runtime.batch import OutputFolder, list_inputs, predict_files
 from contreg_d2.runtime.command import bundle_main
 from contreg_d2.runtime.prelabels import SUFFIXES
 from tests.tiny import read_json
@@ -78,9 +82,115 @@ def test_a_call_that_is_killed_leaves_no_earlier_verdicts(judge, bundle, job, tm
 
     output = tmp_path / "out"
     judge(job, output)
-    with pytest.raises(KeyboardInterrupt):
-        predict_files(Inspector(bundle), list_inputs(job, output), output, 0.5, "all", progress=until_killed)
-    assert [path.name for path in output.rglob("*") if path.suffix in (".csv", ".json", ".jpg")] == []
+    folder, rule = OutputFolder(output), AcceptanceRule(0.5)
+    with pytest.raises(KeyboardInterrupt), folder.cleared([]):
+        predict_files(Inspector(bundle), list_inputs(job), folder, rule, "all", progress=until_killed)
+    assert results(output) == []
+
+
+def results(folder):
+    return [path.name for path in folder.rglob("*") if path.suffix in (".csv", ".json", ".jpg")]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--weights", "absent.onnx"],
+        ["--weights"],
+        ["--input", "absent"],
+        ["--input"],
+        ["--threshold", "high"],
+        ["--min-size", "-1"],
+        ["--plugin", "absent"],
+        ["--p"],
+    ],
+)
+def test_a_call_that_fails_leaves_no_earlier_verdicts(judge, bundle, job, tmp_path, flags):
+    image, output = job / "test_0001.png", tmp_path / "out"
+    for call in (
+        lambda argv: main(["predict", "--weights", str(bundle), *argv]),
+        lambda argv: bundle_main(bundle, argv),
+    ):
+        judge(image, output)
+        with pytest.raises(SystemExit, match=r"[12]"):
+            sys.exit(call(["--input", str(image), *flags, f"--out={output}"]))
+        assert results(output) == []
+
+
+def test_asking_for_help_or_judging_a_result_removes_no_picture(judge, bundle, job, tmp_path):
+    judge(job, output := tmp_path / "out")
+    before = contents(output)
+    with pytest.raises(SystemExit, match="0"):
+        bundle_main(bundle, ["--output", str(output), "-h"])
+    assert contents(output) == before
+    for source in (output / "pictures", output / "pictures/test_0001.png.jpg"):
+        judge(source, output, status=1)
+    assert len(results(output)) == len(contents(output / "pictures")) == 7
+
+
+def test_a_folder_is_one_calls_until_that_ends_or_is_killed(judge, job, tmp_path, capsys):
+    code = """
+import sys, pathlib, contreg_d2.runtime.batch as batch
+with batch.OutputFolder(pathlib.Path(sys.argv[1])).cleared([]):
+    print(flush=True)
+    input()
+"""
+    output, pipe = tmp_path / "out", subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", code, output], stdin=pipe, stdout=pipe) as first:
+        first.stdout.readline()
+        judge(job, output, status=1)
+        assert "in use" in capsys.readouterr().err and results(output) == []
+        first.kill()
+    assert len(judge(job, output)) == 7
+
+
+def test_on_request_the_exit_status_tells_whether_all_passed(judge, job, tmp_path):
+    judge(job, tmp_path / "out", "--require-pass", "--threshold", 1)
+    judge(job, tmp_path / "out", "--require-pass", "--threshold", 0, status=4)
+    judge(job, tmp_path / "out", "--require-pass", "--threshold", 1, "--review", 0, status=4)
+
+
+def test_hidden_images_and_a_cameras_folder_are_judged_and_a_tools_are_named(judge, job, tmp_path, caplog):
+    names = [".a.png", ".camera1/a.png", "camera2/a.png"]
+    for name in (*names, "@eaDir/a.png", "._a.png", "camera2/config.yaml", "camera2/metrics.json"):
+        (job / name).parent.mkdir(exist_ok=True)
+        shutil.copy(job / "test_0001.png", job / name)
+    assert [name for name in judge(job, tmp_path / "out") if not name.startswith("test")] == names
+    assert "@eaDir" in caplog.text
+
+
+def test_a_file_of_the_users_at_a_name_that_was_written_before_stays(judge, job, tmp_path):
+    judge(job, output := tmp_path / "out")
+    mine = [output / "pictures/test_0001.png.jpg", output / "predictions.json"]
+    for path in mine:
+        path.write_text("mine")
+    judge(job, output, status=1)
+    assert sorted(results(output)) == ["predictions.json", "test_0001.png.jpg"]
+    assert mine[1].read_text() == "mine"
+    mine[1].unlink()
+    judge(job, output)
+    assert mine[0].read_text() == "mine" and (output / "pictures/test_0001.png.2.jpg").exists()
+
+
+def test_edited_verdicts_are_kept_but_not_as_the_next_calls(judge, job, tmp_path):
+    judge(job, output := tmp_path / "out")
+    edited = (output / "verdicts.csv").read_bytes() + b"checked by eye\n"
+    (output / "verdicts.csv").write_bytes(edited)
+    judge(tmp_path / "absent", output, status=1)
+    assert contents(output)[output / "earlier_verdicts.csv"] == edited
+    assert results(output) == ["earlier_verdicts.csv"]
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_results_without_digests_are_told_from_later_files_by_their_age(judge, job, tmp_path, has_manifest):
+    judge(job, output := tmp_path / "out")
+    manifest, mine = output / ".contreg_output", output / "pictures/test_0001.png.jpg"
+    manifest.write_text("".join(line.split()[0] + "\n" for line in manifest.read_text().splitlines()))
+    if not has_manifest:
+        manifest.unlink()
+    os.utime(mine, (0, mine.stat().st_mtime + 3600))
+    judge(job, output, "--pictures", "none")
+    assert list(output.glob("pictures/*")) == [mine]
 
 
 def test_earlier_results_are_replaced_and_never_judged(judge, job):

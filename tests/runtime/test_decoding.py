@@ -59,7 +59,7 @@ def test_pages_are_counted_without_thumbnails(tmp_path):
         writer.write(PLAIN)
         writer.write(PLAIN[::4, ::4], subfiletype=1)
         writer.write(DEEP[:, :, 0])
-    assert read_header(tmp_path / "a.tif", LIMIT).pages == 2
+    assert read_header(tmp_path / "a.tif", LIMIT).several_pages
     first, second = decode_pages(tmp_path / "a.tif", LIMIT)
     assert np.array_equal(first, PLAIN) and np.array_equal(second, DEEP[:, :, :1])
 

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from contreg_d2.runtime.drawing import contact_sheet, draw_boxes
+from contreg_d2.runtime.acceptance import AcceptanceRule, Observation
+from contreg_d2.runtime.detections import Category, Detections
+from contreg_d2.runtime.drawing import Preview, class_colour, contact_sheet, draw_boxes
 
 RED = (255, 0, 0)
 
@@ -25,6 +27,18 @@ def test_a_speck_stays_visible():
         np.zeros((400, 4000, 1), np.uint8), np.array([[1999, 199, 2001, 201]]), [""], [RED], 400
     )
     assert extent_of(picture, RED) == [195, 15, 205, 25]
+
+
+def test_of_many_doubts_only_the_best_three_places_are_drawn():
+    lefts = np.r_[10, np.arange(10, 500, 60)]
+    boxes = np.stack([lefts, lefts * 0 + 200, lefts + 40, lefts * 0 + 240], 1).astype(float)
+    found = Detections(boxes, np.linspace(0.3, 0.1, 10), np.zeros(10, int), [Category(1, "pit")])
+    rule, preview = AcceptanceRule(0.9, review_threshold=0.02), Preview(np.zeros((512, 512, 1), np.uint8))
+    picture = preview.draw(rule.judge(Observation(found)))
+    drawn = [left for left in lefts[1:] if picture.getpixel((left + 20, 240)) == class_colour(0)]
+    assert drawn == [10, 70, 130]
+    nothing = AcceptanceRule(0.9, review_threshold=0).judge(Observation(found[:0]))
+    assert preview.draw(nothing).getpixel((256, 511)) == picture.getpixel((256, 511))
 
 
 def test_any_text_is_drawn_and_different_names_look_different():

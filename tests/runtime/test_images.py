@@ -123,6 +123,16 @@ def test_what_other_programs_leave_is_not_listed(tmp_path):
     assert list_files(tmp_path) == ["a.tif", "b/2.JPG", "notes.txt"]
 
 
+def test_a_run_is_left_out_but_not_a_cameras_folder_and_no_image_in_silence(tmp_path, caplog):
+    for folder in ("camera", "run", "plain_run"):
+        for name in ("config.yaml", "metrics.json"):
+            write(tmp_path / folder / name, b"")
+    for name in ("camera/day/a.png", "run/a.png", "run/splits.json", "run/log.txt", ".b.png", ".c/d.png"):
+        write(tmp_path / name, b"")
+    assert list_files(tmp_path) == ["camera/config.yaml", "camera/day/a.png", "camera/metrics.json"]
+    assert caplog.text.endswith(": .b.png, .c, run/\n")
+
+
 def test_a_link_to_itself_is_listed(tmp_path):
     (tmp_path / "a.png").symlink_to("a.png")
     assert list_files(tmp_path) == ["a.png"]

@@ -51,6 +51,16 @@ def test_without_a_summary_a_much_shrunk_image_gets_a_warning(bundle, image, cap
     assert "640 px is shrunk to 64 px" in caplog.text
 
 
+def test_a_model_that_may_have_learnt_from_stretched_pgm_files_judges_none(bundle, image, tmp_path):
+    inspector, pixels = Inspector(bundle), np.asarray(Image.open(image)).astype(">u2") * 16
+    inspector.pipeline = replace(inspector.pipeline, intensity_range=(0, 4080))
+    (path := tmp_path / "a.pgm").write_bytes(b"P5 64 64 4095\n" + pixels.astype(">u2").tobytes())
+    assert np.array_equal(inspector.judge(path, 0).defects.boxes, inspector.judge(image, 0).defects.boxes)
+    for older in (replace(inspector.frames, casts=()), None):
+        inspector.frames = older
+        assert "wrong depth" in inspector.judge(path).reason
+
+
 class BrightPixels(CandidateNetwork):
     def candidates(self, images, sizes):
         y, x = np.indices(images.shape[2:]).reshape(2, -1)

@@ -8,8 +8,8 @@ import pytest
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.errors import UserError
+from contreg_d2.runtime.batch import OutputFolder
 from contreg_d2.runtime.detections import Category, Detections
-from contreg_d2.runtime.outputs import OutputFolder
 from contreg_d2.runtime.prelabels import SUFFIXES, LabelWriter
 from tests.data.exports import SAMPLES, coco, contents, expected, export, note, refusal, write, write_image
 
@@ -18,9 +18,14 @@ NEW = {"images/d.png": [("scratch", 10, 5, 30, 15)], "images/e.png": []}
 ACCEPT = ReadOptions(accept_prelabels=True)
 
 
+def label_writer(output, format, classes):
+    with (folder := OutputFolder(output)).cleared([]):
+        return LabelWriter(output, folder.claim, format, classes)
+
+
 def prelabel(root, format, output):
     """Two new images in `root`, and a model's labels for them. Returns the labels' folder."""
-    writer = LabelWriter(OutputFolder(output, []), format, CLASSES)
+    writer = label_writer(output, format, CLASSES)
     found = Detections(np.array([[10.0, 5, 30, 15]]), np.array([0.9]), np.array([1]), CLASSES)
     for name, defects in (("d.png", found), ("e.png", found[:0])):
         writer.write(name, write_image(root / "images" / name), (20, 40, 1), defects)
@@ -74,7 +79,7 @@ def test_a_rewritten_class_list_is_noticed(tmp_path, rewritten, yaml):
     labels = prelabel(root, "yolo", tmp_path / "out")
     write(labels / "classes.txt", rewritten)
     with pytest.raises(UserError, match="LabelImg rewrote it"):
-        LabelWriter(OutputFolder(tmp_path / "out", []), "yolo", CLASSES[::-1])
+        label_writer(tmp_path / "out", "yolo", CLASSES[::-1])
     labels.rename(root / "labels")
     if yaml:
         write(root / "data.yaml", "names: [pit, scratch]")
@@ -98,6 +103,6 @@ def test_a_data_set_that_numbers_its_classes_otherwise_is_noticed(tmp_path):
 
 def test_another_model_may_not_add_labels_even_if_the_list_was_deleted(tmp_path):
     (prelabel(tmp_path / "data", "yolo", tmp_path / "out") / "classes.txt").unlink()
-    writer = LabelWriter(OutputFolder(tmp_path / "out", []), "yolo", CLASSES[::-1])
+    writer = label_writer(tmp_path / "out", "yolo", CLASSES[::-1])
     with pytest.raises(UserError, match="another model"):
         writer.write("f.png", tmp_path / "f.png", (20, 40, 1), Detections.none(CLASSES))
