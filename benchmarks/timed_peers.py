@@ -1,7 +1,7 @@
 """The other tools, each trained for a set time with its schedule fitted to it, and scored as we are."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from contreg_d2.config import load_config
 from contreg_d2.config.resolve import resolve
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.coco import SplitEvaluator
+from contreg_d2.evaluation.splits import MatchedSplit
 from contreg_d2.modeling.detectors.yolo import read_ultralytics_weights
 from contreg_d2.modeling.devices import scoring_autocast
+from contreg_d2.runtime.detections import Detections
 
 from .peers import offline_yolo, ultralytics_device, write_yolo_folder
 
@@ -64,10 +65,14 @@ class PeerRun:
 
     def score(self, found: list[Any], split: str = "test") -> dict[str, Any]:
         """AP and its kin, from the corners, scores and class indices of each image of the split."""
-        evaluator = SplitEvaluator(self.dataset.splits[split], self.dataset.categories, self.folder, 100)
-        for record, fields in zip(self.dataset.splits[split], found, strict=True):
-            evaluator.add(record, *(field.cpu().numpy() for field in fields))
-        return evaluator.score()[0]
+        categories = self.dataset.categories
+        detections = [
+            Detections(
+                boxes.double().cpu().numpy(), scores.double().cpu().numpy(), labels.cpu().numpy(), categories
+            )
+            for boxes, scores, labels in found
+        ]
+        return asdict(MatchedSplit(self.dataset.splits[split], detections, categories).average_precision)
 
 
 def train_ultralytics(run: PeerRun, weights: Path | None, backbone: str) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class TimmBackbone(Backbone):
         source: str = "",
     ) -> None:
         super().__init__()
-        options = {"img_size": size} if size and _has_fixed_size(name) else {}
+        options: dict[str, Any] = {"img_size": size} if size and _has_fixed_size(name) else {}
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             stages = _create(name, pretrained=False, **options).feature_info
         offered = {f"res{stride.bit_length() - 1}": i for i, stride in enumerate(stages.reduction())}

@@ -1,4 +1,5 @@
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,7 @@ from pycocotools.cocoeval import COCOeval
 
 from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.records import Category, ImageRecord
-from contreg_d2.evaluation.coco import SplitEvaluator
-from contreg_d2.evaluation.operating_point import match_detections
+from contreg_d2.evaluation.coco_files import write_coco
 from contreg_d2.evaluation.splits import MatchedSplit
 from contreg_d2.runtime.detections import Detections
 from tests.report.fabricated import plain_figures
@@ -30,13 +30,16 @@ def image(id, boxes, classes, crowd=False):
     )
 
 
-def score(records, detections, folder, limit=100):
-    evaluator = SplitEvaluator(records, CATEGORIES, folder, limit)
-    for record, (boxes, scores, labels) in zip(records, detections, strict=True):
-        evaluator.add(
-            record, np.array(boxes, float).reshape(-1, 4), np.array(scores, float), np.array(labels, int)
+def score(records, detections, folder, cap=None):
+    found = [
+        Detections(
+            np.array(boxes, float).reshape(-1, 4), np.array(scores, float), np.array(labels, int), CATEGORIES
         )
-    return evaluator.score()
+        for boxes, scores, labels in detections
+    ]
+    matched = MatchedSplit(records, found, CATEGORIES, cap)
+    write_coco(matched.records, matched.found, CATEGORIES, folder)
+    return asdict(matched.average_precision), matched.matches
 
 
 def perfect(records):
@@ -85,8 +88,21 @@ def test_no_detections_score_zero(tmp_path):
 
 def test_150_boxes_in_an_image_are_not_capped(tmp_path):
     records = [image(1, [[5 * i, 0, 5 * i + 4, 9] for i in range(150)], [0] * 150)]
-    figures, matches = score(records, perfect(records), tmp_path, limit=300)
+    figures, matches = score(records, perfect(records), tmp_path)
     assert (figures["AP"], figures["AP50"], matches.precision_recall(1)["recall"]) == pytest.approx([100] * 3)
+
+
+def test_pycocotools_gives_a_crowded_splits_ap_from_its_precision_table(tmp_path):
+    records = [image(1, [[5 * i, 0, 5 * i + 4, 9] for i in range(150)], [0] * 150)]
+    rng = np.random.default_rng(0)
+    guesses = np.vstack([records[0].boxes] * 2) + rng.uniform(-0.9, 0.9, (300, 4))
+    figures, _ = score(records, [(guesses, rng.random(300), [0] * 300)], tmp_path)
+    truth = COCO(tmp_path / "ground_truth.json")
+    plain = COCOeval(truth, truth.loadRes(str(tmp_path / "coco_instances_results.json")), "bbox")
+    plain.params.maxDets = [300]
+    plain.evaluate(), plain.accumulate()
+    precision = plain.eval["precision"][..., 0, 0]
+    assert 5 < figures["AP"] == pytest.approx(100 * precision[precision >= 0].mean())
 
 
 def test_operating_points_on_a_worked_example(tmp_path):
@@ -103,8 +119,8 @@ def test_operating_points_on_a_worked_example(tmp_path):
     ]
     _, matches = score(records, detections, tmp_path)
     assert matches.best_f1_confidence() == 0.6
-    files = COCO(tmp_path / "ground_truth.json"), read_json(tmp_path / "coco_instances_results.json")
-    assert [match_detections(*files, cap).confidence_for_recall(1) for cap in (100, 3)] == [0.2, 0.6]
+    capped = [score(records, detections, tmp_path, cap)[1] for cap in (100, 3)]
+    assert [own.confidence_for_recall(1) for own in capped] == [0.2, 0.6]
     assert matches.precision_recall(0.6) == pytest.approx(
         {"precision": 75, "recall": 250 / 3, "confidence": 0.6}
     )

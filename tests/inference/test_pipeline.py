@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from contreg_d2.data.records import Category, ImageRecord
+from contreg_d2.evaluation.splits import MatchedSplit
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.runtime.windows import tile_grid
-from contreg_d2.scoring.scorer import detect_split, score_split
+from contreg_d2.scoring.scorer import detect_split
 from tests.data.exports import write_pixels
 
 CATEGORIES = [Category(1, "pit"), Category(2, "scratch")]
@@ -75,10 +76,10 @@ def test_an_oracle_scores_100_with_defects_across_seams(tmp_path):
         tiles = np.array(tile_grid(270, 450, 64, 0.2))
         crossing += sum(not ((tiles[:, :2] <= b[:2]) & (b[2:] <= tiles[:, 2:])).all(1).any() for b in boxes)
     pipeline = Pipeline(categories=CATEGORIES, size=64, tiled=True)
-    figures, matches = score_split(detect_split(Oracle(), pipeline, records), pipeline, records, tmp_path)
+    matched = MatchedSplit(records, detect_split(Oracle(), pipeline, records), CATEGORIES)
     assert crossing > 60
-    assert figures["AP50"] == pytest.approx(100)
-    assert matches.inspection_figures(0)["false_alarms_per_image"] == 0
+    assert pytest.approx(100) == matched.average_precision.AP50
+    assert matched.matches.inspection_figures(0)["false_alarms_per_image"] == 0
 
 
 @pytest.mark.parametrize("seed", range(4))
