@@ -118,13 +118,16 @@ def test_operating_points_on_a_worked_example(tmp_path):
         ([b], [0.95], [0]),
     ]
     _, matches = score(records, detections, tmp_path)
-    assert matches.best_f1_confidence() == 0.6
+    # A threshold lies just below the score that it must let through.
+    assert matches.best_f1_confidence() == pytest.approx(0.5995)
     capped = [score(records, detections, tmp_path, cap)[1] for cap in (100, 3)]
-    assert [own.confidence_for_recall(1) for own in capped] == [0.2, 0.6]
+    assert [own.confidence_for_recall(1) for own in capped] == pytest.approx([0.1995, 0.5995])
     assert matches.precision_recall(0.6) == pytest.approx(
         {"precision": 75, "recall": 250 / 3, "confidence": 0.6}
     )
-    assert [matches.confidence_for_recall(recall) for recall in (0.5, 0.51, 1)] == [0.7, 0.6, 0.2]
+    assert [matches.confidence_for_recall(recall) for recall in (0.5, 0.51, 1)] == pytest.approx(
+        [0.6995, 0.5995, 0.1995]
+    )
     assert matches.inspection_figures(0.6) == pytest.approx(
         {"confidence": 0.6, "recall": 75, "missed_per_image": 1 / 3, "false_alarms_per_image": 2 / 3}
     )
