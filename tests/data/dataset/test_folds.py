@@ -9,7 +9,7 @@ from contreg_d2.data.dataset.splits import Fold
 from contreg_d2.errors import UserError
 from tests.data.exports import Sample, export, note, refusal, split_names, write, write_image
 
-KINDS = ["pit"] * 12 + ["cut"] * 4 + [None] * 4
+KINDS = ["pit", "pit", None, "cut", "pit"] * 4
 GROUPS = r"^(p\d+)_"
 
 
