@@ -1,7 +1,6 @@
 """All that is stored with a network so that it can give verdicts, and its form as ONNX metadata."""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,12 +8,13 @@ from typing import Any
 from .acceptance import AcceptanceRule
 from .detections import Category
 from .frames import FrameSummary
-from .images import DEFAULT_MAX_PIXELS
 from .pipeline import Pipeline
 from .selection import MIN_SCORE
-from .upgrade import upgrade_judging
+from .upgrade import upgrade_metadata
 
 FORMAT_VERSION = 2
+_ENTRIES = ["contreg_format_version", "config", "categories", "preprocessing", "postprocessing"]
+_ENTRIES += ["threshold", "recall_threshold", "rule", "frames"]
 
 
 @dataclass(frozen=True)
@@ -66,25 +66,24 @@ class Description:
 
     @classmethod
     def from_metadata(cls, texts: Mapping[str, str]) -> "Description":
-        """What `to_metadata` gave, in this version or an earlier one."""
-        config, before = json.loads(texts["config"]), json.loads(texts["preprocessing"])
-        # Version 0.1 stated its limit only in the config.
-        limit = re.search(r"^  MAX_PIXELS: ([1-9]\d*)$", config, re.MULTILINE)
+        """What `to_metadata` gave."""
+        values = upgrade_metadata({key: json.loads(texts[key]) for key in _ENTRIES if key in texts})
+        before = values["preprocessing"]
         pipeline = Pipeline(
-            categories=[Category(**category) for category in json.loads(texts["categories"])],
+            categories=[Category(**category) for category in values["categories"]],
             size=before["size"],
             tiled=before["tiled"],
             overlap=before["tile_overlap"],
             intensity_range=before["intensity_range"] and tuple(before["intensity_range"]),
             bgr=before["channel_order"] == "BGR",
-            max_pixels=before.get("max_pixels", int(limit[1]) if limit else DEFAULT_MAX_PIXELS),
-            max_detections=json.loads(texts["postprocessing"])["max_detections"],
-            **{key: before[key] for key in ("scale", "window", "batch_size") if key in before},
+            max_pixels=before["max_pixels"],
+            max_detections=values["postprocessing"]["max_detections"],
+            **{key: before[key] for key in ("scale", "window", "batch_size")},
         )
-        judging = ("threshold", "recall_threshold", "rule", "frames")
-        stored = {key: json.loads(texts[key]) for key in judging if key in texts}
-        stored = read_judging(upgrade_judging(stored, json.loads(texts["contreg_format_version"])))
-        return cls(pipeline=pipeline, config_text=config, **stored)
+        judging = read_judging(values)
+        if judging["rule"] and "checksum" not in texts:
+            judging["rule"] = judging["rule"].without_claim("the graph may have changed: it has no checksum")
+        return cls(pipeline=pipeline, config_text=values["config"], **judging)
 
 
 def read_judging(content: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,23 @@
-"""Brings the thresholds and the rule that an earlier release stored with a model to today's form."""
+"""Brings what an earlier release stored with a network to today's form."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
+
+
+def upgrade_metadata(content: Mapping[str, Any]) -> dict[str, Any]:
+    """An ONNX file's metadata, in plain values."""
+    version = content["contreg_format_version"]
+    if version < 2:  # the first files stated their limit only in the config, and had none of the others
+        limit = re.search(r"^  MAX_PIXELS: ([1-9]\d*)$", content["config"], re.MULTILINE)
+        then = {
+            "max_pixels": int(limit[1]) if limit else 250_000_000,
+            "scale": 1.0,
+            "window": 0,
+            "batch_size": 8,
+        }
+        content = {**content, "preprocessing": then | content["preprocessing"]}
+    return upgrade_judging(content, version)
 
 
 def upgrade_judging(content: Mapping[str, Any], version: int) -> dict[str, Any]:

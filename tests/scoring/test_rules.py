@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from PIL import Image
@@ -177,6 +178,10 @@ def test_a_claim_ends_with_any_change_of_the_rule(weights, surfaces, tmp_path):
     edited = shutil.copytree(bundle, tmp_path / "edited")
     (edited / "rule.json").write_text(json.dumps(own.to_json() | {"review_threshold": 0.9}))
     assert not Inspector(edited).rule.claims
+    graph = onnx.load(bundle / "model.onnx")
+    onnx.helper.set_model_props(graph, {p.key: p.value for p in graph.metadata_props if p.key != "checksum"})
+    onnx.save(graph, tmp_path / "changed.onnx")
+    assert not Inspector(tmp_path / "changed.onnx").rule.claims
     flags = ["--input", surfaces / "images/test", "--output", tmp_path / "out", "--pictures", "none"]
     assert main([*map(str, ["predict", "--weights", bundle, "--min-size", 30, *flags])]) == 0
     assert "not known" in read_json(tmp_path / "out/predictions.json")["info"]["rule"]["basis"]
