@@ -46,6 +46,7 @@ def untrained(config: str, overrides: list[Any], dataset: Dataset, path: Path) -
 
 def through_runtime(weights: Path, scratch: Path) -> Callable[[np.ndarray], object]:
     """`Inspector.judge` of the checkpoint's ONNX file, frame check included."""
+    (scratch / f"{weights.stem}.onnx").unlink(missing_ok=True)  # two runs may name their weights alike
     export(weights, scratch / f"{weights.stem}.onnx")
     inspector = Inspector(scratch / f"{weights.stem}.onnx")
     windows, zoom = inspector.pipeline.windows(_SIDE, _SIDE), inspector.pipeline.zoom(_SIDE, _SIDE)

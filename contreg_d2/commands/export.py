@@ -80,8 +80,9 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise UserError(f"--max-ap-loss is in points of AP, from 0 to below 100, not {args.max_ap_loss:g}")
     if args.output and args.int8 and args.output.suffix.lower() != ".onnx":
         raise UserError(f"{args.output}: with --int8 the name must end in .onnx")
-    if args.output and args.int8 and args.output.exists() and args.output.samefile(args.weights):
-        raise UserError(f"{args.output}: exporting over the model itself would lose its float weights")
+    model = args.output or args.bundle / "model.onnx"
+    if args.int8 and model.exists() and model.samefile(args.weights):
+        raise UserError(f"{model}: exporting over the model itself would lose its float weights")
     if args.weights.suffix.lower() == ".onnx" and not (args.bundle or args.int8):
         raise UserError(f"{args.weights} is exported already; --bundle and --int8 can convert it")
 

@@ -123,6 +123,20 @@ def test_int8_replaces_an_export_of_its_own_model_and_no_other(bundle, tmp_path,
     assert other.read_bytes() == (RELEASED / "model.onnx").read_bytes()
 
 
+def test_int8_does_not_replace_the_float_model_that_it_is_made_of(bundle, tmp_path, capsys):
+    line = shutil.copytree(bundle, tmp_path / "line")
+    for place in (["--bundle", line], ["--output", line / "model.onnx"]):
+        assert export(line / "model.onnx", "--int8", *place) == 1
+        assert "would lose its float weights" in capsys.readouterr().err
+
+
+def test_a_bundle_of_the_last_release_keeps_its_edited_rule(tmp_path):
+    line = shutil.copytree(RELEASED.with_name("2ae794a") / "bundle", tmp_path / "line")
+    (line / "rule.json").write_text(json.dumps(read_json(line / "rule.json") | {"threshold": 0.0625}))
+    assert export(line / "model.onnx", "--bundle", line) == 0
+    assert Inspector(line).rule.threshold == 0.0625
+
+
 def test_a_released_onnx_file_becomes_a_bundle(tmp_path):
     assert export(RELEASED / "model.onnx", "--bundle", tmp_path) == 0
     assert len(Inspector(tmp_path).judge(RELEASED / "data/images/test/test_0001.png", 0).defects)
