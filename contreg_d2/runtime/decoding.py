@@ -1,6 +1,7 @@
 """Image files to arrays at their own bit depth, upright, in little more memory than the pixels need."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -191,6 +192,7 @@ def _tiff(stream: BinaryIO) -> list[_Page]:
     def read(page: TiffPage, orientation: int, notes: list[str]) -> np.ndarray:
         if page.plain:
             return _upright(page.pixels(notes), orientation)
+        page.require_whole()
         image = in_pillow()
         image.seek(page.position)
         return _copy_in_bands(image, _plain_mode(image))  # which Pillow has turned upright
@@ -226,12 +228,25 @@ def _other(image: ImageFile.ImageFile, stream: BinaryIO) -> list[_Page]:
         if image.format == "JPEG":
             stream.seek(0)
             return _copy_in_bands(load_jpeg(stream.read(), notes), _plain_mode(image))
-        return _copy_in_bands(image, image.mode if deep else _plain_mode(image))
+        pixels = _copy_in_bands(image, image.mode if deep else _plain_mode(image))
+        if image.format == "WEBP" and page == count - 1:
+            _require_written(stream, pixels)
+        return pixels
 
     def read(page: int, notes: list[str]) -> np.ndarray:
         return _upright(stored(page, notes), header.orientation)
 
     return [(header, partial(read, page)) for page in range(count)]
+
+
+def _require_written(stream: BinaryIO, pixels: np.ndarray) -> None:
+    """WebP silently decodes zeros to a smear. A whole file ends in many only if its image ends flat."""
+    stream.seek(0)
+    content = stream.read()
+    content = content[: 8 + int.from_bytes(content[4:8], "little")]
+    zeros = len(content) - len(content.rstrip(b"\0"))
+    if zeros >= 16 and np.ptp(pixels.reshape(-1, pixels.shape[2])[-4 * zeros :], 0).max() > 1:
+        raise OSError("its end was never written")
 
 
 def _pnm(stream: BinaryIO) -> Iterator[_Page]:
@@ -246,8 +261,11 @@ def _pnm(stream: BinaryIO) -> Iterator[_Page]:
         else:
             yield from _other(image, stream)
         bits = {"1": 1, "F": 32, "I": 16}.get(image.mode, 16 if white > 255 else 8) * len(image.getbands())
-        end = stream.seek(tile.offset + math.ceil(image.width * bits / 8) * image.height)
-        if tile.codec_name == "ppm_plain" or stream.read(2) not in (b"P4", b"P5", b"P6"):
+        size = math.ceil(image.width * bits / 8) * image.height
+        end = stream.seek(tile.offset + size)
+        # With room for another image, what follows is one, or else the file is damaged.
+        follows = stream.read(2) in (b"P4", b"P5", b"P6") or stream.seek(0, os.SEEK_END) - end >= size
+        if tile.codec_name == "ppm_plain" or not follows:
             return
         stream.seek(end)
         image = PpmImageFile(stream)

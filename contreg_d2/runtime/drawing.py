@@ -62,7 +62,7 @@ class Preview:
         if verdict.outcome is Outcome.REVIEW and len(doubts) < len(verdict.doubts):
             reason = f"the best {len(doubts)} of {len(verdict.doubts)} doubts"
         elif verdict.outcome is Outcome.REVIEW and not len(doubts):
-            reason = reason or "nothing found, but this rule passes no part"
+            reason = reason or "this rule passes no part"
         text = verdict.outcome.upper() + (f": {reason}" if reason else "")
         _stamp(picture, text, _COLOURS[verdict.outcome], boxes * max(picture.size) / longer)
         return picture

@@ -8,6 +8,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 _PLAIN = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
 _ORIENTATION_TAG = 274
+_NEARLY_BLACK = 16
 
 
 class TiffPage:
@@ -30,6 +31,17 @@ class TiffPage:
         self.plain = found.photometric in _PLAIN and (self.deep or shallow)
         self.plain &= int(np.min(found.bitspersample)) >= 8
 
+    def require_whole(self) -> None:
+        """Raise OSError if the file lacks data, in whose place decoders would silently put their own."""
+        page, file = self._page, self._page.parent.filehandle
+        ends = np.add(page.dataoffsets, page.databytecounts)
+        if not all(page.databytecounts) or ends.max() > file.size:
+            raise OSError("part of its data is missing")
+        if page.compression == COMPRESSION.JPEG:
+            file.seek(int(ends.max()) - 8)
+            if not any(file.read(8)):  # where the end marker belongs
+                raise OSError("its end was never written")
+
     def pixels(self, notes: list[str]) -> np.ndarray:
         """H×W×1 or H×W×3 as stored, with higher values brighter. `notes` is told of dropped bands."""
         page = self._page
@@ -37,14 +49,18 @@ class TiffPage:
             raise ImportError(
                 f"its compression, {getattr(page.compression, 'name', 'unknown')}, needs imagecodecs"
             )
-        ends = np.add(page.dataoffsets, page.databytecounts)
-        if not all(page.databytecounts) or ends.max() > page.parent.filehandle.size:
-            raise OSError("part of its data is missing")  # tifffile would fill it with zeros
+        self.require_whole()
         if page.imagedepth > 1:
             raise ValueError("it holds a volume")
         planes, _, height, width, samples = page.shaped
         stored = page.asarray(squeeze=False, maxworkers=1)[:, 0]
         pixels = np.moveaxis(stored, 0, 2).reshape(height, width, planes * samples)
+        if page.is_tiled and page.compression == COMPRESSION.NONE:
+            # The frame check sees whole lines of zeros, but not a corner that starts at a tile's edge.
+            last = pixels[-2:, :, -1]
+            end = len(np.trim_zeros(last.any(0), "b"))
+            if 0 < end < width and end % page.tilewidth == 0 and (last[:, end - 1] > _NEARLY_BLACK).all():
+                raise OSError("its last tiles were never written")
         used = 3 if page.photometric == PHOTOMETRIC.RGB else 1
         alphas = sum(extra != EXTRASAMPLE.UNSPECIFIED for extra in page.extrasamples)
         if pixels.shape[2] > used + alphas:

@@ -181,6 +181,25 @@ def test_a_jpeg_that_lost_data_is_refused(tmp_path, options, ending):
             decode(tmp_path / "a.jpg", LIMIT)
 
 
+@pytest.mark.parametrize("kind", ["webp", "jpeg strips", "tiles", "pgm stack"])
+@pytest.mark.parametrize("flat_end", [False, True])
+def test_an_unwritten_end_that_would_show_as_no_blank_band_is_an_error(tmp_path, kind, flat_end):
+    path, pixels = tmp_path / "a", np.tile(PLAIN[:32, :32, 0] // 2 + 60, (16, 16))
+    pixels[300:] = 0 if flat_end else pixels[300:]
+    if kind == "webp":
+        Image.fromarray(pixels).save(path, "WEBP")
+    elif kind == "pgm stack":
+        path.write_bytes((b"P5 512 512 255\n" + pixels.tobytes()) * 2)
+    else:
+        tifffile.imwrite(path, pixels, **({"tile": (64, 64)} if kind == "tiles" else {"compression": "jpeg"}))
+    assert decode(path, LIMIT).shape[:2] == (512, 512)
+    if not flat_end:
+        whole = path.read_bytes()
+        path.write_bytes(whole[: len(whole) // 2 if kind == "pgm stack" else -3000].ljust(len(whole), b"\0"))
+        with pytest.raises(BadImage, match="damaged"):
+            decode(path, LIMIT)
+
+
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.jpg", "a.bmp"])
 def test_pillows_size_guard_is_neither_changed_nor_in_the_way(tmp_path, monkeypatch, name):
     assert Image.MAX_IMAGE_PIXELS is not None
