@@ -66,6 +66,9 @@ def test_with_only_its_requirements_it_writes_what_predict_writes(finished_run, 
 
 def test_it_imports_nothing_that_windows_lacks(bundle):
     nodes = [node for path in bundle.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    forks = [n for n in nodes if isinstance(n, ast.If) and ast.unparse(n.test) == "sys.platform == 'win32'"]
+    elsewhere = {node for fork in forks for node in fork.orelse}
+    nodes = [node for node in nodes if node not in elsewhere]
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     others = {name.partition(".")[0] for name in names} - (sys.stdlib_module_names - UNIX_ONLY)
