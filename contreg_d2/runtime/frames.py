@@ -111,7 +111,7 @@ def summarise_frames(
     def extreme(pick: Callable[[Any], float], measure: Callable[[Quality], float]) -> float:
         return round(pick([measure(quality) for quality in measured]), 4)
 
-    limits = measured and {
+    limits: Any = measured and {
         "darkest": extreme(_nearly_lowest, lambda q: q.highlights),
         "brightest": extreme(max, lambda q: q.shadows),
         "sharpness": extreme(_nearly_lowest, lambda q: q.sharpness) if textured else 0.0,
