@@ -12,7 +12,7 @@ from contreg_d2.config import load_config
 from contreg_d2.data.dataset.synthetic import write_surface_dataset
 from contreg_d2.engine.schedule import Clock, Schedule
 from contreg_d2.engine.trainer import Trainer
-from contreg_d2.inference.pipeline import Pipeline
+from contreg_d2.runtime.pipeline import Pipeline
 from tests.tiny import StopAt, logged, pairs, read_json, tiny_run
 
 
@@ -48,11 +48,12 @@ class Pace:
     """Stands in for the time: it passes only in steps, and by 3 s for each image that is scored."""
 
     def __init__(self, monkeypatch, step_seconds):
-        self.now, run_step, read = 0.0, Trainer.run_step, Pipeline.read
+        self.now, run_step, detect = 0.0, Trainer.run_step, Pipeline.detect
 
-        def timed_read(pipeline, path):
-            self.now += 3 * ("train" not in path.name)
-            return read(pipeline, path)
+        def timed_detect(pipeline, *arguments):
+            for found in detect(pipeline, *arguments):
+                self.wait(3)
+                yield found
 
         def timed_step(trainer):
             with trainer.model.register_forward_pre_hook(lambda *_: self.wait(step_seconds(trainer.done))):
@@ -60,7 +61,7 @@ class Pace:
 
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         monkeypatch.setattr(Trainer, "run_step", timed_step)
-        monkeypatch.setattr(Pipeline, "read", timed_read)
+        monkeypatch.setattr(Pipeline, "detect", timed_detect)
 
     def wait(self, seconds):
         self.now += seconds

@@ -25,7 +25,7 @@ INTERRUPT_AND_RESUME = """
 import torch
 from ultralytics import YOLO
 from contreg_d2.continuity import ContinuitySettings
-from contreg_d2.ultralytics_trainer import continuity_trainer
+from contreg_d2.integrations.ultralytics import continuity_trainer
 
 def state(trainer):
     return {name: value.clone() for name, value in trainer.regularizer.state_dict().items()}
