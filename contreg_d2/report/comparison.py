@@ -1,5 +1,6 @@
 """A set of arms, each compared with the baseline of its condition."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from contreg_d2.evaluation.bootstrap import draw_images, image_groups, percentile_interval, resampled_ap
+from contreg_d2.evaluation.bootstrap import draw_images, percentile_interval, resampled_ap
 from contreg_d2.runs.finished import Run
 
 from .statistics import Estimate, Interval, judge
@@ -145,14 +146,12 @@ class Comparison:
 
     @cached_property
     def test_sets(self) -> dict[int, np.ndarray]:
-        """The groups of the images in each set that runs were scored on, by its fingerprint."""
-        runs = {run.evaluation(self.split).fingerprint: run for arm in self.arms for run in arm.runs.values()}
-        return {
-            truth: image_groups(
-                run.evaluation(self.split).image_names, run.config["DATASETS"]["GROUP_PATTERN"]
-            )
-            for truth, run in runs.items()
-        }
+        """The parts of the images in each set that runs were scored on, by its fingerprint."""
+        sets = defaultdict(list)
+        for run in (run for arm in self.arms for run in arm.runs.values()):
+            sets[run.evaluation(self.split).fingerprint].append(run.parts(self.split))
+        # A run that stored no parts sees more of them than there are.
+        return {truth: min(parts, key=np.max) for truth, parts in sets.items()}
 
     def baseline_of(self, arm: Arm) -> Arm:
         """The baseline of an arm's condition."""

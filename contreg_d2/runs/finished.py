@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from contreg_d2.data.dataset.groups import compile_pattern, stated_part
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.coco_files import Evaluation, read_coco
 from contreg_d2.evaluation.results import Results, results_from_json
@@ -89,6 +90,16 @@ class Run:
         return {
             name.removeprefix(_SCALE_PREFIX): name for name in self.curves if name.startswith(_SCALE_PREFIX)
         }
+
+    def parts(self, split: str) -> np.ndarray:
+        """A number for each image of `evaluation(split)`, which the shots of one part share."""
+        saved, pattern = self.files.saved_parts(), compile_pattern(self.config["DATASETS"]["GROUP_PATTERN"])
+        parts = [
+            saved.get(name) or stated_part(name, pattern) or name
+            for name in self.evaluation(split).image_names
+        ]
+        numbers = {part: number for number, part in enumerate(dict.fromkeys(parts))}
+        return np.array([numbers[part] for part in parts], int)
 
     def evaluation(self, split: str) -> Evaluation:
         """A split's detections, matched to its truth."""

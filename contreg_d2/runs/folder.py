@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
 from filelock import FileLock, Timeout
@@ -53,6 +54,13 @@ class RunSummary:
     collapsed: list[str] = field(default_factory=list)
 
 
+class SavedData(NamedTuple):
+    """The names of the images in each split, if they are fixed, and the digests of the data, if known."""
+
+    splits: dict[str, list[str]] | None
+    fingerprint: dict[str, str]
+
+
 class RunFolder:
     """The folder of one training run: the path of each file in it, and their readers and writers."""
 
@@ -60,6 +68,7 @@ class RunFolder:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
         self.splits = self.path / "splits.json"
+        self.given = self.path / "given_splits.json"  # from a study, until the run has finished
         self.metrics = self.path / "metrics.json"
         self.best = self.path / "model_best.pth"
         self.final = self.path / "model_final.pth"
@@ -124,12 +133,11 @@ class RunFolder:
                     log_file.close()
 
     def begin(self, cfg: CfgNode, dataset: Dataset, fingerprint: Fingerprint | None = None) -> None:
-        """Write config.yaml, and splits.json with the data's `fingerprint`."""
+        """Write config.yaml, and splits.json with the images' parts and the data's `fingerprint`."""
         names = {split: [record.name for record in records] for split, records in dataset.splits.items()}
-        digests = asdict(fingerprint) if fingerprint else {}
-        write_json(
-            self.splits, {"format_version": FORMAT_VERSION, "fingerprint": digests, "splits": names}, indent=1
-        )
+        parts = {record.name: record.part for record in chain(*dataset.splits.values()) if record.part}
+        content = {"fingerprint": asdict(fingerprint) if fingerprint else {}, "splits": names, "parts": parts}
+        write_json(self.splits, {"format_version": FORMAT_VERSION, **content}, indent=1)
         with replacing(self.config) as stream:
             stream.write(dump_config(cfg).encode())
 
@@ -138,6 +146,7 @@ class RunFolder:
         write_json(self.summary, {"format_version": FORMAT_VERSION, **asdict(summary)}, indent=1)
         write_json(self.results, results, indent=1)
         self.prune(keep=0)
+        self.given.unlink(missing_ok=True)
 
     def read_summary(self) -> RunSummary:
         """The content of run.json."""
@@ -167,6 +176,26 @@ class RunFolder:
     def saved_splits(self) -> dict[str, list[str]] | None:
         """The names of the images in each split, or None if no run has begun here."""
         return _read_versioned(self.splits)["splits"] if self.splits.exists() else None
+
+    def saved_data(self) -> SavedData:
+        """What is needed to read the data again as the run did."""
+        return SavedData(self.saved_splits(), self.saved_fingerprint())
+
+    def give_data(self, data: SavedData | None) -> None:
+        """Have a run that starts here read its data as another did, or with None make its own splits."""
+        if data is None:
+            self.given.unlink(missing_ok=True)
+        else:
+            write_json(self.given, {"format_version": FORMAT_VERSION, **data._asdict()})
+
+    def given_data(self) -> SavedData:
+        """What `give_data` wrote."""
+        content = _read_versioned(self.given) if self.given.exists() else {}
+        return SavedData(content.get("splits"), content.get("fingerprint", {}))
+
+    def saved_parts(self) -> dict[str, str]:
+        """`ImageRecord.part` by name, where it is not empty and the run stored it."""
+        return _read_versioned(self.splits).get("parts", {}) if self.splits.exists() else {}
 
     def saved_fingerprint(self) -> dict[str, str]:
         """The digests of the data that the run read. Empty if it has not begun, or stored none."""

@@ -7,6 +7,7 @@ from detectron2.config import CfgNode
 
 from contreg_d2.config.defaults import default_config
 from contreg_d2.errors import UserError
+from contreg_d2.modeling.weights.hub import is_hub_name
 from contreg_d2.schema.keys import DATA_FOLDERS
 
 from .jobs import Request
@@ -23,13 +24,15 @@ def require_network(cfg: CfgNode) -> None:
         raise UserError(f"MODEL.TIMM.NAME: timm has no network {name}")
 
 
-def require_folders(request: Request, study_file: Path) -> None:
-    """Refuse a run whose data is not there."""
-    if not request["DATASETS.PATH"]:
-        raise UserError(f"{study_file}: name the data by adding DATASETS.PATH FOLDER to the command")
+def require_files(request: Request) -> None:
+    """Refuse a run whose data or weights are not there. Those on a hub are known only once they load."""
     for key in filter(request.get, DATA_FOLDERS):
-        if not Path(request[key]).exists():
+        if not Path(request[key]).is_dir():
             raise UserError(f"{key} {request[key]}: no such folder")
+    source = request["MODEL.WEIGHTS"]
+    # A bare word may mean something to a plug-in's detector.
+    if ("." in source or "/" in source) and not is_hub_name(source) and not Path(source).exists():
+        raise UserError(f"MODEL.WEIGHTS {source}: no such file")
 
 
 @cache

@@ -3,23 +3,21 @@
 import itertools
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
 
-from contreg_d2.config.datasets import load_data
 from contreg_d2.config.defaults import default_config
 from contreg_d2.config.stored import portable_config
 from contreg_d2.config.upgrade import upgraded, version_of
-from contreg_d2.data.dataset.fingerprint import Fingerprint, fingerprint
 from contreg_d2.errors import UserError
 from contreg_d2.files import require_version, write_json
 from contreg_d2.plugins import require_plugins
-from contreg_d2.runs.folder import RunFolder, read_json
-from contreg_d2.schema.keys import CONFIG_VERSION, DATA_FOLDERS
+from contreg_d2.runs.folder import RunFolder, SavedData, read_json
+from contreg_d2.schema.keys import CONFIG_VERSION
 from contreg_d2.schema.values import flatten, with_values
 
 logger = logging.getLogger(__name__)
@@ -46,10 +44,15 @@ def read_request(folder: Path) -> Request:
     return upgraded(_stored_request(path), path)
 
 
+def stored_requests(study_folder: Path) -> list[Path]:
+    """The file beside the folder of each run that a study has prepared."""
+    return sorted(path for stage in ("search", "runs") for path in (study_folder / stage).rglob("seed*.json"))
+
+
 def first_version(study_folder: Path) -> int:
     """The config version that a study began under."""
-    records = (path for stage in ("search", "runs") for path in (study_folder / stage).rglob("seed*.json"))
-    return min((version_of(_stored_request(path), path) for path in records), default=CONFIG_VERSION)
+    versions = (version_of(_stored_request(path), path) for path in stored_requests(study_folder))
+    return min(versions, default=CONFIG_VERSION)
 
 
 def _stored_request(path: Path) -> Request:
@@ -88,12 +91,13 @@ class Job:
         """One of "finished", "failed", "started" and "to do"."""
         if self.finished:
             return "finished"
-        return "failed" if self.failure else "started" if self.folder.exists() else "to do"
+        return "failed" if self.failure else "started" if RunFolder(self.folder).log.exists() else "to do"
 
-    def prepare(self) -> None:
-        """Store the request for a worker, unless it is there already, and forget the last failure."""
+    def prepare(self, data: SavedData | None = None) -> None:
+        """Store for a worker the request, unless it is there already, and the splits. Forget any failure."""
         if not (record := self.folder.with_suffix(".json")).exists():
             write_json(record, {"format_version": FORMAT_VERSION, "config": self.request}, indent=1)
+        RunFolder(self.folder).give_data(data)
         self.folder.with_suffix(".error").unlink(missing_ok=True)
 
     def record_failure(self, message: str) -> None:
@@ -104,10 +108,10 @@ class Job:
 class Folders:
     """Gives a request the folder that already holds it, on today's data, or else one that holds nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, data_changes: Callable[[RunFolder, Request], list[str]]) -> None:
+        self._data_changes = data_changes
         self._defaults = as_request(portable_config(default_config()))
         self._given: set[Path] = set()
-        self._fingerprints: dict[str, Fingerprint | None] = {}
         self._warned = False
 
     def job(self, parent: Path, request: Request, seed: int) -> Job:
@@ -130,9 +134,7 @@ class Folders:
         return not (folder in self._given or folder.exists() or folder.with_suffix(".json").exists())
 
     def _is_stale(self, folder: Path, request: Request) -> bool:
-        run = RunFolder(folder)
-        today = self._fingerprint(request) if run.saved_fingerprint() else None
-        changed = run.data_changes(today) if today else []
+        changed = self._data_changes(RunFolder(folder), request)
         if changed and not self._warned:
             self._warned = True
             logger.warning(
@@ -140,14 +142,3 @@ class Folders:
                 "Such runs stay on disk, but the study leaves them out and trains anew."
             )
         return bool(changed)
-
-    def _fingerprint(self, request: Request) -> Fingerprint | None:
-        """None where the data is absent, as when a study was copied from a cluster for its report."""
-        keys = [key for key in request if key.startswith("DATASETS.") and key != "DATASETS.TRAIN_FRACTION"]
-        source = json.dumps([request[key] for key in keys])
-        if source not in self._fingerprints:
-            folders = [Path(request[key]) for key in DATA_FOLDERS if request.get(key)]
-            present = request["DATASETS.PATH"] and all(folder.exists() for folder in folders)
-            dataset = load_data(as_config(request), None, quiet=True, training=True) if present else None
-            self._fingerprints[source] = fingerprint(dataset) if dataset else None
-        return self._fingerprints[source]

@@ -17,6 +17,7 @@ from contreg_d2.runs.folder import RunFolder
 from contreg_d2.schema.keys import DATA_FOLDERS
 
 from .checks import require_network
+from .data import StudyData
 from .design import ArmSpec, Grid, Study, is_placeholder
 from .jobs import Folders, Job, Request, as_request, first_version
 
@@ -59,7 +60,8 @@ class Plan:
 
     def __init__(self, study: Study) -> None:
         self.study = study
-        self._folders = Folders()
+        self.data = StudyData(study.output_dir)
+        self._folders = Folders(self.data.changes)
         self._version = first_version(study.output_dir)  # under other defaults, new runs would be no pairs
         self._jobs: dict[PlannedArm, dict[int, Job]] = {}
         self.arms = [

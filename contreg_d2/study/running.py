@@ -11,7 +11,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import Arm, Comparison, Trial
 from contreg_d2.runs.finished import Run
 
-from .checks import require_folders
+from .checks import require_files
 from .executors import Executor
 from .jobs import Job
 from .plan import Plan, PlannedArm
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 def list_runs(plan: Plan) -> list[str]:
     """A line for each run, with its state and its folder, and a last one that counts them."""
+    _require_files(plan)
     rows = [(job.state, job.folder) for job in plan.trials]
     for arm in plan.arms:
         rows += [(job.state, job.folder) for job in plan.reported_jobs(arm).values()] or [
@@ -32,17 +33,18 @@ def list_runs(plan: Plan) -> list[str]:
 
 def train_all(plan: Plan, executor: Executor) -> int:
     """Train whatever has not finished, failed runs included. Returns how many runs failed."""
-    for candidate in (candidate for arm in plan.arms for candidate in arm.candidates):
-        require_folders(candidate.request, plan.study.path)
+    if not all(candidate.request["DATASETS.PATH"] for arm in plan.arms for candidate in arm.candidates):
+        raise UserError(f"{plan.study.path}: name the data by adding DATASETS.PATH FOLDER to the command")
+    _require_files(plan)
     folder = plan.study.output_dir
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / "study.lock", timeout=0):
-            failures = _execute("Search", plan.trials, executor)
+            failures = _execute("Search", plan, plan.trials, executor)
             # Seed by seed, so that a study that is cut short has whole pairs.
             arms = [plan.reported_jobs(arm) for arm in plan.arms]
             jobs = [by_seed[seed] for seed in plan.study.seeds for by_seed in arms if by_seed]
-            return failures + _execute("Study", jobs, executor)
+            return failures + _execute("Study", plan, jobs, executor)
     except Timeout:
         raise UserError(f"{folder}: another call is running a study here") from None
 
@@ -55,13 +57,25 @@ def gather(plan: Plan) -> Comparison:
     )
 
 
-def _execute(stage: str, jobs: Sequence[Job], executor: Executor) -> int:
+def _require_files(plan: Plan) -> None:
+    """Refuse an arm that has runs left, and lacks what they would read."""
+    for arm in plan.arms:
+        # The reported runs of a search cannot be asked for before it is over.
+        jobs = [job for candidate in arm.candidates for job in candidate.trials]
+        if all(job.finished for job in jobs):
+            jobs = list(plan.reported_jobs(arm).values())
+        for job in jobs:
+            if not job.finished:
+                require_files(job.request)
+
+
+def _execute(stage: str, plan: Plan, jobs: Sequence[Job], executor: Executor) -> int:
     waiting = [job for job in jobs if not job.finished]
     if not waiting:
         return 0
     logger.info(f"{stage}: {len(waiting)} of {len(jobs)} runs to train")
     for job in waiting:
-        job.prepare()
+        job.prepare(plan.data.splits(job.request))
     with closing(executor(waiting)) as outcomes:
         for count, (job, failure) in enumerate(outcomes, start=1):
             if failure:

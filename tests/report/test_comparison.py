@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from contreg_d2.errors import UserError
+from contreg_d2.files import write_json
 from contreg_d2.report.comparison import FRACTION_KEY, Arm, Comparison
 from contreg_d2.report.findings import cautions, findings
 from contreg_d2.report.pages import write_report
@@ -144,3 +145,16 @@ def test_a_report_replaces_its_own_files_and_keeps_those_of_one_without_a_record
     assert (folder / "kept/tables.tex").read_text() == "mine" and "new4" in (
         folder / "tables.tex"
     ).read_text()
+
+
+def test_images_are_drawn_by_the_parts_that_a_run_stored(arm):
+    def parts(*arms):
+        return next(iter(Comparison("", arms, "base").test_sets.values())).tolist()
+
+    base, new = arm("base", {0: 30}), arm("new", {0: 31})
+    names = base.runs[0].evaluation("test").image_names
+    assert parts(base, new) == list(range(12))
+    assert len(set(parts(arm("base", {0: 30}, group=r"part\d")))) == 3
+    stored = {"format_version": 1, "splits": {"test": names}, "parts": dict.fromkeys(names[:5], names[0])}
+    write_json(new.runs[0].files.splits, stored)
+    assert parts(base, new) == [0, 0, 0, 0, 0, *range(1, 8)]

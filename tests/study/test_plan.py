@@ -7,7 +7,7 @@ from contreg_d2.config.loading import load_as_of
 from contreg_d2.errors import UserError
 from contreg_d2.study.jobs import Job, as_request
 from contreg_d2.study.plan import Plan
-from contreg_d2.study.running import list_runs
+from contreg_d2.study.running import list_runs, train_all
 from contreg_d2.study.spec import load_study
 from tests.report.fabricated import make_truth, write_run
 
@@ -120,3 +120,11 @@ def test_equal_minutes_override_each_configs_own_length(tmp_path):
     for job in [*plan.trials, *plan.reported_jobs(plan.arms[0]).values()]:
         keys = ("MAX_MINUTES", "MAX_ITER", "PATIENCE_EPOCHS")
         assert [job.request[f"SOLVER.{key}"] for key in keys] == [2.5, 0, 0]
+
+
+@pytest.mark.parametrize("key", ["MODEL.WEIGHTS", "DATASETS.PATH", "DATASETS.GOOD"])
+def test_a_missing_file_is_refused_by_a_dry_run_and_before_any_run(tmp_path, key):
+    plan = plan_of(tmp_path, SEARCH, "DATASETS.PATH", str(tmp_path), key, str(tmp_path / "lost.pth"))
+    for start in (list_runs, lambda plan: train_all(plan, None)):
+        with pytest.raises(UserError, match=f"{key} .*lost.pth: no such"):
+            start(plan)

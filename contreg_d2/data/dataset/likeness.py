@@ -283,11 +283,11 @@ def _clustered(likeness: np.ndarray) -> Iterator[tuple[int, int]]:
     yield from ((own[0], index) for own in members for index in own[1:])
     # A part that wears or gets dirty also takes a stray that is like it, and like no other series.
     if len(series := [own for own in members if len(own) >= _SERIES]) > 1:
-        least = [max(0.04, 0.5 * likeness[np.ix_(own, own)].min()) for own in series]
+        least = [max(0.025, 0.5 * likeness[np.ix_(own, own)].min()) for own in series]
         for index in np.flatnonzero(np.bincount(groups)[groups] < _SERIES):
             means = np.array([likeness[index, own].mean() for own in series])
             second, best = means.argsort()[-2:]
-            if means[best] > max(least[best], 2.5 * means[second]):
+            if means[best] > max(least[best], 1.5 * means[second]):
                 yield series[best][0], index
 
 

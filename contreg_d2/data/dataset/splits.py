@@ -2,23 +2,29 @@
 
 import hashlib
 import os
-import posixpath
+import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from contreg_d2.data.dataset.groups import by_part, note_leaks, with_parts
 from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.names import in_good_folder
+from contreg_d2.data.formats.names import IMAGE_FOLDERS, in_good_folder, natural, split_named, stem
 from contreg_d2.data.records import SPLITS, ImageRecord
 from contreg_d2.errors import UserError
+from contreg_d2.runtime.images import IMAGE_SUFFIXES
 
-Group = list[ImageRecord]
+Part = list[ImageRecord]  # its shots
 # Records by the split that the folder puts them in, or None
 Stated = dict[str | None, list[ImageRecord]]
-_SHARES = {"train": 0.6, "val": 0.2, "test": 0.2}
+Place = TypeVar("Place", str, int)  # a split or a fold
+OWN = "the folder's own"
+_FIFTHS = ("train", "train", "train", "val", "test")
+_QUARTERS = ("train", "train", "train", "val")
+_LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,30})([^0-9]*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ def split_records(
             if any(stated.keys()):
                 findings.note("cross-validation ignores the folder's own splits")
             splits = fold_splits(chain(*splits.values()), fold)
-            origin = f"fold {fold.index} of {fold.count}, stratified by class"
+            origin = f"fold {fold.index} of {fold.count}, by parts"
     splits = {split: splits.get(split, []) for split in SPLITS}
     note_leaks(splits, findings)
     return splits, origin
@@ -93,14 +99,14 @@ def complete_splits(
         findings.note(f"{fate} because they are in none of the folder's splits", record.name)
     every = {record.name: record for records in [*own.values(), spare] for record in records}
     if len(own) == 1:
-        return stratified_split(by_part(every.values()), _SHARES), "made 6:2:2, stratified by class"
+        return deal(every.values()), "made 6:2:2 by parts"
     only_good = all(in_good_folder(each.name) and not len(each.boxes) for each in own.get("train", []))
     if "train" in own and only_good and any(len(record.boxes) for record in every.values()):
-        origin = "made 6:2:2, stratified by class, because the folder's own train has only good parts"
-        return stratified_split(by_part(every.values()), _SHARES), origin
-    origin = "the folder's own"
+        origin = "made 6:2:2 by parts, because the folder's own train has only good parts"
+        return deal(every.values()), origin
+    origin = OWN
     if "train" in own and "val" not in own:
-        own |= stratified_split(by_part(own["train"]), {"train": 0.75, "val": 0.25})
+        own |= deal(own["train"], _QUARTERS)
         origin += ", with a quarter of train set aside as val"
     return own | {"train": own.get("train", []) + spare}, origin
 
@@ -123,38 +129,125 @@ def restore_splits(
     return splits
 
 
-def fold_splits(records: Iterable[ImageRecord], fold: Fold) -> dict[str, list[ImageRecord]]:
-    """The splits of one turn. The folds are stratified by class, and no group of duplicates is parted."""
-    groups = by_part(records)
-    shares = {str(number): 1 / fold.count for number in range(min(fold.count, len(groups)))}
-    folds = stratified_split(groups, shares)
-    if sum(map(bool, folds.values())) < fold.count:
-        raise UserError(
-            f"DATASETS.FOLDS {fold.count} is too many for the data's {len(groups):,} groups of images"
-        )
+def fold_splits(
+    records: Iterable[ImageRecord], fold: Fold, known: Mapping[str, int] | None = None
+) -> dict[str, list[ImageRecord]]:
+    """The splits of one turn. No part is in two folds, and new parts move no old ones, as with `deal`.
+
+    Args:
+        known: the fold of each image in those folds that earlier runs used. They are kept as they are.
+    """
+    parts, known = by_part(records), known or {}
+    if len(parts) < fold.count:
+        raise UserError(f"DATASETS.FOLDS {fold.count} is too many for the data's {len(parts):,} parts")
+    numbers = _folds(parts, range(fold.count))
+    used = set(known.values())
+    if any(known.get(name) != (number if number in used else None) for name, number in numbers.items()):
+        rest = by_part(record for record in chain(*parts) if record.name not in known)
+        unused = [number for number in range(fold.count) if number not in used]
+        numbers = {**known, **_folds(rest, unused or range(fold.count))}
     splits: dict[str, list[ImageRecord]] = {split: [] for split in SPLITS}
-    for number, held in folds.items():
-        splits[fold.split_of(int(number))] += held
+    for record in chain(*parts):
+        splits[fold.split_of(numbers[record.name])].append(record)
     return splits
 
 
-def stratified_split(groups: list[Group], shares: Mapping[str, float]) -> dict[str, list[ImageRecord]]:
-    """Deal whole groups to the splits in proportion to `shares`. The first split gets every class."""
-    first = next(iter(shares))
-    dealt: dict[str, list[Group]] = {split: [] for split in shares}
-    owed = dict.fromkeys(shares, 0.0)  # images; what rounding leaves over carries into the next stratum
-    for stratum in _strata(groups, salt="split"):
-        for split, share in shares.items():
-            owed[split] += share * sum(map(len, stratum))
-        for index, group in enumerate(sorted(stratum, key=len, reverse=True)):
-            claims = {split: (owed[split] - len(group) / 2) / shares[split] for split in shares}
-            chosen = max(claims, key=claims.__getitem__) if index else first
-            dealt[chosen].append(group)
-            owed[chosen] -= len(group)
-    for split in shares:
-        if not dealt[split] and len(dealt[first]) > 1:
-            dealt[split].append(dealt[first].pop())
-    return {split: [record for group in held for record in group] for split, held in dealt.items()}
+def deal(records: Iterable[ImageRecord], slots: Sequence[str] = _FIFTHS) -> dict[str, list[ImageRecord]]:
+    """Whole parts to splits, each of which gets its share of `slots`.
+
+    A part's name alone decides, so new parts move no old ones. Only where that leaves train without a
+    class, or a split with hardly any defective or good parts, are the fewest parts moved that mend it.
+    """
+    parts, splits = by_part(records), list(dict.fromkeys(slots))
+    defective, classes = _with_defects(parts)
+    good = set(range(len(parts))) - defective
+    needs = [_Need(own, {"train"}) for own in classes]
+    needs.insert(max(1, len(defective) - 1), _Need(defective, {"val"}))  # no run can do without
+    needs += [_Need(defective, {split}) for split in splits]
+    needs += [
+        _Need(kind, {split}, len(kind) * slots.count(split) // (3 * len(slots)))  # a third of its due
+        for kind in (defective, good)
+        for split in splits
+    ]
+    needs += [_Need(range(len(parts)), {split}) for split in splits]
+    places = _places(parts, slots, needs)
+    return {
+        split: [
+            record for part, place in zip(parts, places, strict=True) if place == split for record in part
+        ]
+        for split in splits
+    }
+
+
+class _Need(NamedTuple):
+    """At least `least` of the parts with these indices should lie in `places`."""
+
+    parts: Collection[int]
+    places: Collection[Any]
+    least: int = 1
+
+
+def _folds(parts: list[Part], numbers: Sequence[int]) -> dict[str, int]:
+    """One of `numbers` for each image, by name."""
+    defective, classes = _with_defects(parts)
+    needs = [_Need(kind, {number}) for kind in (range(len(parts)), defective) for number in numbers]
+    for held_out in zip(numbers, [*numbers[1:], numbers[0]], strict=True):
+        needs += [_Need(own, set(numbers) - set(held_out)) for own in classes]
+    places = _places(parts, numbers, needs)
+    return {record.name: place for part, place in zip(parts, places, strict=True) for record in part}
+
+
+def _with_defects(parts: list[Part]) -> tuple[set[int], list[set[int]]]:
+    """The indices of the defective parts, and of those with each class."""
+    classes = defaultdict(set)
+    for index, part in enumerate(parts):
+        for label in {int(label) for record in part for label in record.classes[~record.crowd]}:
+            classes[label].add(index)
+    return set().union(*classes.values()), [classes[label] for label in sorted(classes)]
+
+
+def _places(parts: list[Part], slots: Sequence[Place], needs: list[_Need]) -> list[Place]:
+    """One of `slots` for each part. Parts are moved to meet each need that breaks no earlier one."""
+    keys = [_key(part[0].part or part[0].name) for part in parts]
+    places = [slots[_slot(key, len(slots))] for key in keys]
+    counts: list[int] = []  # for each need so far, the parts that meet it
+
+    def move(index: int, place: Place) -> bool:
+        after = [
+            count + (index in need.parts) * ((place in need.places) - (places[index] in need.places))
+            for need, count in zip(needs, counts, strict=False)
+        ]
+        if any(new < min(old, need.least) for need, old, new in zip(needs, counts, after, strict=False)):
+            return False
+        places[index], counts[:] = place, after
+        return True
+
+    for need in needs:
+        counts.append(sum(places[index] in need.places for index in need.parts))
+        if counts[-1] < need.least:
+            # From train if it can spare one, and the first by name, which later parts do not change.
+            for index in sorted(
+                need.parts, key=lambda index: (places[index] != "train", natural(keys[index]))
+            ):
+                if counts[-1] < need.least and places[index] not in need.places:
+                    any(move(index, place) for place in sorted(need.places))
+    return places
+
+
+def _key(name: str) -> str:
+    """A name without its image suffix and folders such as `images`, which change with the label format."""
+    *folders, file = name.split("/")
+    kept = [
+        each for each in folders if each.lower() not in IMAGE_FOLDERS and not split_named(each, strict=True)
+    ]
+    return "/".join([*kept, stem(file) if file.lower().endswith(IMAGE_SUFFIXES) else file])
+
+
+def _slot(key: str, count: int) -> int:
+    """A number below `count`, as if by chance. `count` keys with serial numbers in a row get one each."""
+    before, digits, after = match.groups() if (match := _LAST_NUMBER.fullmatch(key)) else (key, "0", "")
+    block, position = divmod(int(digits), count)
+    return sorted(range(count), key=lambda slot: _hash(f"{before}/{block}/{after}/{slot}"))[position]
 
 
 def train_subset(records: list[ImageRecord], fraction: float, seed: int) -> list[ImageRecord]:
@@ -163,30 +256,29 @@ def train_subset(records: list[ImageRecord], fraction: float, seed: int) -> list
         raise UserError(f"DATASETS.TRAIN_FRACTION must be above 0 and at most 1, not {fraction}")
     # One ranking serves every fraction: an image of each class, then all classes at an even pace.
     rank = {}
-    for stratum in _strata([[record] for record in records], salt=str(seed)):
-        for index, (record,) in enumerate(stratum):
+    for stratum in _strata(records, seed):
+        for index, record in enumerate(stratum):
             pace = (index + 0.5) / len(stratum) if index else 0
-            rank[record] = (pace, not len(record.boxes), _shuffled(record, str(seed)))
+            rank[record] = (pace, not len(record.boxes), _shuffled(record, seed))
     chosen = set(sorted(records, key=rank.__getitem__)[: max(1, round(fraction * len(records)))])
     return [record for record in records if record in chosen]
 
 
-def _strata(groups: list[Group], salt: str) -> list[list[Group]]:
-    """The groups by their rarest class, rare classes first, shuffled. Those without boxes come last."""
-    classes = [{int(label) for record in group for label in record.classes} for group in groups]
-    frequency = Counter(label for present in classes for label in present)
+def _strata(records: list[ImageRecord], seed: int) -> list[list[ImageRecord]]:
+    """The records by their rarest class, shuffled. Those without boxes are one more stratum."""
+    frequency = Counter(label for record in records for label in set(record.classes.tolist()))
     strata = defaultdict(list)
-    for group, present in zip(groups, classes, strict=True):
-        strata[min(((frequency[label], label) for label in present), default=(len(groups) + 1, 0))].append(
-            group
+    for record in sorted(records, key=lambda record: _shuffled(record, seed)):
+        strata[min(((frequency[label], label) for label in record.classes.tolist()), default=None)].append(
+            record
         )
-    return [
-        sorted(strata[key], key=lambda group: min(_shuffled(record, salt) for record in group))
-        for key in sorted(strata)
-    ]
+    return list(strata.values())
 
 
-def _shuffled(record: ImageRecord, salt: str) -> tuple[bytes, str]:
+def _shuffled(record: ImageRecord, seed: int) -> tuple[bytes, str]:
     """A sort key from the file's stem, so that exporting to another layout keeps the order."""
-    stem = posixpath.splitext(posixpath.basename(record.name))[0]
-    return hashlib.sha256(os.fsencode(f"{salt}/{stem}")).digest(), record.name
+    return _hash(f"{seed}/{stem(record.name)}"), record.name
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.sha256(os.fsencode(text)).digest()

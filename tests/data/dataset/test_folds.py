@@ -28,7 +28,7 @@ def data(tmp_path_factory):
     return root
 
 
-def test_each_image_is_tested_once_in_whole_stratified_groups(data):
+def test_each_image_is_tested_once_in_whole_groups(data):
     keys = ["DATASETS.PATH", str(data), "DATASETS.GOOD", str(data.parent / "fine"), "DATASETS.FOLDS", 4]
     keys += ["DATASETS.GROUP_PATTERN", GROUPS]
     turns = [
@@ -45,7 +45,8 @@ def test_each_image_is_tested_once_in_whole_stratified_groups(data):
     for turn in turns:
         parts = Counter(int(name[1:].split("_")[0]) for name in split_names(turn)["test"])
         assert set(parts.values()) == {2}
-        assert Counter(KINDS[number] for number in parts) == {"pit": 3, "cut": 1, None: 1}
+        assert 4 <= len(parts) <= 6
+        assert {int(label) for record in turn.splits["train"] for label in record.classes} == {0, 1}
     assert note(turns[0], "ignores the folder's own splits")
 
 

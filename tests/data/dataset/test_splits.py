@@ -1,18 +1,29 @@
 import random
 import shutil
 from collections import Counter
+from string import ascii_lowercase
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 from contreg_d2.data.dataset.folder import load_dataset
-from contreg_d2.data.dataset.splits import stratified_split, train_subset
+from contreg_d2.data.dataset.splits import Fold, deal, fold_splits, train_subset
 from contreg_d2.errors import UserError
-from tests.data.exports import Sample, export, note, record, refusal, split_names, write, write_image
-
-SHARES = {"train": 0.6, "val": 0.2, "test": 0.2}
+from tests.data.exports import (
+    Sample,
+    export,
+    note,
+    record,
+    refusal,
+    split_names,
+    write,
+    write_image,
+    write_pixels,
+)
+from tests.data.shots import shot, texture
 
 
 def population(counts):
@@ -39,20 +50,90 @@ def sizes(dataset):
 counts = st.lists(st.integers(1, 40), min_size=1, max_size=6)
 
 
+def places(splits):
+    return {record.name: split for split, records in splits.items() for record in records}
+
+
+def unnumbered(count, kinds=3):
+    """Records whose names hold no serial number. One in `kinds` + 1 is good."""
+    names = random.Random(0)
+    return [
+        record(
+            f"{''.join(names.choices(ascii_lowercase, k=9))}.png", *([[0, 0, 1, 1], [n]] if n < kinds else [])
+        )
+        for n in (number % (kinds + 1) for number in range(count))
+    ]
+
+
 @given(counts)
-def test_a_split_is_a_stratified_partition_whatever_the_order(counts):
-    groups = [[record] for record in population(counts)]
-    splits = stratified_split(groups, SHARES)
-    assert sorted(r.name for records in splits.values() for r in records) == sorted(g[0].name for g in groups)
-    assert sum(counts) < 3 or all(splits.values())
-    if min(counts) >= 3:
-        for split, share in SHARES.items():
-            assert all(
-                abs(by_class(splits[split])[k] - share * count) < 1.5 for k, count in enumerate(counts)
-            )
-        assert len(by_class(splits["train"])) == len(counts)
-    random.Random(0).shuffle(groups)
-    assert stratified_split(groups, SHARES) == splits
+def test_any_data_gives_a_usable_partition_whatever_the_order(counts):
+    records = population(counts)
+    splits = deal(records)
+    assert sorted(r.name for own in splits.values() for r in own) == sorted(r.name for r in records)
+    assert sum(counts) < 3 or sum(counts[:-1]) < len(counts) + 1 or all(splits.values())
+    if sum(counts[:-1]) >= len(counts) + 1 > 2:  # a part for each class, and two to spare
+        assert set(by_class(splits["train"])) >= set(range(len(counts) - 1))
+        assert all(any(len(r.boxes) for r in own) for own in splits.values())
+    random.Random(0).shuffle(records)
+    assert places(deal(records)) == places(splits)
+
+
+@pytest.mark.parametrize("count", range(5, 16))
+def test_a_handful_of_parts_gives_train_every_class_and_the_others_a_defect(count):
+    for start in range(0, 400, count):
+        splits = deal(unnumbered(start + count, kinds=2)[start:])
+        assert {int(label) for r in splits["train"] for label in r.classes} == {0, 1}
+        assert any(len(r.boxes) for r in splits["val"])
+        assert any(len(r.boxes) for r in splits["test"]) or count < 6
+
+
+def test_shares_are_exact_for_serial_numbers_and_near_for_other_names():
+    splits = deal(population([50, 20, 100]))
+    assert [list(by_class(own).values()) for own in splits.values()] == [
+        [30, 12, 60],
+        [10, 4, 20],
+        [10, 4, 20],
+    ]
+    assert [len(own) for own in deal(unnumbered(2000)).values()] == pytest.approx([1200, 400, 400], abs=50)
+    in_folders = [record(f"{each.name[:-4]}/top.png") for each in unnumbered(2000)]
+    assert [len(own) for own in deal(in_folders).values()] == pytest.approx([1200, 400, 400], abs=50)
+
+
+@pytest.mark.parametrize("split", [deal, lambda records: fold_splits(records, Fold(1, 5))])
+def test_new_images_move_no_old_ones(split):
+    records = unnumbered(300)
+    whole = places(split(records))
+    for count in range(50, 300, 7):
+        assert places(split(records[:count])).items() <= whole.items()
+
+
+def write_shots(folder, names, part_of):
+    random = np.random.default_rng(0)
+    for name in names:
+        write_pixels(folder / f"{name}.png", shot(texture(part_of(name)), random))
+        write(folder / f"{name}.txt", "0 0.5 0.5 0.2 0.2")
+
+
+@pytest.mark.parametrize("fold", [None, Fold(0, 5)])
+def test_shots_of_a_part_share_a_split_and_later_ones_join_it(tmp_path, fold):
+    write_shots(tmp_path, range(30), lambda number: number // 2)
+    before = places(load_dataset(tmp_path, fold=fold).splits)
+    write_shots(tmp_path, range(100, 120), lambda number: number - 100)
+    after = places(load_dataset(tmp_path, fold=fold).splits)
+    assert before.items() <= after.items()
+    assert all(
+        after[f"{2 * n}.png"] == after[f"{2 * n + 1}.png"] == after[f"{100 + n}.png"] for n in range(15)
+    )
+
+
+def test_a_crowd_of_one_product_is_parted_by_its_labels(tmp_path):
+    write_shots(tmp_path, range(48), lambda number: "product")
+    for number in range(48):
+        write(tmp_path / f"{number}.txt", f"0 {0.1 + number // 2 % 6 / 7} {0.1 + number // 12 / 5} 0.01 0.01")
+    dataset = load_dataset(tmp_path)
+    parts = {r.name: r.part for records in dataset.splits.values() for r in records}
+    assert parts == {f"{number}.png": f"{number // 2 * 2}.png" for number in range(48)}
+    assert "GROUP_PATTERN" in note(dataset, "too alike")
 
 
 @given(counts, st.integers(0, 9))
