@@ -69,21 +69,17 @@ def part_findings(parts: Parts, split: str) -> list[str]:
     bad, good = parts.defective, parts.good
     escape = "unknown, for lack of defective images that can be judged."
     if parts.escape_rate is not None:
-        escape = _rate_text(parts.escape_rate, parts.escape_interval)
-        escape += _tally_text(bad, "defective", "pass", escapes)
-    findings = [f"Escape rate on {split}: {escape}"]
-    for name, rate, interval in (
-        ("Stopped", parts.stopped_rate, parts.stopped_interval),
-        ("Reject", parts.reject_rate, parts.reject_interval),
-    ):
-        if rate is not None:
-            counts = _tally_text(good, "good", "fail", rejects) if len(findings) == 1 else ""
-            findings.append(f"{name} rate on {split}: {_rate_text(rate, interval)}{counts}".strip())
-    if not good.images:
-        findings.append(
-            f"Stopped rate on {split}: unknown, for lack of good images. "
-            "Set DATASETS.GOOD to a folder of defect-free parts."
+        escape = (
+            f"{_rate_text(parts.escape_rate, parts.escape_interval)} Of {_images_text(bad, 'defective')}, "
         )
+        escape += f"{bad.verdicts['pass']} pass{escapes}{_others_text(bad)}."
+    stopped = "unknown, for lack of good images. Set DATASETS.GOOD to a folder of defect-free parts."
+    if good.images:
+        stopped = (
+            f"{_rate_text(parts.stopped_rate, parts.stopped_interval)} Of {_images_text(good, 'good')}, "
+        )
+        stopped += f"{good.verdicts['fail']} fail{rejects}{_others_text(good)}."
+    findings = [f"Escape rate on {split}: {escape}", f"Stopped rate on {split}: {stopped}"]
     if parts.auroc is not None:
         findings.append(f"AUROC on {split}: {parts.auroc:.1f}, for telling defective images from good ones.")
     return findings
@@ -151,8 +147,8 @@ def _recall_text(results: Results, split: str) -> str:
     )
 
 
-def _rate_text(rate: float, interval: list[float] | None) -> str:
-    return f"{rate:.1f} %" + (" (95 % interval {:.1f} to {:.1f}). ".format(*interval) if interval else ". ")
+def _rate_text(rate: float | None, interval: list[float] | None) -> str:
+    return "{:.1f} % (95 % interval {:.1f} to {:.1f}).".format(rate, *interval) if interval else "unknown."
 
 
 def _by_class(counts: dict[str, int]) -> str:
@@ -161,8 +157,12 @@ def _by_class(counts: dict[str, int]) -> str:
     return f" ({', '.join(named)})" if named else ""
 
 
-def _tally_text(tally: Tally, kind: str, outcome: str, classes: str) -> str:
-    text = f"{tally.verdicts[outcome]} of {tally.images} {kind} images {outcome}{classes}"
-    for other, words in {"review": "to review", "unreadable": "unreadable"}.items():
-        text += f"; {tally.verdicts[other]} {words}" * bool(tally.verdicts[other])
-    return f"{text}." + f" They show {tally.distinct} parts." * (tally.distinct < tally.images)
+def _images_text(tally: Tally, kind: str) -> str:
+    return f"{tally.images} {kind} images" + f" of {tally.distinct} parts" * (tally.distinct < tally.images)
+
+
+def _others_text(tally: Tally) -> str:
+    others = {"review": "go to review", "unreadable": "are unreadable"}
+    return "".join(
+        f"; {tally.verdicts[name]} {words}" for name, words in others.items() if tally.verdicts[name]
+    )

@@ -63,9 +63,7 @@ def _verdict_table(by_split: Mapping[str, Parts]) -> Table:
     for split, parts in by_split.items():
         for kind, name, tally, rate, interval in (
             ("defective", "escape", parts.defective, parts.escape_rate, parts.escape_interval),
-            ("good", "reject", parts.good, parts.reject_rate, parts.reject_interval)
-            if parts.stopped_rate is None
-            else ("good", "stopped", parts.good, parts.stopped_rate, parts.stopped_interval),
+            ("good", "stopped", parts.good, parts.stopped_rate, parts.stopped_interval),
         ):
             counts = [str(tally.verdicts[outcome]) for outcome in Outcome]
             figures = (
@@ -104,9 +102,14 @@ def _curve(parts: Parts) -> Figure | None:
     axes[0].set_xlim(left=0)
     if len(lines) == 2:
         axes[1].plot(escapes, rejects, color="#333333", marker=".", ms=3, drawstyle="steps-post")
-        stopped = parts.reject_rate if parts.stopped_rate is None else parts.stopped_rate
         axes[1].plot(
-            parts.escape_rate or 0, stopped or 0, "o", color="#333333", ms=9, mfc="none", clip_on=False
+            parts.escape_rate or 0,
+            parts.stopped_rate or 0,
+            "o",
+            color="#333333",
+            ms=9,
+            mfc="none",
+            clip_on=False,
         )
         axes[1].set(xlabel="Escape rate (%)", ylabel="Stopped rate (%)", xlim=(-2, 102), ylim=(-2, 102))
     return figure

@@ -31,7 +31,7 @@ def test_rates_on_a_worked_example():
     assert parts.good.verdicts == dict.fromkeys(parts.good.verdicts, 1)
     by_class = {name: tuple(asdict(own).values()) for name, own in parts.per_class.items()}
     assert by_class == {"pit": (4, 1, 0), "scratch": (1, 1, 1), "dent": (1, 1, 0)}
-    assert "1 to review; 1 unreadable" in part_findings(parts, "test")[1]
+    assert "1 fail (scratch 1); 1 go to review; 1 are unreadable" in part_findings(parts, "test")[1]
     assert Parts.from_json(json.loads(json.dumps(asdict(parts)))) == parts
 
 
@@ -66,7 +66,7 @@ def test_further_shots_of_the_same_parts_do_not_narrow_an_interval():
     single, repeated = (judged(once * shots, AcceptanceRule(0.5)).parts for shots in (1, 6))
     assert (repeated.defective.images, repeated.defective.distinct, repeated.escape_rate) == (60, 10, 10)
     assert repeated.escape_interval == pytest.approx(single.escape_interval)
-    assert "They show 10 parts" in part_findings(repeated, "test")[0]
+    assert "60 defective images of 10 parts" in part_findings(repeated, "test")[0]
 
 
 def test_frames_that_cannot_be_judged_give_no_rate_of_zero_and_count_as_stopped():
