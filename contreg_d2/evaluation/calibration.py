@@ -15,7 +15,7 @@ from scipy.stats import binom
 
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.acceptance import AcceptanceRule
-from contreg_d2.runtime.selection import MIN_SCORE
+from contreg_d2.runtime.selection import MIN_SCORE, box_overlaps
 
 from .operating_point import Matches, just_below
 from .parts import Prediction, part_scores
@@ -23,6 +23,7 @@ from .parts import Prediction, part_scores
 RISK = 0.05  # the chance that a bound does not hold
 AIM = 0.05  # the escape rate of the default rule
 LEAST_PARTS = 3
+_LEAST_FOUND = 0.25
 REMEDIES = "Train for more steps, label more defective parts, or check the labels in suspect_labels.csv."
 
 
@@ -88,6 +89,14 @@ def with_review_band(rule: AcceptanceRule, predictions: Sequence[Prediction], pl
             rule,
             f"an escape rate takes at least {LEAST_PARTS} defective parts that the model did not train on, "
             f"and {place} has {len(scores)}. Label more parts.",
+        )
+    # Scores that come from anything but the defects would hold the rate only until the light changes.
+    on_labels = [_is_on_a_label(each) for each in predictions if each.defective and each.judged]
+    if np.mean(on_labels) < _LEAST_FOUND:
+        return without_pass(
+            rule,
+            f"an escape rate would rest on chance: the model's surest detection lies on a label in only "
+            f"{sum(on_labels)} of the {len(on_labels)} defective images of {place}. {REMEDIES}",
         )
     limit = aimed_score(scores, AIM)
     if limit <= MIN_SCORE:
@@ -195,6 +204,10 @@ def aimed_score(scores: np.ndarray, escape_rate: float) -> float:
     if rank < 1 or count < parts_needed(ruled_out):
         return float(ranked[0] * min(rank, ruled_out / _lowest_bound(count)))
     return min(float(ranked[int(rank) - 1]), bounding_score(scores, ruled_out))
+
+
+def _is_on_a_label(prediction: Prediction) -> bool:
+    return bool(box_overlaps(prediction.found.boxes[:1], prediction.record.boxes).any())
 
 
 def _lowest_bound(count: int) -> float:

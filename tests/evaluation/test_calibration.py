@@ -43,7 +43,11 @@ def test_the_default_band_counts_parts_and_leaves_the_threshold_that_fails():
 
 @pytest.mark.parametrize(
     ("predictions", "remedy"),
-    [([defective(0.9)] * 2, "Label more parts"), ([defective(0.9)] * 20 + [defective(0)], "more steps")],
+    [
+        ([defective(0.9)] * 2, "Label more parts"),
+        ([defective(0.9)] * 20 + [defective(0)], "more steps"),
+        ([predicted([(square(0), 0)], [(square(100), 0, 0.9)])] * 40, "on a label in only 0 of the 40"),
+    ],
 )
 def test_a_model_that_cannot_earn_a_pass_gives_none(predictions, remedy):
     rule = with_review_band(AcceptanceRule(0.5), predictions, "val")
