@@ -15,8 +15,8 @@ import cv2
 import numpy as np
 from tabulate import tabulate
 
-from contreg_d2.runtime.frames import check_frame, summarise_frames
-from contreg_d2.runtime.images import IMAGE_SUFFIXES, read_image
+from contreg_d2.runtime.imaging.frames import check_frame, summarise_frames
+from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES, read_image
 
 
 def blurred(pixels: np.ndarray, sigma: float) -> np.ndarray:

@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 from tabulate import tabulate
 
-from contreg_d2.runtime.merging import merge_tiles
-from contreg_d2.runtime.windows import tile_grid
+from contreg_d2.runtime.detections import merge_tiles
+from contreg_d2.runtime.pipeline import tile_grid
 
 
 def seconds(defects: int, side: int) -> float:

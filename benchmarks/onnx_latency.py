@@ -28,7 +28,7 @@ from contreg_d2.inference.export import export
 from contreg_d2.modeling import build_model
 from contreg_d2.runs.checkpoint import Checkpoint, save_checkpoint
 from contreg_d2.runtime import Inspector
-from contreg_d2.runtime.images import read_image
+from contreg_d2.runtime.imaging.images import read_image
 
 from .peers import offline_yolo
 

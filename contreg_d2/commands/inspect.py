@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
     from contreg_d2.data.dataset.preview import preview
     from contreg_d2.data.dataset.summary import describe, every_image
     from contreg_d2.runs.output import writing_file
-    from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
+    from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 
     folder = args.path.expanduser().resolve()
     for flag, file in (("--output", args.output), ("--to-coco", args.to_coco)):

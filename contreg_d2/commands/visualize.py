@@ -45,8 +45,13 @@ def run(args: argparse.Namespace) -> None:
     from contreg_d2.runs.output import Output
     from contreg_d2.scoring.labelled import config_for, load_splits
     from contreg_d2.visualization.figure import save_figure
-    from contreg_d2.visualization.probe import Probe, shared_maps
-    from contreg_d2.visualization.subjects import named_images, spread_over_classes, worst_errors
+    from contreg_d2.visualization.probe import (
+        Probe,
+        named_images,
+        shared_maps,
+        spread_over_classes,
+        worst_errors,
+    )
 
     output = Output(args.output, "pictures")
     if not output.record.exists():

@@ -11,7 +11,7 @@ from contreg_d2.data.dataset.good import with_good_parts
 from contreg_d2.data.dataset.unlabelled import with_unlabelled
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 from contreg_d2.schema.keys import chosen_fold, read_options
 
 logger = logging.getLogger(__name__)

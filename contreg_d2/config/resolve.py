@@ -12,7 +12,7 @@ from contreg_d2.data.dataset.intensity import measure_intensity_range
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.weights.hub import with_commits
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 from contreg_d2.schema.keys import (
     CONFIG_VERSION,
     DATA_FOLDERS,

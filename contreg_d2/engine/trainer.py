@@ -20,7 +20,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.modeling import ContinuityDetector
 from contreg_d2.modeling.devices import training_dtype
 from contreg_d2.runs.checkpoint import Checkpoint
-from contreg_d2.runtime.frames import FrameSummary
+from contreg_d2.runtime.imaging.frames import FrameSummary
 
 from .optimizer import Updates
 from .processes import on_stop_signal

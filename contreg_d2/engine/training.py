@@ -19,13 +19,12 @@ from contreg_d2.data.dataset.fingerprint import Fingerprint, fingerprint
 from contreg_d2.data.dataset.splits import train_subset
 from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
-from contreg_d2.inference.onnx_model import description_of
-from contreg_d2.inference.pipeline import Pipeline
+from contreg_d2.inference.pipeline import Pipeline, description_of
 from contreg_d2.modeling.devices import mixed_precision_pays, training_device
 from contreg_d2.runs.checkpoint import Checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder, RunSummary
 from contreg_d2.runs.guards import refuse_foreign_files, refuse_inside_data
-from contreg_d2.runtime.frames import summarise_frames
+from contreg_d2.runtime.imaging.frames import summarise_frames
 from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.schema.keys import DATA_FOLDERS
 from contreg_d2.schema.values import value_of, with_values

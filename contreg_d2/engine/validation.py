@@ -24,8 +24,8 @@ from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runtime.acceptance import AcceptanceRule
-from contreg_d2.runtime.description import Description
 from contreg_d2.runtime.inspector import Inspector
+from contreg_d2.runtime.model_file import Description
 from contreg_d2.scoring.labelled import Seen
 from contreg_d2.scoring.scorer import Scorer
 

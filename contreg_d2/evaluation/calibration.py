@@ -15,7 +15,7 @@ from scipy.stats import binom
 
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.acceptance import AcceptanceRule
-from contreg_d2.runtime.selection import MIN_SCORE, box_overlaps
+from contreg_d2.runtime.detections import MIN_SCORE, box_overlaps
 
 from .operating_point import Matches, just_below
 from .parts import Prediction, part_scores

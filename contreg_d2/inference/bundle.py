@@ -9,9 +9,9 @@ from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.runs.output import Output
 from contreg_d2.runtime.acceptance import AcceptanceRule
-from contreg_d2.runtime.drawing import FONT_FILES, font_folder
+from contreg_d2.runtime.imaging.drawing import FONT_FILES, font_folder
 from contreg_d2.runtime.inspector import BUNDLE_MODEL, BUNDLE_RULE, Inspector
-from contreg_d2.runtime.onnx_network import import_extra
+from contreg_d2.runtime.model_file import import_extra
 
 from .export import same_graph
 
@@ -80,7 +80,10 @@ def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
         "README.txt": _README.encode(),
         "requirements.txt": (_REQUIREMENTS + _FOR_DEEP_IMAGES * deep).encode(),
         **{str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in sources},
-        **{f"{_PACKAGE.name}/runtime/{name}": (font_folder() / name).read_bytes() for name in FONT_FILES},
+        **{
+            f"{_PACKAGE.name}/runtime/imaging/{name}": (font_folder() / name).read_bytes()
+            for name in FONT_FILES
+        },
         BUNDLE_MODEL: model.read_bytes(),
         BUNDLE_RULE: json.dumps(rule.to_json(), indent=2, ensure_ascii=False).encode() + b"\n",
     }

@@ -1,30 +1,31 @@
 """Writing a trained detector for deployment, without anything that only training needs."""
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import asdict, replace
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.modeling import Detector
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.runs.guards import refuse_other_checkpoint
-from contreg_d2.runtime.network import STRIDE
-from contreg_d2.runtime.onnx_network import checksum, import_extra
+from contreg_d2.runtime.model_file import checksum, import_extra, start_session
+from contreg_d2.runtime.pipeline import STRIDE
 from contreg_d2.schema.values import with_values
 
-from .onnx_model import describe
-from .parity import difference
-from .predictor import restore_model
+from .pipeline import description_of, restore_model
 
 TOLERANCE = 1e-3  # for scores, and for corners as shares of the input's side
 _OPSET = 17
+_TIE = 1e-3  # scores this close, relatively, may be ranked either way
 
 
 def export(weights: str | Path, output: str | Path) -> float | None:
@@ -103,7 +104,7 @@ def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
         # Checked on another count and shape than it is traced on, so that any which the tracer fixed shows.
         model = onnx.load_from_string(_trace(graph, *_noise(2, size, size), any_shape))
         shape = (size + STRIDE, size + 3 * STRIDE) if any_shape else (size, size)
-        distance = difference(graph, model, *_noise(3, *shape))
+        distance = _difference(graph, model, *_noise(3, *shape))
     except Exception as error:  # neither the tracer's errors nor onnxruntime's have a common base
         cause = str(error).strip().partition("\n")[0]
         remedy = ", or train with INPUT.TILING.WINDOW 0" if any_shape else ""
@@ -113,7 +114,8 @@ def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
             f"{weights}: the ONNX graph differs from PyTorch by {distance:.2g}, so it was not written"
         )
     refuse_other_graph(output, weights, model)
-    save_onnx(model, describe(checkpoint, detector.suppression), output)
+    suppression = asdict(detector.suppression) if detector.suppression else None
+    save_onnx(model, description_of(checkpoint).to_metadata(suppression), output)
     return distance
 
 
@@ -144,3 +146,37 @@ def _trace(graph: _Graph, images: Tensor, sizes: Tensor, any_shape: bool) -> byt
             dynamo=False,
         )
     return traced.getvalue()
+
+
+def _difference(module: nn.Module, model: Any, images: Tensor, sizes: Tensor) -> float:
+    """The largest over all scores, and all corners as shares of the input's side. `model` is a ModelProto."""
+    probed = deepcopy(model)
+    for node in probed.graph.node:
+        if node.op_type == "TopK":
+            probed.graph.output.add(name=node.output[1])
+    session = start_session(probed.SerializeToString(), threads=torch.get_num_threads())
+    outputs = session.run(None, {"images": images.numpy(), "sizes": sizes.numpy()})
+    boxes, scores, *rankings = map(torch.from_numpy, outputs)
+    with torch.no_grad(), _TiesBrokenAs(rankings):
+        own_boxes, own_scores = module(images, sizes)
+    errors = torch.cat([(boxes - own_boxes) / images.shape[3], scores - own_scores], 2)
+    return float(errors.abs().max())
+
+
+class _TiesBrokenAs(TorchFunctionMode):
+    """Each `topk` takes the other runtime's ranking, if that is as good as its own.
+
+    A barely trained model scores all its proposals alike, and rounding alone decides which ones it keeps.
+    """
+
+    def __init__(self, rankings: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._rankings = iter(rankings)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own = func(*args, **(kwargs or {}))
+        if func is not Tensor.topk:
+            return own
+        ranking = next(self._rankings)
+        values = args[0].gather(-1, ranking)
+        return type(own)((values, ranking)) if torch.allclose(values, own.values, rtol=_TIE) else own

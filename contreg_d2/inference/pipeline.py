@@ -1,7 +1,8 @@
-"""The runtime's pipeline, set up from a config and able to run PyTorch models."""
+"""Running PyTorch models in the runtime's pipeline, from a config or a checkpoint."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,21 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Instances
 
-from contreg_d2.modeling import ContinuityDetector, Detector
+from contreg_d2.config.stored import dump_config
+from contreg_d2.errors import UserError
+from contreg_d2.modeling import ContinuityDetector, Detector, build_model
+from contreg_d2.runs.checkpoint import Checkpoint
 from contreg_d2.runtime import pipeline
-from contreg_d2.runtime.detections import Category, Detections
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
-from contreg_d2.runtime.network import CandidateNetwork, Network, View
-from contreg_d2.runtime.pipeline import Key
-from contreg_d2.runtime.selection import Cap, Found
+from contreg_d2.runtime.detections import Cap, Category, Detections, Found
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
+from contreg_d2.runtime.model_file import Description
+from contreg_d2.runtime.pipeline import CandidateNetwork, Key, Network, View
+from contreg_d2.schema.keys import detector_class
+from contreg_d2.schema.values import with_values
 
 Model = Callable[[list[dict[str, Any]]], list[dict[str, Instances]]]
+
+_OWN_CAP = 1000  # for each window, of a detector that selects its own detections
 
 
 class Pipeline(pipeline.Pipeline):
@@ -47,14 +54,55 @@ class Pipeline(pipeline.Pipeline):
         return super().detect(network if isinstance(network, Network) else _as_network(network), images)
 
 
-def gives_candidates(kind: type) -> bool:
+def description_of(checkpoint: Checkpoint) -> Description:
+    """All of a checkpoint but its weights and training state."""
+    return Description(
+        Pipeline.from_config(checkpoint.cfg, checkpoint.categories),
+        checkpoint.threshold,
+        checkpoint.recall_threshold,
+        checkpoint.rule,
+        checkpoint.frames,
+        dump_config(checkpoint.cfg),
+    )
+
+
+def restore_model(checkpoint: Checkpoint, origin: Path) -> ContinuityDetector:
+    """The checkpoint's model in evaluation mode, with its regulariser if that was saved.
+
+    `origin` is the file to name in an error.
+    """
+    # Detectron2's detectors drop scores that are not numbers, and so would pass every part.
+    if bad := next((name for name, values in checkpoint.detector.items() if values.isnan().any()), None):
+        raise UserError(f"{origin}: damaged: the weights {bad} are not numbers")
+    changes = {} if checkpoint.regularizer else {"MODEL.CONTINUITY.METHOD": "none"}
+    model = build_model(with_values(checkpoint.cfg, changes), pretrained=False)
+    try:
+        model.detector.load_state_dict(checkpoint.detector)
+        if model.regularizer is not None:
+            model.regularizer.load_state_dict(checkpoint.regularizer)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[-1].strip()[:200]
+        raise UserError(f"{origin}: the weights do not fit the configured model: {cause}") from error
+    return model.eval()
+
+
+def restore_for_prediction(checkpoint: Checkpoint, origin: Path, device: str) -> ContinuityDetector:
+    """`restore_model` on `device`, such that only the pipeline caps its detections."""
+    cfg = checkpoint.cfg
+    changes: dict[str, Any] = {"MODEL.DEVICE": device}
+    if not _gives_candidates(detector_class(cfg)):
+        changes["TEST.DETECTIONS_PER_IMAGE"] = max(_OWN_CAP, cfg.TEST.DETECTIONS_PER_IMAGE)
+    return restore_model(replace(checkpoint, cfg=with_values(cfg, changes)), origin)
+
+
+def _gives_candidates(kind: type) -> bool:
     """Whether detectors of this class leave it to others to select among their candidates."""
     return issubclass(kind, Detector) and kind.forward is Detector.forward
 
 
 def _as_network(model: Model) -> Network:
     bare: Any = model.detector if isinstance(model, ContinuityDetector) else model
-    return _Candidates(bare) if gives_candidates(type(bare)) else _Instances(bare)
+    return _Candidates(bare) if _gives_candidates(type(bare)) else _Instances(bare)
 
 
 class _Candidates(CandidateNetwork):

@@ -1,25 +1,17 @@
 """A trained model, ready for new images."""
 
 import os
-from dataclasses import replace
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.decoding import BadImage
 from contreg_d2.runtime.detections import Detections
+from contreg_d2.runtime.imaging.decoding import BadImage
 from contreg_d2.runtime.inspector import Inspector, Source, graph_file
-
-from .onnx_model import OnnxModel, description_of
-
-# Running an ONNX file must not load PyTorch, so what needs it is imported where it is used.
-if TYPE_CHECKING:
-    from contreg_d2.modeling import ContinuityDetector
-    from contreg_d2.runs.checkpoint import Checkpoint
-
-_OWN_CAP = 1000  # for each window, of a detector that selects its own detections
+from contreg_d2.runtime.model_file import OnnxNetwork, Provider, import_extra
 
 
 class Predictor(Inspector):
@@ -37,14 +29,19 @@ class Predictor(Inspector):
         path = Path(weights)
         self.seen: dict[str, np.ndarray] = {}  # as in `Checkpoint`
         if is_onnx(path):
-            network = OnnxModel(graph_file(path), device)
+            # As many threads as PyTorch was told to use, in a program that has it.
+            threads = sys.modules["torch"].get_num_threads() if sys.modules.get("torch") else 0
+            network = OnnxNetwork(graph_file(path), _providers(device), threads, optional=device == "auto")
             self._adopt(path, network, network.description, check_frames)
             return
+        # Only now: running an ONNX file must not load PyTorch.
         from contreg_d2.runs.checkpoint import load_checkpoint
+
+        from .pipeline import description_of, restore_for_prediction
 
         checkpoint = load_checkpoint(path)
         self.seen = checkpoint.seen
-        model: Any = restore_model(_for_prediction(checkpoint, device), path)
+        model = restore_for_prediction(checkpoint, path, device)
         self._adopt(path, model, description_of(checkpoint), check_frames)
 
     def __call__(self, image: Source, threshold: float | None = None) -> Detections:
@@ -62,37 +59,9 @@ def is_onnx(weights: Path) -> bool:
     return weights.suffix.lower() == ".onnx" or (weights.is_dir() and graph_file(weights).exists())
 
 
-def restore_model(checkpoint: "Checkpoint", origin: Path) -> "ContinuityDetector":
-    """The checkpoint's model in evaluation mode, with its regulariser if that was saved.
-
-    `origin` is the file to name in an error.
-    """
-    from contreg_d2.modeling import build_model
-    from contreg_d2.schema.values import with_values
-
-    # Detectron2's detectors drop scores that are not numbers, and so would pass every part.
-    if bad := next((name for name, values in checkpoint.detector.items() if values.isnan().any()), None):
-        raise UserError(f"{origin}: damaged: the weights {bad} are not numbers")
-    changes = {} if checkpoint.regularizer else {"MODEL.CONTINUITY.METHOD": "none"}
-    model = build_model(with_values(checkpoint.cfg, changes), pretrained=False)
-    try:
-        model.detector.load_state_dict(checkpoint.detector)
-        if model.regularizer is not None:
-            model.regularizer.load_state_dict(checkpoint.regularizer)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[-1].strip()[:200]
-        raise UserError(f"{origin}: the weights do not fit the configured model: {cause}") from error
-    return model.eval()
-
-
-def _for_prediction(checkpoint: "Checkpoint", device: str) -> "Checkpoint":
-    from contreg_d2.schema.keys import detector_class
-    from contreg_d2.schema.values import with_values
-
-    from .pipeline import gives_candidates
-
-    cfg = checkpoint.cfg
-    changes: dict[str, Any] = {"MODEL.DEVICE": device}
-    if not gives_candidates(detector_class(cfg)):  # the pipeline then drops the weak ones beyond its own cap
-        changes["TEST.DETECTIONS_PER_IMAGE"] = max(_OWN_CAP, cfg.TEST.DETECTIONS_PER_IMAGE)
-    return replace(checkpoint, cfg=with_values(cfg, changes))
+def _providers(device: str) -> list[Provider]:
+    available = import_extra("onnxruntime").get_available_providers()
+    gpu = device != "cpu" and "CUDAExecutionProvider" in available
+    if device.startswith("cuda") and not gpu:
+        raise UserError(f"the device {device} was asked for, but this onnxruntime has no CUDA support")
+    return [("CUDAExecutionProvider", {"device_id": device.partition(":")[2] or "0"})] if gpu else []

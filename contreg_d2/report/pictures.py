@@ -18,8 +18,8 @@ from contreg_d2.evaluation.examples import Mark
 from contreg_d2.evaluation.paired import Change
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import Picture, read_gallery
-from contreg_d2.runtime.drawing import contact_sheet, draw_boxes
-from contreg_d2.runtime.images import read_image
+from contreg_d2.runtime.imaging.drawing import contact_sheet, draw_boxes
+from contreg_d2.runtime.imaging.images import read_image
 from contreg_d2.runtime.pipeline import Pipeline
 
 _SIDE = 300  # pixels on the page

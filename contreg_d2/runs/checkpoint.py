@@ -21,8 +21,8 @@ from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing, require_version
 from contreg_d2.runtime.acceptance import AcceptanceRule
-from contreg_d2.runtime.description import read_judging
-from contreg_d2.runtime.frames import FrameSummary
+from contreg_d2.runtime.imaging.frames import FrameSummary
+from contreg_d2.runtime.model_file import read_judging
 from contreg_d2.runtime.upgrade import upgrade_judging
 
 FORMAT_VERSION = 2

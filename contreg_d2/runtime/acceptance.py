@@ -10,8 +10,7 @@ import numpy as np
 
 from contreg_d2.errors import UserError
 
-from .detections import Detections
-from .selection import suppress
+from .detections import Detections, suppress
 
 _SAME_PLACE_IOU = 0.5
 _CLAIM = "escape rate"  # every basis that claims one names it

@@ -1,25 +1,42 @@
-"""The command line that `contreg predict` and a bundle's predict.py share."""
+"""Judging a folder of images: the command line that `contreg predict` and a bundle's predict.py share."""
 
 import argparse
+import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
 from io import TextIOWrapper
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 from contreg_d2.errors import UserError
+from contreg_d2.files import replacing, write_csv
 
-from .acceptance import AcceptanceRule
-from .batch import OutputFolder, list_inputs, predict_files
+from .acceptance import AcceptanceRule, Verdict
+from .detections import Detections
+from .folders import (
+    LABELS,
+    MANIFEST,
+    PREDICTIONS,
+    TO_LABEL,
+    VERDICT_COLUMNS,
+    VERDICTS,
+    OutputFolder,
+    is_verdict_table,
+    list_inputs,
+)
+from .imaging.drawing import Preview
 from .inspector import Inspector
-from .listing import MANIFEST, VERDICTS, is_verdict_table
-from .prelabels import SUFFIXES
+from .pipeline import Frame
+from .prelabels import SUFFIXES, LabelWriter, doubt, has_label
 
 logger = logging.getLogger(__name__)
 
 _SOME_UNREADABLE, _SOME_STOPPED = 3, 4
+FORMAT_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -149,3 +166,101 @@ def _score(text: str, others: str = "") -> float:
         return AcceptanceRule(float(text)).threshold
     except (ValueError, UserError):
         raise argparse.ArgumentTypeError(f"expected {others}a number from 0 to 1, not {text!r}") from None
+
+
+class _Image(NamedTuple):
+    number: int
+    name: str
+    path: Path | None  # None for a page after the first
+    shape: tuple[int, ...]
+    preview: Preview | None
+
+
+def predict_files(
+    predictor: Inspector,
+    inputs: dict[str, Path],
+    folder: OutputFolder,
+    rule: AcceptanceRule,
+    pictures: str,
+    *,
+    labels: str | None = None,
+    progress: Callable[[Iterable[Any]], Iterable[Any]] = iter,
+) -> Counter[str]:
+    """Judge image files, write the results, and return the count of each verdict.
+
+    Args:
+        predictor: the model.
+        inputs: as `list_inputs` gives them.
+        folder: for the results. It must be `cleared`.
+        rule: the rule to apply.
+        pictures: "all", "none", or "failed" for all that do not pass.
+        labels: "yolo", "voc" or "labelme", to write the defects as label files too.
+        progress: wraps the inputs, to show a progress bar.
+    """
+    for name in (VERDICTS, TO_LABEL) if labels else (VERDICTS,):
+        folder.require_free(name)
+    writer = LabelWriter(folder.path, folder.claim, labels, predictor.categories) if labels else None
+    rows: dict[int, Sequence[Any]] = {}
+    images, doubts = [], []
+
+    def record(image: _Image, verdict: Verdict) -> None:
+        error = (
+            f"{inputs[image.name] if image.path else image.name}: {verdict.reason}" if verdict.reason else ""
+        )
+        if error:
+            logger.error(f"Unreadable: {error}")
+        figures = (None, None) if error else (len(verdict.defects), f"{verdict.top_score:.4f}")
+        classes = "; ".join(dict.fromkeys((verdict.defects or verdict.doubts).names))
+        rows[image.number] = (image.name, verdict.outcome.value, *figures, classes, error)
+        if image.preview and (pictures == "all" or not verdict.passed):
+            with folder.writing(folder.picture_name(image.name)) as path, replacing(path) as stream:
+                image.preview.draw(verdict).save(stream, "JPEG", quality=90)
+
+    def frames() -> Iterator[tuple[_Image, Frame]]:
+        numbers = count(1)
+        for name, path in progress(inputs.items()):
+            for page, frame in enumerate(predictor.pages(path)):
+                preview = Preview(frame.pixels) if pictures != "none" and frame.pixels.size else None
+                own, file = (f"{name}#{page + 1}", None) if page else (name, path)
+                yield _Image(next(numbers), own, file, frame.pixels.shape, preview), frame
+
+    # Detections go to the file as they come, so memory does not grow with their number.
+    with folder.writing(PREDICTIONS) as path, replacing(path) as stream:
+        stream.write(b'{"annotations": [')
+        written = 0
+        for image, seen in predictor.observe_frames(frames(), rule):
+            record(image, verdict := rule.judge(seen))
+            if seen.fault:
+                continue
+            found = seen.found
+            written = _write_annotations(stream, found, image.number, written)
+            height, width, _ = image.shape
+            images.append({"id": image.number, "file_name": image.name, "width": width, "height": height})
+            if writer and image.path:
+                writer.write(image.name, image.path, image.shape, verdict.defects)
+                if not has_label(image.path):
+                    doubts.append((image.name, round(doubt(rule.large_enough(found), rule), 3)))
+        rest = {
+            "images": images,
+            "categories": [asdict(category) for category in predictor.categories],
+            "info": {"format_version": FORMAT_VERSION, "threshold": rule.threshold, "rule": rule.to_json()},
+        }
+        stream.write(b"],\n" + json.dumps(rest).encode().removeprefix(b"{") + b"\n")
+        folder.require_free(PREDICTIONS)  # it may have been taken since
+    if writer:
+        with folder.writing(TO_LABEL) as path:
+            write_csv(path, ("image", "doubt"), sorted(doubts, key=lambda row: -row[1]))
+        logger.info(
+            f"Wrote {writer.written} model-labelled files to {folder.path / LABELS}; {writer.kept} images "
+            f"already had a label of their name. {TO_LABEL} lists the images to check first."
+        )
+    with folder.writing(VERDICTS) as path:
+        write_csv(path, VERDICT_COLUMNS, [rows[number] for number in sorted(rows)])
+    return Counter(row[1] for row in rows.values())
+
+
+def _write_annotations(stream: BinaryIO, found: Detections, image_id: int, written: int) -> int:
+    for number, result in enumerate(found.to_coco(image_id), written + 1):
+        annotation = {"id": number, **result, "area": result["bbox"][2] * result["bbox"][3], "iscrowd": 0}
+        stream.write((b",\n" if number > 1 else b"\n") + json.dumps(annotation).encode())
+    return written + len(found)

@@ -1,10 +1,20 @@
-"""What was found in one image."""
+"""What was found in an image: selected from the candidates of each window, and joined across tiles."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
+
+MIN_SCORE = 0.001
+_MAX_BEFORE_NMS = 3000
+_BLOCK = 128  # boxes compared at once: few enough that a block's overlaps stay in the cache
+EDGE_PIXELS = 3.0
+_AGREEMENT_IOU = 0.5
+_WEAK_SHARE = 0.5  # a view below this share of the best one's score is absorbed but does not shape the box
+_POOL_PER_DETECTION = 30
 
 
 @dataclass(frozen=True)
@@ -67,3 +77,225 @@ class Detections:
                 self.boxes.tolist(), self.scores.tolist(), self.labels, strict=True
             )
         ]
+
+
+class Found(NamedTuple):
+    """Detections as bare arrays, best first: N×4 corners, N scores and N class indices."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+
+    def take(self, index: np.ndarray | slice) -> "Found":
+        """Those that a slice, a mask or an array of positions picks."""
+        return Found(self.boxes[index], self.scores[index], self.labels[index])
+
+
+@dataclass(frozen=True)
+class Cap:
+    """How many detections to keep: the best `count`, and beyond them all that score `keep_above` or more."""
+
+    count: int
+    keep_above: float = np.inf
+
+    def of(self, scores: np.ndarray) -> int:
+        """The number to keep, of detections with these scores."""
+        return max(self.count, int(np.count_nonzero(scores >= self.keep_above)))
+
+
+def select(
+    boxes: np.ndarray, scores: np.ndarray, cap: Cap, iou: float | None, sigma: float = 0.0, vote: float = 0.0
+) -> Found:
+    """The best (box, class) pairs of one window.
+
+    Args:
+        boxes: K×4 corners.
+        scores: K×classes, from 0 to 1.
+        cap: how many to keep.
+        iou: a box goes if it overlaps a better one of its class by more. None keeps duplicates.
+        sigma: above 0, the boxes that stay are scored down for their overlaps. See `suppress`.
+        vote: above 0, each of them moves to the mean, by score, of the pairs that overlap it by more.
+    """
+    classes, flat = scores.shape[1], scores.ravel()
+    pairs = np.flatnonzero(flat > MIN_SCORE)
+    count = max(cap.of(flat[pairs]), 0 if iou is None else _MAX_BEFORE_NMS)
+    if len(pairs) > count:
+        pairs = np.sort(pairs[np.argpartition(-flat[pairs], count)[:count]])
+    pairs = pairs[np.argsort(-flat[pairs], kind="stable")]
+    found = Found(boxes[pairs // classes], flat[pairs], pairs % classes)
+    if iou is None:
+        return found
+    strong = int(np.count_nonzero(found.scores >= cap.keep_above))
+    kept, decay = suppress(found.boxes, found.labels, iou, sigma, cap.count, strong)
+    boxes = _voted(found, kept, vote) if vote else found.boxes[kept]
+    found = Found(boxes, found.scores[kept] * decay, found.labels[kept])
+    order = np.argsort(-found.scores, kind="stable")
+    return found.take(order[found.scores[order] > MIN_SCORE])
+
+
+def suppress(
+    boxes: np.ndarray,
+    labels: np.ndarray,
+    iou: float,
+    sigma: float = 0.0,
+    limit: float = np.inf,
+    sure: int = 0,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Non-maximum suppression within each class: the positions of the boxes that stay, and a factor for each.
+
+    With a `sigma`, the factor is that of Matrix NMS (Wang et al., SOLOv2) among those that stay: the least
+    exp((c² − o²) / sigma) over the better boxes, where o is the IoU with such a box and c is that box's own
+    highest IoU with a better one. Otherwise it is 1.
+
+    Args:
+        boxes: N×4 corners, best first.
+        labels: N classes.
+        limit: stop once this many stay,
+        sure: but not before this many of the boxes were looked at.
+    """
+    kept, crowding, decay = np.empty(0, int), np.empty(0, boxes.dtype), np.empty(0, boxes.dtype)
+    for start in range(0, len(boxes), _BLOCK):
+        if len(kept) >= limit and start >= sure:
+            break
+        block = np.arange(start, min(start + _BLOCK, len(boxes)))
+        block = block[~(_class_overlaps(boxes, labels, kept, block) > iou).any(0)]
+        clashes = np.triu(_class_overlaps(boxes, labels, block, block) > iou, 1)
+        stays = np.ones(len(block), bool)
+        for index in np.flatnonzero(clashes.any(1)):
+            if stays[index]:
+                stays[clashes[index]] = False
+        block = block[stays]
+        block = block[(len(kept) + np.arange(len(block)) < limit) | (block < sure)]
+        kept = np.concatenate([kept, block])
+        if sigma and len(block):
+            squares = (_class_overlaps(boxes, labels, kept, block) * (kept[:, None] < block)) ** 2
+            crowding = np.concatenate([crowding, squares.max(0)])
+            decay = np.concatenate([decay, np.exp((crowding[:, None] - squares).min(0) / sigma)])
+    return kept, decay if sigma else np.ones(len(kept), boxes.dtype)
+
+
+def box_overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The N×M IoUs of N×4 and M×4 corners. Empty boxes overlap nothing."""
+    (ax0, ay0, ax1, ay1), (bx0, by0, bx1, by1) = first.T[:, :, None], np.ascontiguousarray(second.T)
+    shared = np.maximum(np.minimum(ax1, bx1) - np.maximum(ax0, bx0), 0)
+    shared *= np.maximum(np.minimum(ay1, by1) - np.maximum(ay0, by0), 0)
+    return shared / np.maximum((ax1 - ax0) * (ay1 - ay0) + (bx1 - bx0) * (by1 - by0) - shared, 1e-9)
+
+
+def _voted(found: Found, kept: np.ndarray, iou: float) -> np.ndarray:
+    """Box voting (Gidaris and Komodakis, 2015) for the boxes at the positions `kept`."""
+    boxes, voters = found.boxes[kept], np.arange(len(found.boxes))
+    for start in range(0, len(kept), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        weights = (_class_overlaps(found.boxes, found.labels, kept[block], voters) > iou) * found.scores
+        totals = weights.sum(1, keepdims=True)
+        np.divide(weights @ found.boxes, totals, out=boxes[block], where=totals > 0)
+    return boxes
+
+
+def _class_overlaps(
+    boxes: np.ndarray, labels: np.ndarray, rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    return box_overlaps(boxes[rows], boxes[columns]) * (labels[rows, None] == labels[columns])
+
+
+def merge_tiles(
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    labels: np.ndarray,
+    tiles: np.ndarray,
+    extent: tuple[int, int],
+    limit: int,
+    *,
+    keep_above: float = np.inf,
+    edge: float = EDGE_PIXELS,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The boxes, scores and labels of a whole image, best first, with each defect once.
+
+    Args:
+        boxes: N×4 corners, in the image's pixels.
+        scores, labels: N of each.
+        tiles: N×4 corners of the tile that each was found in.
+        extent: the image's width and height.
+        limit: the most to return,
+        keep_above: except that none with at least this score is dropped.
+        edge: a box whose side is within this many pixels of a seam counts as cut by it.
+    """
+    count = Cap(limit * _POOL_PER_DETECTION, keep_above * _WEAK_SHARE).of(scores)
+    pool = np.argsort(-scores, kind="stable")[:count]
+    boxes, scores, labels, tiles = boxes[pool], scores[pool], labels[pool], tiles[pool]
+    cut = ((np.abs(boxes - tiles) <= edge) & (tiles != (0, 0, *extent))).any(1)
+    distinct, tile_of = np.unique(tiles, axis=0, return_inverse=True)
+    tile_of = tile_of.ravel()  # a column in NumPy 2.0.0
+    partners = _partners(boxes, scores, labels, distinct, tile_of)
+    free = np.ones(len(pool), bool)
+    seeds: list[int] = []
+    merged = []
+    for seed in range(len(pool)):
+        if len(seeds) >= limit and scores[seed] < keep_above:
+            break
+        if free[seed]:
+            strong = _gather(seed, scores, tile_of, partners, free)
+            whole = [index for index in strong if not cut[index]]
+            seeds.append(seed)
+            merged.append(
+                boxes[min(whole)] if whole else [*boxes[strong, :2].min(0), *boxes[strong, 2:].max(0)]
+            )
+    return np.array(merged, boxes.dtype).reshape(-1, 4), scores[seeds], labels[seeds]
+
+
+def _gather(
+    seed: int, scores: np.ndarray, tile_of: np.ndarray, partners: dict[int, list[int]], free: np.ndarray
+) -> list[int]:
+    """Take the views of the seed's defect out of `free`, one a tile at most. Returns the strong ones."""
+    strong, used = [seed], {tile_of[seed]}
+    free[seed] = False
+    for member in strong:  # only these: a weak view must not lead on to other defects
+        for other in partners.get(member, ()):
+            if free[other] and tile_of[other] not in used:
+                free[other] = False
+                used.add(tile_of[other])
+                if scores[other] >= _WEAK_SHARE * scores[seed]:
+                    strong.append(other)
+    return strong
+
+
+def _partners(
+    boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, tiles: np.ndarray, tile_of: np.ndarray
+) -> dict[int, list[int]]:
+    """For each detection, those of other tiles that agree with it, by falling agreement × score."""
+    members = np.split(np.argsort(tile_of, kind="stable"), np.cumsum(np.bincount(tile_of))[:-1])
+    links = []
+    for first, second, shared in _seams(tiles.tolist()):
+        mine, my_parts = _inside(members[first], boxes, shared)
+        theirs, their_parts = _inside(members[second], boxes, shared)
+        if len(mine) and len(theirs):
+            agreement = box_overlaps(my_parts, their_parts) * (labels[mine, None] == labels[theirs])
+            for row, column in zip(*np.nonzero(agreement > _AGREEMENT_IOU), strict=True):
+                one, other, fit = int(mine[row]), int(theirs[column]), agreement[row, column]
+                links += [(-float(fit * scores[other]), other, one), (-float(fit * scores[one]), one, other)]
+    partners = defaultdict(list)
+    for _, other, one in sorted(links):
+        partners[one].append(other)
+    return partners
+
+
+def _seams(tiles: list[list[float]]) -> Iterator[tuple[int, int, list[float]]]:
+    """Each pair of tiles that overlap, with the corners of what both see."""
+    side = max((max(x1 - x0, y1 - y0) for x0, y0, x1, y1 in tiles), default=1)
+    cells: dict[tuple[float, float], list[int]] = defaultdict(list)
+    for index, tile in enumerate(tiles):
+        column, row = tile[0] // side, tile[1] // side
+        for cell in product((column - 1, column, column + 1), (row - 1, row, row + 1)):
+            for other in cells.get(cell, ()):
+                shared = [*map(max, tile[:2], tiles[other][:2]), *map(min, tile[2:], tiles[other][2:])]
+                if shared[0] < shared[2] and shared[1] < shared[3]:
+                    yield other, index, shared
+        cells[column, row].append(index)
+
+
+def _inside(indices: np.ndarray, boxes: np.ndarray, area: list[float]) -> tuple[np.ndarray, np.ndarray]:
+    """Those of `indices` whose boxes reach into `area`, and the parts that do."""
+    parts = np.minimum(np.maximum(boxes[indices], area[:2] * 2), area[2:] * 2)
+    reach = (parts[:, 2] > parts[:, 0]) & (parts[:, 3] > parts[:, 1])
+    return indices[reach], parts[reach]

@@ -15,12 +15,10 @@ from PIL import Image, ImageOps
 from contreg_d2.errors import UserError
 
 from .acceptance import AcceptanceRule, Observation, Verdict
-from .decoding import BadImage, decode_pages
-from .description import Description
-from .detections import Detections
-from .onnx_network import OnnxNetwork, Provider
+from .detections import MIN_SCORE, Detections
+from .imaging.decoding import BadImage, decode_pages
+from .model_file import Description, OnnxNetwork, Provider
 from .pipeline import Frame, Key
-from .selection import MIN_SCORE
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """From whole images to detections. Evaluation, prediction and the bundle all go through here."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -9,18 +10,135 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .detections import Category, Detections
-from .frames import FrameSummary, check_frame
-from .images import DEFAULT_MAX_PIXELS, holds_8_bits, read_image, to_uint8
-from .merging import EDGE_PIXELS, merge_tiles
-from .network import STRIDE, Network, View, padded_shape
-from .resizing import resize
-from .selection import Cap, Found
-from .windows import Window, equal_tiles, network_pixels, tile_grid
+from contreg_d2.errors import UserError
 
+from .detections import EDGE_PIXELS, Cap, Category, Detections, Found, merge_tiles, select
+from .imaging.frames import FrameSummary, check_frame
+from .imaging.images import DEFAULT_MAX_PIXELS, holds_8_bits, read_image, resize, to_uint8
+
+STRIDE = 32  # the sides of a network's input are multiples of this
 Key = TypeVar("Key")
 
 _BATCH_SIDE = 512  # inputs larger than both this and `size` go in smaller batches
+
+
+class Window(NamedTuple):
+    """A rectangle of an image, in whole pixels."""
+
+    x0: int
+    y0: int
+    x1: int
+    y1: int
+
+    def cut(self, pixels: np.ndarray) -> np.ndarray:
+        """This part of an H×W×… array, as a view."""
+        return pixels[self.y0 : self.y1, self.x0 : self.x1]
+
+
+def tile_grid(height: int, width: int, size: int, overlap: float) -> list[Window]:
+    """Evenly spaced tiles that cover the image, and share at least `overlap` of their side."""
+
+    def starts(length: int) -> list[int]:
+        last = max(0, length - size)
+        steps = math.ceil(last / max(1, size * (1 - overlap)))
+        return np.linspace(0, last, steps + 1).round().astype(int).tolist()
+
+    return [
+        Window(x, y, min(x + size, width), min(y + size, height))
+        for y in starts(height)
+        for x in starts(width)
+    ]
+
+
+def equal_tiles(height: int, width: int, largest: int, overlap: int, step: float) -> list[Window]:
+    """The fewest tiles of one shape that cover the image, each no larger than it need be.
+
+    Args:
+        largest: the longest side that a tile may have, in pixels.
+        overlap: the pixels that neighbours share at least. It must be below `largest`.
+        step: sides grow to a multiple of this, since the network would pad them to it anyway.
+    """
+
+    def spans(length: int) -> list[tuple[int, int]]:
+        count = max(1, math.ceil((length - overlap) / (largest - overlap)))
+        needed = math.ceil((length + (count - 1) * overlap) / count)
+        side = min(length, largest, max(needed, int(math.ceil(needed / step) * step)))
+        starts = np.linspace(0, length - side, count).round().astype(int).tolist()
+        return [(start, start + side) for start in starts]
+
+    return [Window(x0, y0, x1, y1) for y0, y1 in spans(height) for x0, x1 in spans(width)]
+
+
+def network_pixels(pixels: np.ndarray, bgr: bool) -> np.ndarray:
+    """From H×W×1 grey or H×W×3 RGB to a new 3×H×W array."""
+    planes = np.broadcast_to(pixels.transpose(2, 0, 1), (3, *pixels.shape[:2]))
+    return (planes[::-1] if bgr else planes).copy()
+
+
+class View(NamedTuple):
+    """A window of an image, resized: 3×h×w uint8 `planes`, and the window's own `height` and `width`."""
+
+    planes: np.ndarray
+    height: int
+    width: int
+
+
+class Network(ABC):
+    """Anything that finds boxes in a batch of windows."""
+
+    @abstractmethod
+    def find(self, views: Sequence[View], cap: Cap) -> list[Found]:
+        """The detections of each view, in the pixels of its window."""
+
+
+class CandidateNetwork(Network):
+    """A network that scores a fixed set of candidate boxes, among which NumPy then selects.
+
+    Args:
+        size: inputs are padded to at least this side.
+        iou, sigma, vote: how duplicates go, as in `select`.
+    """
+
+    def __init__(self, size: int, iou: float | None = None, sigma: float = 0.0, vote: float = 0.0) -> None:
+        self._size, self._suppression = size, (iou, sigma, vote)
+
+    @abstractmethod
+    def candidates(self, images: np.ndarray, sizes: np.ndarray) -> Sequence[np.ndarray]:
+        """B×K×4 corners and B×K×classes scores, from the two arrays of `stack_views`."""
+
+    def find(self, views: Sequence[View], cap: Cap) -> list[Found]:
+        boxes, scores = self.candidates(*stack_views(views, self._size))
+        if not np.isfinite(scores).all():  # which no threshold would reach, so every part would pass
+            raise UserError(
+                "the model's scores are not numbers: its weights are damaged, or its training diverged"
+            )
+        return [
+            _in_window(select(own_boxes, own_scores, cap, *self._suppression), view)
+            for view, own_boxes, own_scores in zip(views, boxes, scores, strict=True)
+        ]
+
+
+def padded_shape(views: Sequence[View], least_side: int) -> tuple[int, ...]:
+    """The height and width of the input that holds any of these views."""
+    sides = (max(least_side, *(view.planes.shape[axis] for view in views)) for axis in (1, 2))
+    return tuple(-(-side // STRIDE) * STRIDE for side in sides)
+
+
+def stack_views(views: Sequence[View], least_side: int) -> tuple[np.ndarray, np.ndarray]:
+    """B×3×H×W uint8, padded with zeros at the right and bottom, and the B×2 sizes before padding."""
+    images = np.zeros((len(views), 3, *padded_shape(views, least_side)), np.uint8)
+    sizes = np.array([view.planes.shape[1:] for view in views], np.int64)
+    for image, view, (height, width) in zip(images, views, sizes, strict=True):
+        image[:, :height, :width] = view.planes
+    return images, sizes
+
+
+def _in_window(found: Found, view: View) -> Found:
+    """Scaled back to the window and clipped to it, without those that lay wholly in the padding."""
+    extent = np.array([view.width, view.height] * 2, np.float32)
+    scale = extent / np.array(view.planes.shape[:0:-1] * 2, np.float32)
+    boxes = (found.boxes * scale).clip(0, extent)
+    return Found(boxes, found.scores, found.labels).take((boxes[:, 2:] > boxes[:, :2]).all(1))
 
 
 class Frame(NamedTuple):

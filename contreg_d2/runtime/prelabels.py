@@ -13,7 +13,7 @@ from contreg_d2.files import replacing
 
 from .acceptance import AcceptanceRule
 from .detections import Category, Detections
-from .listing import LABELS
+from .folders import LABELS
 
 SUFFIXES = {"yolo": ".txt", "voc": ".xml", "labelme": ".json"}
 # LabelImg needs the first beside each YOLO label, and rewrites it. The second shows what it was.

@@ -13,8 +13,7 @@ from contreg_d2.config.resolve import allow_for_crowded_images
 from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.files import write_json
-from contreg_d2.inference.onnx_model import description_of
-from contreg_d2.inference.predictor import restore_model
+from contreg_d2.inference.pipeline import description_of, restore_model
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import refuse_scoring_among_data, scores_output

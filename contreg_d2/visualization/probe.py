@@ -1,29 +1,34 @@
-"""Runs one checkpoint on one image, and keeps what the figure shows."""
+"""Runs checkpoints on images, keeps what the figure shows, and finds the images most worth showing."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain, zip_longest
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.continuity.regularizer import SourceResult
-from contreg_d2.data.records import Category, ImageRecord
+from contreg_d2.data.records import Category, Dataset, ImageRecord
 from contreg_d2.data.sampling.resizing import rescale
 from contreg_d2.errors import UserError
+from contreg_d2.evaluation.examples import worst_false_alarms, worst_misses
 from contreg_d2.evaluation.matching import UNMATCHED, Matcher
 from contreg_d2.evaluation.operating_point import WITHOUT_HITS
+from contreg_d2.evaluation.parts import Prediction
+from contreg_d2.evaluation.splits import JudgedSplit
 from contreg_d2.inference import Detections
-from contreg_d2.inference.onnx_model import description_of
-from contreg_d2.inference.predictor import restore_model
+from contreg_d2.inference.pipeline import description_of, restore_model
 from contreg_d2.modeling.wrapper import offered_maps, recording
 from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.inspector import Inspector
-from contreg_d2.runtime.windows import Window, network_pixels
+from contreg_d2.runtime.pipeline import Window, network_pixels
 from contreg_d2.scoring.labelled import config_for
 
 KINDS = ("features", "roughness", "weights", "discrepancy")
@@ -179,3 +184,48 @@ def _mean_term(result: SourceResult) -> Tensor:
     """The mean of a loss's discrepancies at each cell, of those that are defined there."""
     defined = torch.stack([term.weights > 0 for term in result.terms.values()])
     return (torch.stack([term.values for term in result.terms.values()]) * defined).sum(0) / defined.sum(0)
+
+
+def worst_errors(
+    probes: Sequence[Probe], records: Sequence[ImageRecord], categories: Sequence[Category]
+) -> dict[ImageRecord, np.ndarray]:
+    """The images in which any probe errs, the worst first, each with the centre (x, y) of its worst error.
+
+    A wrong verdict is worse than a wrong box. `categories` are what the records' classes index.
+    """
+    examples = []
+    for probe in probes:
+        progress = tqdm(records, desc="finding errors", unit="image", delay=2, leave=False)
+        observed = ((record, probe.observe(record)) for record in progress)
+        predictions = [
+            Prediction(record, replace(seen, found=renumbered(seen.found, categories)))
+            for record, seen in observed
+        ]
+        names = [category.name for category in predictions[0].found.categories]
+        judged = JudgedSplit(predictions, probe.rule, names)
+        examples += [*worst_misses(judged), *worst_false_alarms(judged)]
+    centres: dict[ImageRecord, np.ndarray] = {}
+    for example in sorted(examples, key=lambda example: -example.weight):
+        centres.setdefault(records[example.image], np.reshape(example.subject.corners, (2, 2)).mean(0))
+    return centres
+
+
+def spread_over_classes(records: Sequence[ImageRecord], count: int) -> list[ImageRecord]:
+    """Images of each class in turn, with those that have no boxes as the last class."""
+    by_class = defaultdict(list)
+    for record in records:
+        by_class[(not len(record.classes), *record.classes[:1])].append(record)
+    turns = zip_longest(*(by_class[key] for key in sorted(by_class)))
+    return [record for record in chain.from_iterable(turns) if record is not None][:count]
+
+
+def named_images(dataset: Dataset, names: Sequence[str]) -> list[ImageRecord]:
+    """The images by these names, from any split: paths inside the data set, or file names or stems."""
+    records = list(chain.from_iterable(dataset.splits.values()))
+    chosen = []
+    for name in names:
+        matches = [record for record in records if name in (record.name, record.path.name, record.path.stem)]
+        if not matches:
+            raise UserError(f"{name}: no such image in {dataset.root}")
+        chosen += matches
+    return chosen

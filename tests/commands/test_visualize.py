@@ -15,8 +15,7 @@ from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.schema.values import with_values
 from contreg_d2.visualization.figure import draw_figure
-from contreg_d2.visualization.probe import Probe, mark_outcomes, shared_maps
-from contreg_d2.visualization.subjects import worst_errors
+from contreg_d2.visualization.probe import Probe, mark_outcomes, shared_maps, worst_errors
 from tests.tiny import tiny_run
 
 

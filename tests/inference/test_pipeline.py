@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.evaluation.splits import MatchedSplit
 from contreg_d2.inference.pipeline import Pipeline
-from contreg_d2.runtime.windows import tile_grid
+from contreg_d2.runtime.pipeline import tile_grid
 from contreg_d2.scoring.scorer import detect_split
 from tests.data.exports import write_pixels
 

@@ -6,7 +6,7 @@ import torch
 from torchvision.ops import box_iou
 
 from contreg_d2.modeling.ops.selection import MIN_SCORE, Suppression, select_detections
-from contreg_d2.runtime.selection import Cap, select
+from contreg_d2.runtime.detections import Cap, select
 
 
 def by_loops(boxes, scores, limit_iou, sigma):

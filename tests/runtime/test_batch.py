@@ -15,8 +15,8 @@ from contreg_d2.commands import main
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.runtime import AcceptanceRule, Inspector
-from contreg_d2.runtime.batch import OutputFolder, list_inputs, predict_files
-from contreg_d2.runtime.command import bundle_main
+from contreg_d2.runtime.command import bundle_main, predict_files
+from contreg_d2.runtime.folders import OutputFolder, list_inputs
 from contreg_d2.runtime.prelabels import SUFFIXES
 from tests.tiny import read_json
 
@@ -130,8 +130,8 @@ def test_asking_for_help_or_judging_a_result_removes_no_picture(judge, bundle, j
 
 def test_a_folder_is_one_calls_until_that_ends_or_is_killed(judge, job, tmp_path, capsys):
     code = """
-import sys, pathlib, contreg_d2.runtime.batch as batch
-with batch.OutputFolder(pathlib.Path(sys.argv[1])).cleared([]):
+import sys, pathlib, contreg_d2.runtime.folders as folders
+with folders.OutputFolder(pathlib.Path(sys.argv[1])).cleared([]):
     print(flush=True)
     input()
 """

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageSequence
 
-from contreg_d2.runtime.decoding import BadImage, decode, decode_pages, read_header
+from contreg_d2.runtime.imaging.decoding import BadImage, decode, decode_pages, read_header
 
 LIMIT = 10**8
 DEEP = np.random.default_rng(0).integers(0, 65536, (40, 56, 3), np.uint16)
@@ -205,7 +205,7 @@ def test_pillows_size_guard_is_neither_changed_nor_in_the_way(tmp_path, monkeypa
     assert Image.MAX_IMAGE_PIXELS is not None
     Image.fromarray(PLAIN).save(tmp_path / name)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 500)
-    monkeypatch.setattr("contreg_d2.runtime.decoding._BAND_PIXELS", 200)
+    monkeypatch.setattr("contreg_d2.runtime.imaging.decoding._BAND_PIXELS", 200)
     assert decode(tmp_path / name, LIMIT).shape == PLAIN.shape
 
 

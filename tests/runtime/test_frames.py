@@ -8,8 +8,8 @@ from PIL import Image
 from benchmarks.frame_check import VERSIONS
 from contreg_d2.data.dataset.synthetic import write_surface_dataset
 from contreg_d2.runtime.detections import Category
-from contreg_d2.runtime.frames import FrameSummary, check_frame, summarise_frames
-from contreg_d2.runtime.images import read_image
+from contreg_d2.runtime.imaging.frames import FrameSummary, check_frame, summarise_frames
+from contreg_d2.runtime.imaging.images import read_image
 from contreg_d2.runtime.pipeline import Pipeline
 
 

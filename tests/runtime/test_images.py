@@ -9,9 +9,9 @@ from PIL import Image, ImageOps
 
 from contreg_d2.data.dataset.intensity import measure_intensity_range
 from contreg_d2.errors import UserError
-from contreg_d2.runtime import decoding
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS, read_image, to_uint8
-from contreg_d2.runtime.listing import list_files
+from contreg_d2.runtime.folders import list_files
+from contreg_d2.runtime.imaging import decoding
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS, read_image, to_uint8
 from tests.data.exports import record, write, write_image
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (11, 16, 3), np.uint8)

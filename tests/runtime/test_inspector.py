@@ -10,7 +10,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runtime import Inspector
-from contreg_d2.runtime.network import CandidateNetwork
+from contreg_d2.runtime.pipeline import CandidateNetwork
 
 
 @pytest.fixture(scope="module")

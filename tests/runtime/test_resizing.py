@@ -3,7 +3,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from contreg_d2.data.sampling.resizing import rescale
-from contreg_d2.runtime.resizing import resize
+from contreg_d2.runtime.imaging.images import resize
 
 
 @given(st.integers(1, 150), st.integers(1, 150), st.sampled_from([1, 3]), st.floats(0.02, 3))

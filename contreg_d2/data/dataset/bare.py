@@ -13,7 +13,7 @@ from contreg_d2.data.formats.masks.pairing import pair_masks
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.decoding import BadImage, read_header
+from contreg_d2.runtime.imaging.decoding import BadImage, read_header
 
 
 def list_bare_images(path: str | Path, key: str, max_pixels: int, findings: Findings) -> list[ImageRecord]:

@@ -16,7 +16,7 @@ from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.coco_boxes import read_geometry
 from contreg_d2.data.records import Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.decoding import decode
+from contreg_d2.runtime.imaging.decoding import decode
 
 
 def load_registered(

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from contreg_d2.data.dataset.likeness import signature
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.labels import Entry
-from contreg_d2.runtime.decoding import ORIENTATIONS, BadImage, Header, decode, read_header, row_bands
+from contreg_d2.runtime.imaging.decoding import ORIENTATIONS, BadImage, Header, decode, read_header, row_bands
 
 _MOST_THREADS = 8
 _LARGE_PIXELS = 12_000_000  # larger images are decoded one at a time

@@ -32,7 +32,7 @@ from contreg_d2.data.formats.names import (
 )
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import ImageRecord
-from contreg_d2.runtime.images import read_image
+from contreg_d2.runtime.imaging.images import read_image
 
 _REMEDY = "(if they are good, set DATASETS.ACCEPT_EMPTY True, or --accept-empty)"
 _SHORTEST_STRETCH = 5

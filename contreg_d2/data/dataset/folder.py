@@ -23,7 +23,7 @@ from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 
 
 def load_dataset(

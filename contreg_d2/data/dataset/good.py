@@ -10,7 +10,7 @@ from contreg_d2.data.dataset.groups import compile_pattern, group_key
 from contreg_d2.data.dataset.splits import Fold
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.records import SPLITS, Dataset, ImageRecord
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 
 _KEY = "DATASETS.GOOD"
 _FIFTHS = ("train", "train", "train", "val", "test")

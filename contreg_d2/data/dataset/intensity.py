@@ -3,8 +3,8 @@
 import numpy as np
 
 from contreg_d2.data.records import ImageRecord
-from contreg_d2.runtime.decoding import decode, read_header
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS, own_range, with_width
+from contreg_d2.runtime.imaging.decoding import decode, read_header
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS, own_range, with_width
 
 _MEASURED_IMAGES = 64
 

@@ -22,7 +22,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import squareform
 from tqdm import tqdm
 
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS, read_image, to_uint8
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS, read_image, to_uint8
 
 Signatures = Sequence[np.ndarray] | np.ndarray
 

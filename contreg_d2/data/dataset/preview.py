@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 
 from contreg_d2.data.dataset.advice import Advice
 from contreg_d2.data.records import Dataset, ImageRecord
-from contreg_d2.runtime.drawing import class_colour, contact_sheet, draw_boxes
-from contreg_d2.runtime.images import read_image
+from contreg_d2.runtime.imaging.drawing import class_colour, contact_sheet, draw_boxes
+from contreg_d2.runtime.imaging.images import read_image
 
 _PICTURES = 24
 _COLUMNS = 4

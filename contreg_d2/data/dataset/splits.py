@@ -15,7 +15,7 @@ from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.names import IMAGE_FOLDERS, in_good_folder, natural, split_named, stem
 from contreg_d2.data.records import SPLITS, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.images import IMAGE_SUFFIXES
+from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 
 Part = list[ImageRecord]  # its shots
 # Records by the split that the folder puts them in, or None

@@ -8,7 +8,7 @@ from contreg_d2.data.dataset.groups import compile_pattern, group_key
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 
 _KEY = "DATASETS.UNLABELLED"
 

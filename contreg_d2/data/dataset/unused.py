@@ -12,7 +12,7 @@ from contreg_d2.data.formats.names import folded, split_named, stem
 from contreg_d2.data.formats.own_files import ACCEPT_KEY
 from contreg_d2.data.formats.registry import FORMAT_REGISTRY
 from contreg_d2.data.formats.tree import Tree
-from contreg_d2.runtime.images import IMAGE_SUFFIXES
+from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 
 _LABEL_SUFFIXES = (".txt", ".xml", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _NOT_LABELS = re.compile(

@@ -12,7 +12,7 @@ import numpy as np
 from contreg_d2.data.findings import Malformed
 from contreg_d2.data.formats import parsing, shapes
 from contreg_d2.data.formats.labels import Box, Corners, extent, look_like_corners
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 
 _LEAST_AGREEMENT = 0.5  # IoU
 

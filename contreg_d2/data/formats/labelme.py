@@ -13,7 +13,7 @@ from contreg_d2.data.formats.names import says_good
 from contreg_d2.data.formats.own_files import MODEL_LABELLED
 from contreg_d2.data.formats.registry import read_each, register_format
 from contreg_d2.data.formats.tree import Tree
-from contreg_d2.runtime.images import IMAGE_SUFFIXES
+from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 
 _NOT_CLASSES = ("__ignore__", "_background_")
 _NO_AREA = "none of their labels outlines an area"

@@ -22,7 +22,7 @@ from contreg_d2.data.formats.names import folded, says_good, split_named, split_
 from contreg_d2.data.formats.regions import above_half, find_regions
 from contreg_d2.data.formats.registry import register_format
 from contreg_d2.data.formats.tree import Tree
-from contreg_d2.runtime.images import IMAGE_SUFFIXES
+from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 _EXPORT_NAME = re.compile(r"project-\d+-at-.*")

@@ -24,8 +24,8 @@ from contreg_d2.data.formats.names import (
 from contreg_d2.data.formats.own_files import is_prelabel, is_result
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.images import DEFAULT_MAX_PIXELS, IMAGE_SUFFIXES
-from contreg_d2.runtime.listing import list_files
+from contreg_d2.runtime.folders import list_files
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS, IMAGE_SUFFIXES
 
 
 class Tree:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from contreg_d2.runtime.windows import Window
+from contreg_d2.runtime.pipeline import Window
 
 FILL = 114
 NOT_A_TARGET = -1

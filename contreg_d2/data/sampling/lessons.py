@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from contreg_d2.data.records import ImageRecord
-from contreg_d2.runtime.detections import Detections
-from contreg_d2.runtime.selection import box_overlaps, suppress
+from contreg_d2.runtime.detections import Detections, box_overlaps, suppress
 
 from .augment import touches
 from .stream import SampleSource, epoch_sources

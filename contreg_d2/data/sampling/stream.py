@@ -14,7 +14,7 @@ import torch
 from detectron2.structures import Boxes, Instances
 
 from contreg_d2.data.records import ImageRecord
-from contreg_d2.runtime.windows import Window, network_pixels
+from contreg_d2.runtime.pipeline import Window, network_pixels
 
 from . import augment
 from .augment import NOT_A_TARGET, Sample

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from contreg_d2.data.dataset.folder import load_dataset
-from contreg_d2.runtime.images import read_image
+from contreg_d2.runtime.imaging.images import read_image
 from tests.data.exports import (
     FORMATS,
     SAMPLES,

@@ -8,8 +8,8 @@ import pytest
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.batch import OutputFolder
 from contreg_d2.runtime.detections import Category, Detections
+from contreg_d2.runtime.folders import OutputFolder
 from contreg_d2.runtime.prelabels import SUFFIXES, LabelWriter
 from tests.data.exports import SAMPLES, coco, contents, expected, export, note, refusal, write, write_image
 

@@ -1,53 +1,140 @@
-"""Judging a folder of images, into verdicts.csv, predictions.json, pictures and labels."""
+"""A user's folders: which of their files are images to read, and which are results of `predict`."""
 
-import json
+import csv
+import hashlib
 import logging
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from itertools import count
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple
+from urllib.parse import quote, unquote
 
 from contreg_d2.errors import UserError
-from contreg_d2.files import PARTIAL, replacing, write_csv
+from contreg_d2.files import PARTIAL, replacing
 
-from .acceptance import AcceptanceRule, Verdict
-from .detections import Detections
-from .drawing import Preview
-from .images import ANY_IMAGE_SUFFIXES
-from .inspector import Inspector
-from .listing import (
-    LABELS,
-    MANIFEST,
-    PICTURES,
-    PREDICTIONS,
-    TO_LABEL,
-    VERDICT_COLUMNS,
-    VERDICTS,
-    is_verdict_table,
-    list_files,
-    manifest_line,
-    written_by_predict,
-)
-from .pipeline import Frame
-from .prelabels import LabelWriter, doubt, has_label
+from .imaging.images import ANY_IMAGE_SUFFIXES
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+MAX_FOLDER_DEPTH = 32
+MANIFEST = ".contreg_output"  # in an output folder: each file that `predict` wrote there, and its digest
+VERDICTS, PREDICTIONS, TO_LABEL = "verdicts.csv", "predictions.json", "to_label.csv"
+PICTURES, LABELS = "pictures", "model_labelled"
+VERDICT_COLUMNS = ["image", "verdict", "defects", "top_score", "classes", "error"]
 _LOCK = ".contreg_lock"
+_NEVER_IMAGES = ("._", ".contreg", ".ds_store", "thumbs.db", "desktop.ini")  # how their names start
+_JUNK = {"__macosx", "$recycle.bin", "system volume information", "@eadir", ".thumbnails", ".trashes"}
+_JUNK |= {".git", ".venv", ".ipynb_checkpoints"}
+_MARKS_OF_A_TRAINING = {"config.yaml", "metrics.json"}
+_MARKS_OF_OUR_RUN = {*_MARKS_OF_A_TRAINING, "splits.json", "log.txt"}
 
 
-class _Image(NamedTuple):
-    number: int
-    name: str
-    path: Path | None  # None for a page after the first
-    shape: tuple[int, ...]
-    preview: Preview | None
+def list_files(root: Path, skipped: list[str] | None = None, *, everything: bool = False) -> list[str]:
+    """Sorted POSIX paths, relative to `root`, of the files below it. Links are followed.
+
+    What systems and tools leave in a folder is left out, and a warning names any of it that holds images.
+
+    Args:
+        root: the folder.
+        skipped: receives the paths of the files that `predict` wrote, which are left out too.
+        everything: whether to list hidden files and the folders of training runs.
+    """
+    names: list[str] = []
+    ours: set[str] = set()
+    unseen: list[str] = []
+
+    def visit(folder: str, prefix: str, ancestors: tuple[str, ...]) -> None:
+        real = os.path.realpath(folder)
+        if real in ancestors:
+            return
+        if len(ancestors) > MAX_FOLDER_DEPTH:
+            raise UserError(f"{folder}: folders are nested more than {MAX_FOLDER_DEPTH} deep")
+        try:
+            with os.scandir(folder) as scan:
+                children = [child for child in scan if not child.name.lower().startswith(_NEVER_IMAGES)]
+        except OSError as error:
+            raise UserError(f"{folder}: cannot be listed: {error.strerror}") from error
+        marks = {child.name for child in children}
+        if ancestors and not everything and marks >= _MARKS_OF_A_TRAINING:
+            if not _holds_images(folder):
+                return
+            if marks >= _MARKS_OF_OUR_RUN:  # the other two alone may be a camera's
+                unseen.append(prefix)
+                return
+        ours.update(prefix + name for name in written_by_predict(Path(folder)))
+        for child in children:
+            if child.name.lower() in _JUNK or (child.name.startswith(".") and not everything):
+                unseen.extend([prefix + child.name] * _holds_images(child.path))
+            # A link that leads nowhere, or to itself, is listed: it is to be reported, not to go missing.
+            elif not os.path.exists(child.path) or child.is_file():
+                names.append(prefix + child.name)
+            elif child.is_dir():
+                visit(child.path, f"{prefix}{child.name}/", (*ancestors, real))
+
+    visit(str(root), "", ())
+    if unseen:
+        listed = ", ".join(sorted(unseen)[:10]) + (f" and {len(unseen) - 10} more" if unseen[10:] else "")
+        logger.warning(f"{root}: images are left out as hidden, or as a tool's or a run's: {listed}")
+    if skipped is not None:
+        skipped += sorted(ours.intersection(names))
+    return sorted(set(names) - ours)
+
+
+def _holds_images(path: str) -> bool:
+    def is_image(name: str) -> bool:
+        return name.lower().endswith(ANY_IMAGE_SUFFIXES) and not name.startswith(_NEVER_IMAGES)
+
+    return is_image(path) or any(is_image(name) for _, _, files in os.walk(path) for name in files)
+
+
+def manifest_line(name: str, written: Path | None = None) -> bytes:
+    """The line that stands for a relative POSIX path in a manifest, with a digest once it is `written`."""
+    return f"{quote(name, errors='surrogateescape')} {_digest(written) if written else ''}\n".encode()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def written_by_predict(folder: Path) -> list[str]:
+    """The relative POSIX paths of the files that are as `predict` wrote them, with `folder` as its output.
+
+    Its labels count even once they are corrected.
+    """
+    record = folder / MANIFEST
+    if os.path.isfile(record):
+        lines = (line.partition(" ") for line in record.read_text("ascii", "replace").splitlines())
+        digests = {unquote(name, errors="surrogateescape"): digest for name, _, digest in lines}
+    elif is_verdict_table(record := folder / VERDICTS):  # version 0.1 kept no manifest
+        with record.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
+            images = [row[0].removeprefix("'") for row in csv.reader(stream) if row]
+        digests = dict.fromkeys([PREDICTIONS, *(f"{PICTURES}/{image}.jpg" for image in images)], "")
+    else:
+        return []
+
+    def is_unchanged(path: Path, digest: str) -> bool:
+        if not digest:  # the record was written last, give or take a moment
+            return path.stat().st_mtime <= record.stat().st_mtime + 1
+        return _digest(path) == digest
+
+    return [
+        name
+        for name, digest in digests.items()
+        if os.path.isfile(folder / name)
+        and (name.startswith(f"{LABELS}/") or is_unchanged(folder / name, digest))
+    ]
+
+
+def is_verdict_table(path: Path) -> bool:
+    """Whether a file starts with the columns of `predict`'s verdicts."""
+    if not os.path.isfile(path):
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as stream:
+        return stream.readline().startswith(",".join(VERDICT_COLUMNS))
 
 
 class OutputFolder:
@@ -163,93 +250,3 @@ def list_inputs(source: Path) -> dict[str, Path]:
     if not inputs:
         raise UserError(f"{source}: holds no images")
     return inputs
-
-
-def predict_files(
-    predictor: Inspector,
-    inputs: dict[str, Path],
-    folder: OutputFolder,
-    rule: AcceptanceRule,
-    pictures: str,
-    *,
-    labels: str | None = None,
-    progress: Callable[[Iterable[Any]], Iterable[Any]] = iter,
-) -> Counter[str]:
-    """Judge image files, write the results, and return the count of each verdict.
-
-    Args:
-        predictor: the model.
-        inputs: as `list_inputs` gives them.
-        folder: for the results. It must be `cleared`.
-        rule: the rule to apply.
-        pictures: "all", "none", or "failed" for all that do not pass.
-        labels: "yolo", "voc" or "labelme", to write the defects as label files too.
-        progress: wraps the inputs, to show a progress bar.
-    """
-    for name in (VERDICTS, TO_LABEL) if labels else (VERDICTS,):
-        folder.require_free(name)
-    writer = LabelWriter(folder.path, folder.claim, labels, predictor.categories) if labels else None
-    rows: dict[int, Sequence[Any]] = {}
-    images, doubts = [], []
-
-    def record(image: _Image, verdict: Verdict) -> None:
-        error = (
-            f"{inputs[image.name] if image.path else image.name}: {verdict.reason}" if verdict.reason else ""
-        )
-        if error:
-            logger.error(f"Unreadable: {error}")
-        figures = (None, None) if error else (len(verdict.defects), f"{verdict.top_score:.4f}")
-        classes = "; ".join(dict.fromkeys((verdict.defects or verdict.doubts).names))
-        rows[image.number] = (image.name, verdict.outcome.value, *figures, classes, error)
-        if image.preview and (pictures == "all" or not verdict.passed):
-            with folder.writing(folder.picture_name(image.name)) as path, replacing(path) as stream:
-                image.preview.draw(verdict).save(stream, "JPEG", quality=90)
-
-    def frames() -> Iterator[tuple[_Image, Frame]]:
-        numbers = count(1)
-        for name, path in progress(inputs.items()):
-            for page, frame in enumerate(predictor.pages(path)):
-                preview = Preview(frame.pixels) if pictures != "none" and frame.pixels.size else None
-                own, file = (f"{name}#{page + 1}", None) if page else (name, path)
-                yield _Image(next(numbers), own, file, frame.pixels.shape, preview), frame
-
-    # Detections go to the file as they come, so memory does not grow with their number.
-    with folder.writing(PREDICTIONS) as path, replacing(path) as stream:
-        stream.write(b'{"annotations": [')
-        written = 0
-        for image, seen in predictor.observe_frames(frames(), rule):
-            record(image, verdict := rule.judge(seen))
-            if seen.fault:
-                continue
-            found = seen.found
-            written = _write_annotations(stream, found, image.number, written)
-            height, width, _ = image.shape
-            images.append({"id": image.number, "file_name": image.name, "width": width, "height": height})
-            if writer and image.path:
-                writer.write(image.name, image.path, image.shape, verdict.defects)
-                if not has_label(image.path):
-                    doubts.append((image.name, round(doubt(rule.large_enough(found), rule), 3)))
-        rest = {
-            "images": images,
-            "categories": [asdict(category) for category in predictor.categories],
-            "info": {"format_version": FORMAT_VERSION, "threshold": rule.threshold, "rule": rule.to_json()},
-        }
-        stream.write(b"],\n" + json.dumps(rest).encode().removeprefix(b"{") + b"\n")
-        folder.require_free(PREDICTIONS)  # it may have been taken since
-    if writer:
-        with folder.writing(TO_LABEL) as path:
-            write_csv(path, ("image", "doubt"), sorted(doubts, key=lambda row: -row[1]))
-        logger.info(
-            f"Wrote {writer.written} model-labelled files to {folder.path / LABELS}; {writer.kept} images "
-            f"already had a label of their name. {TO_LABEL} lists the images to check first."
-        )
-    with folder.writing(VERDICTS) as path:
-        write_csv(path, VERDICT_COLUMNS, [rows[number] for number in sorted(rows)])
-    return Counter(row[1] for row in rows.values())
-
-
-def _write_annotations(stream: BinaryIO, found: Detections, image_id: int, written: int) -> int:
-    for number, result in enumerate(found.to_coco(image_id), written + 1):
-        annotation = {"id": number, **result, "area": result["bbox"][2] * result["bbox"][3], "iscrowd": 0}
-        stream.write((b",\n" if number > 1 else b"\n") + json.dumps(annotation).encode())
-    return written + len(found)

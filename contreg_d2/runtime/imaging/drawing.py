@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from .acceptance import Outcome, Verdict
-from .resizing import resize
-from .selection import box_overlaps
+from contreg_d2.runtime.acceptance import Outcome, Verdict
+from contreg_d2.runtime.detections import box_overlaps
+
+from .images import resize
 
 Colour = tuple[int, int, int]
 

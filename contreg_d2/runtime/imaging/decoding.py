@@ -22,7 +22,6 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from contreg_d2.errors import UserError
 
-from .jpeg import load_jpeg
 from .tiff import TiffPage, tiff_pages
 
 # By a file's first bytes. `Image.open` would apply Pillow's size limit, which is below a line-scan image.
@@ -50,6 +49,9 @@ ORIENTATIONS = {
 }
 Window = tuple[float, float] | None
 _Read = Callable[[list[str]], np.ndarray]  # gives the upright pixels, and appends to the notes
+_END, _SCAN = b"\xff\xd9", b"\xff\xda"
+_LOOK_AHEAD = b"\xff\x00" * 8  # the decoder reads up to 64 bits past the last one that it needs
+_FILLER = bytes(range(1, 255))
 
 
 class BadImage(UserError):
@@ -332,3 +334,29 @@ def _deep_pnm(image: ImageFile.ImageFile, stream: BinaryIO, notes: list[str]) ->
     if values.max() > tile.args[1]:
         raise ValueError(f"it holds values above its stated maximum of {tile.args[1]}")
     return values.astype(np.uint16).reshape(shape)
+
+
+def load_jpeg(content: bytes, notes: list[str]) -> Image.Image:
+    """The decoded image. Raises OSError if its data ends early; `notes` is told of a missing end marker."""
+    stream = BytesIO(content)
+    JpegImageFile(stream)
+    start = stream.tell()  # of the first scan: a thumbnail before it has an end marker of its own
+    end = content.find(_END, start)
+    data = content[:end] if end >= 0 else content.rstrip(b"\0")  # zeros: reserved, and never written
+    if data.find(_SCAN, start) < 0:
+        # Without the marker, the decoder waits for more data, which Pillow does report.
+        image = _loaded(data + _LOOK_AHEAD)
+    else:
+        # Several scans need the marker. Whole ones never read what is put before it.
+        image = _loaded(data + _END)
+        if image.tobytes() != _loaded(data + _FILLER + _END).tobytes():
+            raise OSError("its data ends early")
+    if end < 0:
+        notes.append("JPEG files that lack their end marker, but no pixels")
+    return image
+
+
+def _loaded(content: bytes) -> Image.Image:
+    image = JpegImageFile(BytesIO(content))
+    image.load()
+    return image

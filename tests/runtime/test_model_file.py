@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.onnx_network import import_extra, start_session
+from contreg_d2.runtime.model_file import import_extra, start_session
 
 
 def test_a_provider_that_is_listed_but_cannot_start_is_refused_unless_optional(monkeypatch):
@@ -47,7 +47,7 @@ def watch(event, arguments):
         print(os.environ.get("ORT_DISABLE_TELEMETRY"), flush=True)
         os._exit(0)
 sys.addaudithook(watch)
-from contreg_d2.runtime.onnx_network import import_extra
+from contreg_d2.runtime.model_file import import_extra
 import_extra("onnxruntime")
 """
     env = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}

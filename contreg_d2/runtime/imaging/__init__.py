@@ -1,0 +1,1 @@
+"""Reading, measuring, resizing and drawing images."""
