@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from contreg_d2.data.dataset.likeness import group_alike
 from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.names import natural
+from contreg_d2.data.formats.names import natural, stem
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
 
@@ -104,7 +105,11 @@ def with_parts(
 
 def _alike(records: list[ImageRecord], findings: Findings) -> dict[str, Hashable]:
     """By name, a key that the images of one part share, as far as their content tells."""
-    numbers = group_alike([record.signature for record in records if record.signature is not None])
+    # Shots of one part tend to follow each other, by name or by the number that ends it.
+    serials = [natural("".join(re.findall(r"\d+", stem(record.name))[-1:])) for record in records]
+    orders = range(len(records)), sorted(range(len(records)), key=serials.__getitem__)
+    suspects = dict.fromkeys(pair for order in orders for pair in pairwise(order))
+    numbers = group_alike([record.signature for record in records if record.signature is not None], suspects)
     crowded = np.bincount(numbers) > max(_MOST_SHOTS, len(records) / 5)
     places: dict[int, list[np.ndarray]] = defaultdict(list)
     keys: dict[str, Hashable] = {}

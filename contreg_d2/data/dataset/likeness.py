@@ -8,7 +8,7 @@ what they all have in common is subtracted, and the rest decides.
 import hashlib
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -48,7 +48,8 @@ def signature(pixels: np.ndarray) -> np.ndarray:
     small += 0.05 * np.random.default_rng(zlib.crc32(small.data)).standard_normal(small.shape, np.float32)
     small = cv2.resize(small, (_GRAIN, _GRAIN), interpolation=cv2.INTER_CUBIC)
     thumb = _resized(small, (_THUMB, _THUMB)).round().clip(0, 255)
-    return np.concatenate([thumb.ravel(), np.packbits(_whitened(small, sides) > 0), sides]).astype(np.uint8)
+    size = (16 * np.log2(grey.shape)).round().clip(max=255)
+    return np.concatenate([thumb.ravel(), np.packbits(_whitened(small, sides) > 0), size]).astype(np.uint8)
 
 
 def file_signature(path: Path, max_pixels: int = DEFAULT_MAX_PIXELS) -> np.ndarray:
@@ -79,12 +80,15 @@ def find_alike(signatures: Signatures, known: Signatures, copies_only: bool = Fa
     return np.array([exact.get(own.tobytes(), index) for own, index in zip(signatures, found, strict=True)])
 
 
-def group_alike(signatures: Signatures) -> np.ndarray:
-    """A group number for each signature, from 0. Those that show the same part share one."""
+def group_alike(signatures: Signatures, suspects: Iterable[tuple[int, int]] = ()) -> np.ndarray:
+    """A group number for each signature, from 0. Those that show the same part share one.
+
+    `suspects` are pairs of indices to compare besides those that the search finds.
+    """
     parts, first_with = DisjointSet(range(len(signatures))), dict[bytes, int]()
     for index, own in enumerate(signatures):
         parts.merge(first_with.setdefault(hashlib.sha256(own.tobytes()).digest(), index), index)
-    for family, matches in _families(signatures, parts):
+    for family, matches in _families(signatures, parts, suspects):
         few = len(family) <= _FEW or len({parts[index] for index in family}) <= _FEW // 4
         one_part = np.mean([match.flawless for match in matches.values()]) > 0.75
         for pair, match in matches.items():
@@ -106,8 +110,9 @@ class _View:
         self._bits, self._turn = signature[_THUMB**2 : -2], turn
         self.thumb = _turned(_thumb(signature), turn)
         self.coarse = _contrast(self.thumb, 2)
+        self.size = 2 ** (signature[-2:][:: 1 if turn & 4 else -1] / 16)  # roughly the width and height
         # The correlation that makes a match. Chance reaches further in a tiny image.
-        self.needed = max(_MATCH, 14 / (int(signature[-2]) * int(signature[-1])) ** 0.5)
+        self.needed = max(_MATCH, 14 / self.size.clip(max=_GRAIN).prod() ** 0.5)
 
     @cached_property
     def grain(self) -> np.ndarray:
@@ -130,11 +135,28 @@ class _Match(NamedTuple):
 _Matches = dict[tuple[int, int], _Match]
 
 
-def _families(signatures: Signatures, parts: DisjointSet) -> Iterator[tuple[list[int], _Matches]]:
+def _families(
+    signatures: Signatures, parts: DisjointSet, suspects: Iterable[tuple[int, int]]
+) -> Iterator[tuple[list[int], _Matches]]:
     """The sets of images that matches connect, with the matches. Those beyond doubt are merged in `parts`."""
     members = searching = sorted(map(min, parts.subsets()))
     descriptors, families = _descriptors(signatures), DisjointSet(members)
-    tried: dict[tuple[int, int], _Match | None] = {}
+    found: _Matches = {}
+    tried: set[tuple[int, int, int]] = set()
+
+    def compared(view: _View, index: int, other: int, turn: int) -> _Match | None:
+        pair = min(index, other), max(index, other)
+        # Seen from the other image, only the two quarter turns are another turn.
+        attempt = *pair, turn if index < other else {5: 6, 6: 5}.get(turn, turn)
+        if pair not in found and attempt not in tried:
+            tried.add(attempt)
+            if match := _compare(view, _View(signatures[other], turn)):
+                found[pair] = match
+                families.merge(*pair)
+                if match.certain:
+                    parts.merge(*pair)
+        return found.get(pair)
+
     while searching and len(members) > 1:
         near, before = _neighbours(descriptors[searching], descriptors[members], _NEIGHBOURS), len(members)
         for index, row in zip(
@@ -142,27 +164,21 @@ def _families(signatures: Signatures, parts: DisjointSet) -> Iterator[tuple[list
         ):
             view, misses, doubts = _View(signatures[index]), 0, 0
             for other, turn in ((members[number], turn) for number, turn in row.tolist()):
-                pair = min(index, other), max(index, other)
-                if parts.connected(*pair) or (doubts >= 2 and families.connected(*pair)):
+                if parts.connected(index, other) or (doubts >= 2 and families.connected(index, other)):
                     continue
-                if pair not in tried:
-                    tried[pair] = _compare(view, _View(signatures[other], turn))
-                if (match := tried[pair]) is None:
-                    if (misses := misses + 1) == _MISSES:
-                        break
-                    continue
-                families.merge(*pair)
-                if match.certain:
-                    parts.merge(*pair)
-                else:
-                    doubts += 1
+                match = compared(view, index, other, turn)
+                misses, doubts = misses + (not match), doubts + bool(match and not match.certain)
+                if misses == _MISSES:
+                    break
         # Many shots of one part hide all other neighbours, so each family searches again as one image.
         members = sorted(map(min, families.subsets()))
         searching = [index for index in members if families.subset_size(index) > 2 and len(members) < before]
+    for index, other in suspects:
+        if index in families and other in families and not families.connected(index, other):
+            compared(_View(signatures[index]), index, other, 0)
     matches: dict[int, _Matches] = defaultdict(dict)
-    for pair, match in tried.items():
-        if match:
-            matches[families[pair[0]]][pair] = match
+    for pair, match in found.items():
+        matches[families[pair[0]]][pair] = match
     for root, own in matches.items():
         yield sorted(families.subset(root)), own
 
@@ -179,7 +195,7 @@ def _descriptors(signatures: Signatures) -> np.ndarray:
 
 def _neighbours(queries: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
     """N×count×2: for each query, nearest first, an index into `known` and the turn that brings it there."""
-    count, points = min(count, len(known)), known.reshape(len(known), -1)
+    each_turn, points = min(count, len(known)), known.reshape(len(known), -1)
     cv2.setRNGSeed(0)  # the trees are randomised
     index = cv2.flann.Index(points, {"algorithm": 1, "trees": 4})
     signs, found = np.resize(np.float32([1, -1]), 8), []
@@ -188,10 +204,10 @@ def _neighbours(queries: np.ndarray, known: np.ndarray, count: int) -> np.ndarra
         for turn in range(8):  # a flip changes the sign of the odd frequencies
             undone = chunk * (signs if turn & 1 else 1) * (signs[:, None] if turn & 2 else 1)
             flat = (undone.swapaxes(1, 2) if turn & 4 else undone).reshape(len(chunk), -1)
-            results.append(index.knnSearch(flat, count, params={"checks": 128 if turn else 512}))
+            results.append(index.knnSearch(flat, each_turn, params={"checks": 128 if turn else 512}))
         indices, distances = (np.hstack(each) for each in zip(*results, strict=True))
         best = np.argsort(distances, kind="stable")[:, :count]
-        found.append(np.stack([np.take_along_axis(indices, best, 1), best // count], 2).astype(np.int32))
+        found.append(np.stack([np.take_along_axis(indices, best, 1), best // each_turn], 2).astype(np.int32))
     return np.concatenate(found)
 
 
@@ -205,16 +221,20 @@ def _is_copy(a: np.ndarray, b: np.ndarray) -> bool:
 
 def _compare(a: _View, b: _View) -> _Match | None:
     """None if the images do not match."""
-    if (warp := _alignment(a, b)) is None:
-        return None
-    grain = _warped(b.grain, warp)
-    if (correlation := _correlation(a.grain, grain)) < max(a.needed, b.needed):
+    ratio = a.size / b.size
+    # Images of other sizes may be resized, or cut from one view.
+    for scale in [np.ones(2), ratio][: 2 if 0.08 < np.abs(np.log(ratio)).max() < 0.6 else 1]:
+        if (warp := _alignment(a, b, scale)) is not None:
+            grain = _warped(b.grain, warp)
+            if (correlation := _correlation(a.grain, grain)) > max(a.needed, b.needed):
+                break
+    else:
         return None
     warp = _rescaled(warp, _THUMB / _GRAIN)
     thumbs = a.thumb, _warped(b.thumb, warp, extend=True)
     burnt_out = (np.maximum(*thumbs) > 235) & (np.minimum(*thumbs) > 150)
     seen = _warped(np.ones_like(a.thumb), warp) * ~burnt_out
-    seen = cv2.erode(seen, np.ones((5, 5)), borderValue=0) > 0.99
+    seen = cv2.erode(seen, np.ones((7, 7)), borderValue=0) > 0.99
     x, y = (seen * _detail(thumb) for thumb in thumbs)
     y *= np.sqrt((np.vdot(x, x) + 1e-6) / (np.vdot(y, y) + 1e-6))  # another exposure
     difference, detail = _blur((x - y) ** 2, 1), _blur(x**2 + y**2, 1)
@@ -225,7 +245,7 @@ def _compare(a: _View, b: _View) -> _Match | None:
     other_content = (holes & (difference > 0.5 * detail + noise / 4)).any()
     everywhere = holes.mean() < 0.05 and not (holes & (agreement < correlation - 0.45)).any()
     flawless = everywhere and mismatch < 1 and _correlation(x, y) > 0.9
-    return _Match(correlation, mismatch < 3 and not other_content, flawless)
+    return _Match(correlation, bool(mismatch < 3 and not other_content), bool(flawless))
 
 
 def _pairs_within_design(signatures: Signatures) -> Iterator[tuple[int, int]]:
@@ -281,34 +301,41 @@ def _clustered(likeness: np.ndarray) -> Iterator[tuple[int, int]]:
     groups = connected_components(linked & shot_again & shot_again[:, None])[1]
     members = [np.flatnonzero(groups == number) for number in range(groups.max() + 1)]
     yield from ((own[0], index) for own in members for index in own[1:])
-    # A part that wears or gets dirty also takes a stray that is like it, and like no other series.
-    if len(series := [own for own in members if len(own) >= _SERIES]) > 1:
-        least = [max(0.025, 0.5 * likeness[np.ix_(own, own)].min()) for own in series]
-        for index in np.flatnonzero(np.bincount(groups)[groups] < _SERIES):
-            means = np.array([likeness[index, own].mean() for own in series])
-            second, best = means.argsort()[-2:]
-            if means[best] > max(least[best], 1.5 * means[second]):
-                yield series[best][0], index
+    if len(series := [own for own in members if len(own) >= _SERIES]) < 2:
+        return
+    # A part that wears or gets dirty also takes a stray that is more like it than like the other series.
+    strays = np.flatnonzero(np.bincount(groups)[groups] < _SERIES)
+    changing = [likeness[np.ix_(own, own)].min() < 0.15 for own in series]
+    for index in strays:
+        means = np.array([likeness[index, own].mean() for own in series])
+        second, first = means.argsort()[-2:]
+        # Where nearly every image is of a series, a stray most likely is too.
+        if changing[first] and (
+            len(strays) < 0.15 * len(groups) or means[first] > max(0.04, 2 * means[second])
+        ):
+            yield series[first][0], index
 
 
-def _alignment(a: _View, b: _View) -> np.ndarray | None:
-    """The affine warp that lays the grain of `b` on that of `a`, or None if the thumbnails are unlike."""
-    warp = _aligned(a.coarse, b.coarse, np.eye(2, 3, dtype=np.float32))
+def _alignment(a: _View, b: _View, scale: np.ndarray | tuple[int, int] = (1, 1)) -> np.ndarray | None:
+    """The affine warp near `scale` that lays the grain of `b` on that of `a`. None if they look unlike."""
+    spare = (1 - np.asarray(scale)) * (_THUMB - 1) / 2
+    warp = np.column_stack([np.diag(scale), spare]).astype(np.float32)
+    warp = _aligned(a.coarse, b.coarse, warp, _THUMB // 8 + int(np.abs(spare).max()))
     if _correlation(a.coarse, _warped(b.coarse, warp)) < 0.35:
         return None
-    return _aligned(a.grain, b.grain, _rescaled(warp, _GRAIN / _THUMB))
+    return _aligned(a.grain, b.grain, _rescaled(warp, _GRAIN / _THUMB), _GRAIN // 8)
 
 
-def _aligned(fixed: np.ndarray, moving: np.ndarray, warp: np.ndarray) -> np.ndarray:
-    """`warp`, improved by the best shift of up to an eighth of the side, and then by small steps."""
+def _aligned(fixed: np.ndarray, moving: np.ndarray, warp: np.ndarray, reach: int) -> np.ndarray:
+    """`warp`, improved by the best shift of up to `reach` pixels, and then by small steps."""
     scores = fft.irfft2(fft.rfft2(_warped(moving, warp)) * fft.rfft2(fixed).conj())
-    shifts = np.arange(-(len(fixed) // 8), len(fixed) // 8 + 1)
+    shifts = np.arange(-reach, reach + 1)
     best = shifts[list(cv2.minMaxLoc(scores[shifts][:, shifts])[3])].astype(np.float32)
     warp = np.column_stack([warp[:, :2], warp[:, 2] + warp[:, :2] @ best])
     with suppress(cv2.error):  # it gives up on images that have nothing in common
         stop = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 6, 3e-3)
         better = cv2.findTransformECC(fixed, moving, warp.copy(), cv2.MOTION_AFFINE, stop, None, 1)[1]
-        if np.abs(better[:, :2] - np.eye(2)).max() < 0.25:
+        if np.abs(better - warp)[:, :2].max() < 0.25:
             return better
     return warp
 

@@ -48,6 +48,17 @@ def test_more_shots_of_a_part_than_neighbours_are_searched(noise):
     assert groups(shots_of(map(texture, "ab"), 30, noise=noise)) == [0] * 30 + [1] * 30
 
 
+def test_crops_of_one_view_are_one_part():
+    whole, other = shots_of([texture(key, 200) for key in "ab"], 1)
+    crops = [whole, whole[:, 55:], other, other[20:170, 5:]]
+    assert group_alike(list(map(signature, crops)), suspects=[(0, 1), (1, 2), (2, 3)]).tolist() == [
+        0,
+        0,
+        1,
+        1,
+    ]
+
+
 def test_bursts_of_one_part_find_each_other():
     poses = shots_of([texture("a")], 2, shift=0.04)
     assert groups(shots_of([*poses, texture("b")], 20, shift=0, degrees=0)) == [0] * 40 + [1] * 20
