@@ -25,7 +25,7 @@ from contreg_d2.data.dataset.likeness import file_signature, group_alike, signat
 from contreg_d2.data.dataset.splits import deal
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.images import IMAGE_SUFFIXES
+from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 
 DRAWS = 200
 
