@@ -65,7 +65,7 @@ def find_alike(signatures: Signatures, known: Signatures, copies_only: bool = Fa
     found = np.full(len(signatures), -1)
     if not len(signatures) or not len(known):
         return found
-    exact = {own.tobytes(): index for index, own in reversed(list(enumerate(known)))}
+    exact = {_digest(own): index for index, own in reversed(list(enumerate(known)))}
     near = _neighbours(_descriptors(signatures), _descriptors(known), _NEIGHBOURS * (1 if copies_only else 3))
     if copies_only:
         for index, own in enumerate(signatures):
@@ -77,7 +77,7 @@ def find_alike(signatures: Signatures, known: Signatures, copies_only: bool = Fa
         groups = dict(zip(order, group_alike([every[index] for index in order]).tolist(), strict=True))
         shown_by = {groups[index]: index for index in reversed(order) if index < len(known)}
         found[:] = [shown_by.get(groups[index], -1) for index in range(len(known), len(every))]
-    return np.array([exact.get(own.tobytes(), index) for own, index in zip(signatures, found, strict=True)])
+    return np.array([exact.get(_digest(own), index) for own, index in zip(signatures, found, strict=True)])
 
 
 def group_alike(signatures: Signatures, suspects: Iterable[tuple[int, int]] = ()) -> np.ndarray:
@@ -87,7 +87,7 @@ def group_alike(signatures: Signatures, suspects: Iterable[tuple[int, int]] = ()
     """
     parts, first_with = DisjointSet(range(len(signatures))), dict[bytes, int]()
     for index, own in enumerate(signatures):
-        parts.merge(first_with.setdefault(hashlib.sha256(own.tobytes()).digest(), index), index)
+        parts.merge(first_with.setdefault(_digest(own), index), index)
     for family, matches in _families(signatures, parts, suspects):
         few = len(family) <= _FEW or len({parts[index] for index in family}) <= _FEW // 4
         one_part = np.mean([match.flawless for match in matches.values()]) > 0.75
@@ -379,6 +379,10 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
 def _turned(image: np.ndarray, turn: int) -> np.ndarray:
     """One of the eight flips and quarter turns. 0 leaves the image as it is."""
     return (image.T if turn & 4 else image)[:: -1 if turn & 2 else 1, :: -1 if turn & 1 else 1].copy()
+
+
+def _digest(signature: np.ndarray) -> bytes:
+    return hashlib.sha256(signature.tobytes()).digest()
 
 
 def _thumb(signature: np.ndarray) -> np.ndarray:

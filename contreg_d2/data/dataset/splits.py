@@ -156,7 +156,7 @@ def deal(records: Iterable[ImageRecord], slots: Sequence[str] = _FIFTHS) -> dict
     """Whole parts to splits, each of which gets its share of `slots`.
 
     A part's name alone decides, so new parts move no old ones. Only where that leaves train without a
-    class, or a split with hardly any defective or good parts, are the fewest parts moved that mend it.
+    class or most of the large parts, or a split with hardly any defective or good parts, are parts moved.
     """
     parts, splits = by_part(records), list(dict.fromkeys(slots))
     defective, classes = _with_defects(parts)
@@ -169,6 +169,9 @@ def deal(records: Iterable[ImageRecord], slots: Sequence[str] = _FIFTHS) -> dict
         for kind in (defective, good)
         for split in splits
     ]
+    least = max(8, sum(map(len, parts)) / 25)  # a few such parts, dealt badly, would starve train
+    large = {index for index, part in enumerate(parts) if len(part) >= least}
+    needs.append(_Need(large, {"train"}, (len(large) + 1) // 2))
     needs += [_Need(range(len(parts)), {split}) for split in splits]
     places = _places(parts, slots, needs)
     return {

@@ -1,6 +1,7 @@
 import random
 import shutil
 from collections import Counter
+from dataclasses import replace
 from string import ascii_lowercase
 
 import numpy as np
@@ -97,6 +98,13 @@ def test_shares_are_exact_for_serial_numbers_and_near_for_other_names():
     assert [len(own) for own in deal(unnumbered(2000)).values()] == pytest.approx([1200, 400, 400], abs=50)
     in_folders = [record(f"{each.name[:-4]}/top.png") for each in unnumbered(2000)]
     assert [len(own) for own in deal(in_folders).values()] == pytest.approx([1200, 400, 400], abs=50)
+
+
+def test_train_gets_at_least_half_of_the_large_parts():
+    for start in range(0, 120, 6):
+        parts = unnumbered(start + 6, kinds=1)[start:]
+        shots = [replace(each, name=f"{n}{each.name}", part=each.name) for each in parts for n in range(10)]
+        assert len(deal(shots)["train"]) >= 30
 
 
 @pytest.mark.parametrize("split", [deal, lambda records: fold_splits(records, Fold(1, 5))])
