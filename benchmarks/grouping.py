@@ -70,7 +70,7 @@ def measure(folder: Path) -> dict[str, object]:
     others = [deal(replace(r, part=f"{draw}/{parts[r.name]}") for r in records) for draw in range(DRAWS)]
     row["train:val:test"] = ":".join(str(len(own)) for own in splits.values())
     # A run of numbers may hold several tiles. Those with another kind of defect are no twins.
-    twins = {name: (part, Path(name).parent) for name, part in truth.items()}
+    twins: dict[str, object] = {name: (part, Path(name).parent) for name, part in truth.items()}
     for title, known, defective in (
         ("leaked", truth, False),
         ("defective", truth, True),

@@ -35,6 +35,7 @@ _STRONG = 0.6  # which a shared design reaches only where it leaves no room for 
 _FEW = 12  # more matching images than this may be a design
 _SERIES = 8  # so many shots show how much a part changes
 _BLOCK = 1000  # images of one design that are compared with each other
+_LINEAR, _TREES = 0, 1  # FLANN's kinds of index
 
 
 def signature(pixels: np.ndarray) -> np.ndarray:
@@ -197,8 +198,9 @@ def _neighbours(queries: np.ndarray, known: np.ndarray, count: int) -> np.ndarra
     """N×count×2: for each query, nearest first, an index into `known` and the turn that brings it there."""
     each_turn, points = min(count, len(known)), known.reshape(len(known), -1)
     cv2.setRNGSeed(0)  # the trees are randomised
-    index = cv2.flann.Index(points, {"algorithm": 1, "trees": 4})
-    signs, found = np.resize(np.float32([1, -1]), 8), []
+    # Trees raise an error when asked for nearly all their points, so a small set is searched whole.
+    index = cv2.flann.Index(points, {"algorithm": _TREES if len(points) > _BLOCK else _LINEAR, "trees": 4})
+    signs, found = np.array([1, -1] * 4, np.float32), []
     for chunk in np.split(queries, range(_BLOCK, len(queries), _BLOCK)):
         results = []
         for turn in range(8):  # a flip changes the sign of the odd frequencies
@@ -313,7 +315,7 @@ def _clustered(likeness: np.ndarray) -> Iterator[tuple[int, int]]:
         if changing[first] and (
             len(strays) < 0.15 * len(groups) or means[first] > max(0.04, 2 * means[second])
         ):
-            yield series[first][0], index
+            yield series[first][0], int(index)
 
 
 def _alignment(a: _View, b: _View, scale: np.ndarray | tuple[int, int] = (1, 1)) -> np.ndarray | None:

@@ -13,6 +13,11 @@ from tests.data.exports import write_pixels
 from tests.data.shots import shot, texture
 
 
+@pytest.fixture(scope="module")
+def many():
+    return [signature(texture(key, 32).astype(np.uint8)) for key in range(1101)]
+
+
 def groups(images):
     return group_alike([signature(image) for image in images]).tolist()
 
@@ -121,6 +126,13 @@ def test_find_alike_tells_copies_from_other_shots(tmp_path):
     assert {(each.shape, each.dtype.name) for each in asked} == {((SIGNATURE_BYTES,), "uint8")}
     assert find_alike(asked, known).tolist() == [3, 1, 4, 2, 0, 0, -1]
     assert find_alike(asked, np.array(known), copies_only=True).tolist() == [3, 1, 4, -1, -1, -1, -1]
+
+
+@pytest.mark.parametrize("count", [1, 5, 16, 17, 1100])
+def test_any_number_of_known_images_can_be_searched(count, many):
+    assert find_alike(many[-1:], many[:count], copies_only=True).tolist() == [-1]
+    again = signature(texture(count - 1, 32).astype(np.uint8) + 1)
+    assert find_alike([again], many[:count], copies_only=True).tolist() == [count - 1]
 
 
 def test_a_part_with_a_spot_is_no_copy_of_it_without():
