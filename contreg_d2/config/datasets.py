@@ -18,13 +18,19 @@ logger = logging.getLogger(__name__)
 
 
 def load_data(
-    cfg: CfgNode, saved_splits: Mapping[str, list[str]] | None, *, quiet: bool = False, training: bool = False
+    cfg: CfgNode,
+    saved_splits: Mapping[str, list[str]] | None,
+    saved_digests: Mapping[str, str] | None = None,
+    *,
+    quiet: bool = False,
+    training: bool = False,
 ) -> Dataset:
     """The data that a config names, with its good parts and, for `training`, its unlabelled images.
 
-    `saved_splits` is as for `load_dataset`.
+    `saved_splits` is as for `load_dataset`. With its `saved_digests`, a run keeps its other images too.
     """
     keys = cfg.DATASETS
+    good_digest, unlabelled_digest = ((saved_digests or {}).get(part, "") for part in ("good", "unlabelled"))
     max_pixels = keys.MAX_PIXELS or DEFAULT_MAX_PIXELS
     if bool(keys.PATH) == bool(keys.TRAIN or keys.TEST):
         raise UserError(
@@ -40,15 +46,16 @@ def load_data(
             options=read_options(cfg),
             good=keys.GOOD,
             fold=chosen_fold(cfg),
+            good_digest=good_digest,
         )
     else:
         dataset = load_registered(
             keys.TRAIN, keys.TEST, max_pixels, keys.CROWD_AS_TARGETS, keys.GROUP_PATTERN
         )
         if keys.GOOD:
-            dataset = with_good_parts(dataset, keys.GOOD, keys.GROUP_PATTERN, max_pixels)
+            dataset = with_good_parts(dataset, keys.GOOD, keys.GROUP_PATTERN, max_pixels, None, good_digest)
     if training and keys.UNLABELLED:
-        dataset = with_unlabelled(dataset, keys.UNLABELLED, keys.GROUP_PATTERN, max_pixels)
+        dataset = with_unlabelled(dataset, keys.UNLABELLED, keys.GROUP_PATTERN, max_pixels, unlabelled_digest)
     if quiet:
         return dataset
     counts = ", ".join(f"{split} {len(records)}" for split, records in dataset.splits.items())

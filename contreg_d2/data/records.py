@@ -1,5 +1,6 @@
 """The one shape that every label format is read into."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,6 +45,11 @@ class ImageRecord:
     signature: np.ndarray | None = None
 
 
+def signatures(records: Iterable[ImageRecord]) -> list[np.ndarray]:
+    """Those of the records that were decoded."""
+    return [record.signature for record in records if record.signature is not None]
+
+
 @dataclass(frozen=True)
 class Dataset:
     """A checked and split set of labelled images.
@@ -59,7 +65,7 @@ class Dataset:
             not in `splits`. Their names and ids are those of their own folder, and may recur in `splits`.
         defect_free: for each image in `splits` that has no box, by name, the evidence that it is good.
         unlabelled: the images of DATASETS.UNLABELLED. They have no boxes, but may have defects.
-        doubted: the images without boxes that are in no split, because something speaks against them.
+        doubted: the images that are in no split, because they may have a defect without a box.
     """
 
     root: Path

@@ -64,9 +64,7 @@ def train(cfg: CfgNode, resume: bool = False, hooks: Sequence[HookBase | None] =
             raise UserError(f"{folder.path} already holds a run: choose another OUTPUT_DIR, or pass --resume")
         saved = folder.saved_config() if resuming else None
         cfg = _with_seed_and_precision(cfg, device, saved)
-        dataset = load_data(
-            cfg, folder.saved_splits() if resuming else folder.given_data().splits, training=True
-        )
+        dataset = load_data(cfg, *(folder.saved_data() if resuming else folder.given_data()), training=True)
         require_boxes(dataset.splits["train"], "training split")
         require_boxes(dataset.splits["val"], "validation split")
         cfg, digests = (

@@ -72,6 +72,7 @@ def data_for(checkpoint: Checkpoint, weights: Path, overrides: Sequence[Any]) ->
     stored = checkpoint.cfg
     cfg = checkpoint.cfg = config_for(stored, None, overrides)
     same_data = same_folder(cfg.DATASETS.PATH, stored.DATASETS.PATH)
-    dataset = load_data(cfg, RunFolder(weights.parent).saved_splits() if same_data else None)
+    run = RunFolder(weights.parent)
+    dataset = load_data(cfg, run.saved_splits() if same_data else None, run.saved_fingerprint())
     dataset = with_unseen_good(dataset, cfg.DATASETS.GOOD, stored.DATASETS.GOOD)
     return with_model_classes(dataset, checkpoint.categories, weights)

@@ -100,13 +100,17 @@ def load_splits(cfg: CfgNode, stored: CfgNode, weights: Path, pool: bool = False
     Args:
         stored: the model's own config.
     """
-    dataset = load_data(cfg, None)
-    records = {record.name: record for record in chain(*dataset.splits.values())}
     run, in_place = RunFolder(weights.parent), same_folder(cfg.DATASETS.PATH, stored.DATASETS.PATH)
+    dataset = load_data(cfg, None, run.saved_fingerprint())
+    records = {record.name: record for record in chain(*dataset.splits.values())}
     saved, splits = run.saved_splits() or {}, dataset.splits
     known = records | {record.name: record for record in dataset.doubted}
     as_in_run = {split: [known[n] for n in saved.get(split, []) if n in known] for split in SPLITS}
     if not pool and saved and (in_place or _is_moved_copy(replace(dataset, splits=as_in_run), run)):
+        if cfg.DATASETS.GOOD and splits != as_in_run:  # good shots follow the labelled ones of their part
+            names = {split: [record.name for record in own] for split, own in as_in_run.items()}
+            dataset = load_data(cfg, names, run.saved_fingerprint(), quiet=True)
+            as_in_run = dataset.splits
         splits = as_in_run
         if not in_place:
             logger.info("These seem to be the images of the model's run, so its splits are used.")

@@ -102,7 +102,7 @@ class StudyData:
 
     def _read(self, request: Request, saved: SavedData | None = None) -> _Reading:
         if (key := _source(request) + json.dumps(saved)) not in self._readings:
-            dataset = load_data(as_config(request), saved and saved.splits, quiet=True, training=True)
+            dataset = load_data(as_config(request), *(saved or (None, None)), quiet=True, training=True)
             records = [replace(record, signature=None) for record in chain(*dataset.splits.values())]
             names, origin = _names(dataset.splits), dataset.split_origin
             self._readings[key] = _Reading(names, origin, fingerprint(dataset), records)

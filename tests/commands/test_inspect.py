@@ -25,6 +25,15 @@ def snapshot(root):
     return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
 
 
+def test_the_flag_that_a_note_names_accepts_a_long_stretch(tmp_path, capsys):
+    samples = [Sample(f"{n}.png", [("pit", 1, 1, 5, 5)] * (n < 8)) for n in range(20)]
+    command = ["inspect", str(export(tmp_path / "data", "voc", samples)), "--output", str(tmp_path / "a.png")]
+    assert main(command) == 0
+    assert "--accept-empty): 12 (" in capsys.readouterr().out
+    assert main([*command, "--accept-empty"]) == 0
+    assert "12  its label marks nothing" in capsys.readouterr().out
+
+
 def test_describes_draws_and_converts_without_touching_the_folder(capsys):
     root = Path("set")
     for split in ("train", "val"):

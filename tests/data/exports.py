@@ -50,6 +50,17 @@ def write_pixels(path, pixels, **options):
     return path
 
 
+SHOT_SIZE = (96, 72)
+
+
+def shot(part, number=0):
+    """A picture of a part with a surface of its own. Each `number` has another exposure, place and noise."""
+    coarse = Image.fromarray(np.random.default_rng(part).integers(60, 200, (20, 26), np.uint8))
+    surface = np.array(coarse.resize((104, 80), Image.BICUBIC))[number:, number:][:72, :96]
+    noise = np.random.default_rng([part, number]).normal(0, 2, surface.shape)
+    return (surface * (1 - 0.1 * number) + noise).astype(np.uint8)
+
+
 def write_images(folder, samples):
     for sample in samples:
         write_image(folder / sample.name, sample.size)

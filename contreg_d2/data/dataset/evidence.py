@@ -13,31 +13,32 @@ from itertools import groupby
 import cv2
 import numpy as np
 
-from contreg_d2.data.dataset.likeness import find_alike
+from contreg_d2.data.dataset.groups import compile_pattern, group_key
+from contreg_d2.data.dataset.likeness import find_alike, group_alike
 from contreg_d2.data.dataset.unused import doubts_by_other_formats, doubts_by_unused_files, note_unused
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.labels import Entry, Labels
 from contreg_d2.data.formats.names import (
+    apart_from_good,
     folders,
     hints_of_good,
     in_good_folder,
     named_not_good,
     names_a_mask,
     natural,
-    says_good,
     split_named,
     split_of_folder,
     stem,
-    telling_words,
 )
 from contreg_d2.data.formats.tree import Tree
-from contreg_d2.data.records import ImageRecord
+from contreg_d2.data.records import ImageRecord, signatures
 from contreg_d2.runtime.imaging.images import read_image
 
 _REMEDY = "(if they are good, set DATASETS.ACCEPT_EMPTY True, or --accept-empty)"
 _SHORTEST_STRETCH = 5
 _BY_CHANCE = 0.005  # how often a shuffled folder may give a stretch that is called long
 _USUAL_STRETCHES = 8  # so many others show how long they are in this folder
+MOST_SHOTS = 8  # of one part; more alike images are a film, or parts of one design
 _COMPARED_SIDE = 2048
 
 
@@ -63,7 +64,7 @@ def entries_with_evidence(
     unlabelled = sorted(set(tree.images).difference(used, apart, *labels.other_formats.values()))
     doubts = _doubts_by_split(unlabelled, labels, members) | _doubts_by_place(unlabelled, labels)
     if candidates := [image for image in unlabelled if image not in doubts]:
-        by_format, damaged = doubts_by_other_formats(tree, labels)
+        by_format, damaged = doubts_by_other_formats(tree, labels.other_formats)
         candidates = [image for image in candidates if not in_good_folder(image)]
         doubts |= doubts_by_unused_files(candidates, unused, damaged, tree, labels) | by_format
     entries = []
@@ -83,8 +84,9 @@ def sift_good(
     tree: Tree,
     findings: Findings,
     keep: Collection[str],
+    group_pattern: str,
 ) -> tuple[dict[str, str], list[ImageRecord]]:
-    """The evidence for each image without boxes that counts as good, by name, and the records of the rest.
+    """The evidence for each image that counts as good, by name, and the records to leave out.
 
     Args:
         records: those of `entries`, with signatures.
@@ -96,7 +98,7 @@ def sift_good(
     unlabelled = {name for name, entry in empty.items() if not entry.source}
     mostly_good = len(empty) - len(unlabelled) > len(listed) - len(empty)
     against = named_not_good(listed, classes, mostly_good)
-    copies = _copies_of_defective([by_name[name] for name in empty], by_name.values(), tree.max_pixels)
+    copies = copies_of_defective([by_name[name] for name in empty], by_name.values(), tree.max_pixels)
     doubted = {
         "all their boxes were dropped": {name for name, entry in empty.items() if entry.boxes},
         "they are copies of images that have boxes": copies.keys(),
@@ -104,7 +106,8 @@ def sift_good(
         "called good)": against & unlabelled,
     }
     if not tree.options.accept_empty:
-        apart, stretches = _apart_from_good(unlabelled, tree.images), _unfinished(listed.values())
+        apart = apart_from_good(tree.images) & unlabelled
+        stretches = _unfinished([*listed.values()], by_name, group_pattern)
         doubted |= {
             f"their label marks nothing, but a name in their path speaks against it {_REMEDY}": against,
             f"they have no label file, and lie apart from the good parts {_REMEDY}": apart,
@@ -113,7 +116,7 @@ def sift_good(
     evidence, left_out = {}, []
     for name in sorted(empty, key=natural):
         doubt = next((reason for reason, names in doubted.items() if name in names), "")
-        if doubt and not _stays(name, doubt, keep, findings, copies.get(name)):
+        if doubt and not _stays(name, doubt, keep, findings, twin=copies.get(name)):
             left_out.append(by_name[name])
         elif doubt or empty[name].doubt:
             evidence[name] = "in the run's saved splits"
@@ -123,6 +126,9 @@ def sift_good(
             evidence[name] = "its folder's name says so" if named else "no label, among labelled images"
         else:
             evidence[name] = "its label marks nothing"
+    for name, entry in listed.items():
+        if entry.incomplete and name not in empty and not _stays(name, entry.doubt, keep, findings):
+            left_out.append(by_name[name])
     if (count := sum(not in_good_folder(name) for name in unlabelled & evidence.keys())) > len(listed) / 2:
         findings.note(
             f"{count:,} images have no label file, more than have one; if their labelling is "
@@ -132,12 +138,12 @@ def sift_good(
 
 
 def _stays(
-    image: str, doubt: str, keep: Collection[str], findings: Findings, twin: str | None = None
+    image: str, doubt: str, keep: Collection[str], findings: Findings, twin: ImageRecord | None = None
 ) -> bool:
     """Note the fate of an image in doubt."""
-    saved = "images of the run's saved splits kept without boxes, though"
+    saved = "images of the run's saved splits kept, though"
     fate = saved if image in keep else "images left out because"
-    findings.note(f"{fate} {doubt}", f"{image} = {twin}" if twin else image)
+    findings.note(f"{fate} {doubt}", f"{image} = {twin.name}" if twin else image)
     return image in keep
 
 
@@ -170,25 +176,25 @@ def _doubts_by_place(images: list[str], labels: Labels) -> dict[str, str]:
     return doubts
 
 
-def _apart_from_good(unlabelled: Iterable[str], images: Iterable[str]) -> set[str]:
-    """Whatever a folder beside `Normal` is called, in whatever language, it is for the other parts."""
+def _unfinished(entries: list[Entry], records: Mapping[str, ImageRecord], group_pattern: str) -> set[str]:
+    """The images in stretches without boxes that are long even if the shots of one part count once."""
+    if not (found := _in_long_stretches(entries, _SHORTEST_STRETCH)):
+        return found
+    pattern, parts = compile_pattern(group_pattern), defaultdict(list)
+    alike = group_alike(signatures(records[entry.image] for entry in entries)).tolist()
+    for entry, group in zip(entries, alike, strict=True):
+        parts[group_key(entry.image, pattern) or group].append(entry)
+    stands_for: dict[str, str] = {}
+    for shots in parts.values():
+        # Where only some shots have boxes, the labelling may have stopped within the part.
+        step = MOST_SHOTS if len({bool(shot.boxes) for shot in shots}) == 1 else 1
+        stands_for |= {shot.image: shots[index - index % step].image for index, shot in enumerate(shots)}
+    confirmed = _in_long_stretches([entry for entry in entries if stands_for[entry.image] == entry.image], 1)
+    return {image for image in found if stands_for[image] in confirmed}
 
-    def steps(image: str) -> list[tuple[tuple[str, ...], str]]:
-        around = image.split("/")[:-1]
-        return [(tuple(around[:depth]), name) for depth, name in enumerate(around)]
 
-    one_a_folder = {posixpath.dirname(image): image for image in images}.values()
-    sorting = {parent for image in one_a_folder for parent, name in steps(image) if says_good(name)}
-    return {
-        image
-        for image in unlabelled
-        if not in_good_folder(image)
-        and any(parent in sorting and telling_words(name) for parent, name in steps(image))
-    }
-
-
-def _unfinished(entries: Iterable[Entry]) -> set[str]:
-    """The images in long stretches without boxes.
+def _in_long_stretches(entries: Iterable[Entry], shortest: int) -> set[str]:
+    """The images in long stretches without boxes, of `shortest` images or more.
 
     Tools show images by name or in the order of their file, and a folder may have been dealt to splits since.
     """
@@ -210,7 +216,7 @@ def _unfinished(entries: Iterable[Entry]) -> set[str]:
         rows = defaultdict(list)
         for image in order:
             rows[place(image)].append(image)
-        return [stretch for row in rows.values() for stretch in _long_stretches(row, marked)]
+        return [stretch for row in rows.values() for stretch in _long_stretches(row, marked, shortest)]
 
     found: list[list[str]] = []
     sizes = Counter(map(posixpath.dirname, marked))
@@ -225,18 +231,18 @@ def _unfinished(entries: Iterable[Entry]) -> set[str]:
     return {image for stretch in found for image in stretch}
 
 
-def _long_stretches(images: list[str], marked: Mapping[str, bool]) -> list[list[str]]:
+def _long_stretches(images: list[str], marked: Mapping[str, bool], shortest: int) -> list[list[str]]:
     """The runs of images without boxes that are too long for chance, given how common such images are."""
     runs = [list(run) for has, run in groupby(images, marked.__getitem__) if not has]
     empty = sum(map(len, runs))
     boxed, count = len(images) - empty, len(runs)
-    candidates = sorted((run for run in runs if len(run) >= _SHORTEST_STRETCH), key=len, reverse=True)
+    candidates = sorted((run for run in runs if len(run) >= shortest), key=len, reverse=True)
 
     def is_long(run: list[str]) -> bool:
         # There are many places for a run in the middle. The end is where labelling mostly stops.
         places = 0.25 if run[-1] == images[-1] else 1 if run[0] == images[0] else boxed
         chance = _chance_to_miss(boxed, boxed + empty, len(run))
-        if count > _USUAL_STRETCHES:  # good parts may come in runs, as when each is shot several times
+        if count > _USUAL_STRETCHES:  # good parts may come in runs, as defects come in batches
             chance = max(chance, _chance_to_miss(count - 1, empty - 1, len(run) - 1))
         return places * chance < _BY_CHANCE
 
@@ -254,34 +260,46 @@ def _chance_to_miss(targets: int, total: int, draws: int) -> float:
     return math.prod(1 - targets / (total - drawn) for drawn in range(draws))
 
 
-def _copies_of_defective(
-    empty: list[ImageRecord], records: Iterable[ImageRecord], max_pixels: int
-) -> dict[str, str]:
-    """For each of `empty` that is a copy of one of `records` with boxes, that image's name."""
-    boxed = [record for record in records if len(record.boxes)]
-    twins = find_alike(
-        [each.signature for each in empty], [each.signature for each in boxed], copies_only=True
-    )
-    return {
-        record.name: boxed[twin].name
-        for record, twin in zip(empty, twins.tolist(), strict=True)
-        if twin >= 0 and _shows_defect_of(boxed[twin], record, max_pixels)
-    }
+def copies_of_defective(
+    images: Sequence[ImageRecord], known: Iterable[ImageRecord], max_pixels: int
+) -> dict[str, ImageRecord]:
+    """For each of `images` that is a copy of one of `known` with boxes, by name, that record."""
+    boxed = [record for record in known if len(record.boxes)]
+    twins = find_alike(signatures(images), signatures(boxed), copies_only=True)
+    pairs = {image: boxed[twin] for image, twin in zip(images, twins.tolist(), strict=True) if twin >= 0}
+    return showing_defects(pairs, max_pixels)
 
 
-def _shows_defect_of(boxed: ImageRecord, twin: ImageRecord, max_pixels: int) -> bool:
-    """Whether two images agree in a box as well as elsewhere. A signature is too coarse for small defects."""
-    scale = min(1, twin.width / boxed.width, _COMPARED_SIDE / max(boxed.width, boxed.height))
-    size = math.ceil(boxed.width * scale), math.ceil(boxed.height * scale)
+def showing_defects(twins: Mapping[ImageRecord, ImageRecord], max_pixels: int) -> dict[str, ImageRecord]:
+    """By name, the twins of those images that do not plainly lack their twin's defects."""
+    found: dict[str, ImageRecord] = {}
+    for twin, pairs in groupby(sorted(twins.items(), key=lambda pair: pair[1].name), lambda pair: pair[1]):
+        shows_defect = _defect_test(twin, max_pixels)
+        found |= {image.name: twin for image, _ in pairs if shows_defect(image)}
+    return found
 
-    def smooth(record: ImageRecord) -> np.ndarray:
-        small = cv2.resize(read_image(record.path, None, max_pixels), size, interpolation=cv2.INTER_AREA)
-        return cv2.GaussianBlur(np.atleast_3d(small).mean(2, np.float32), (0, 0), 1)  # against JPEG's ripples
 
-    first, second = smooth(boxed), smooth(twin)
-    difference = np.abs(first - second * first.mean() / max(second.mean(), 1))
-    limit = 3 * np.median(difference) + 2
-    corners = np.hstack([np.floor(boxed.boxes[:, :2] * scale), np.ceil(boxed.boxes[:, 2:] * scale)]).astype(
-        int
-    )
-    return any(np.sqrt(np.mean(difference[y0:y1, x0:x1] ** 2)) <= limit for x0, y0, x1, y1 in corners)
+def _defect_test(boxed: ImageRecord, max_pixels: int) -> Callable[[ImageRecord], bool]:
+    """Whether an image agrees with this one in a box as well as elsewhere. Signatures miss small defects."""
+
+    def grey(record: ImageRecord) -> np.ndarray:
+        pixels = read_image(record.path, None, max_pixels)
+        return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if pixels.shape[2] == 3 else pixels
+
+    original = grey(boxed)
+
+    def shows_defect(other: ImageRecord) -> bool:
+        scale = min(1, other.width / boxed.width, _COMPARED_SIDE / max(boxed.width, boxed.height))
+        size = math.ceil(boxed.width * scale), math.ceil(boxed.height * scale)
+        first, second = (
+            cv2.resize(each, size, interpolation=cv2.INTER_AREA) for each in (original, grey(other))
+        )
+        gain = cv2.mean(first)[0] / max(cv2.mean(second)[0], 1)
+        # Blurred, against the ripples of JPEG.
+        difference = np.abs(cv2.GaussianBlur(first - np.float32(gain) * second, (0, 0), 1))
+        limit = 3 * np.median(difference[::4, ::4]) + 2
+        corners = np.hstack([np.floor(boxed.boxes[:, :2] * scale), np.ceil(boxed.boxes[:, 2:] * scale)])
+        inside = (difference[y0:y1, x0:x1] for x0, y0, x1, y1 in corners.astype(int))
+        return any(np.sqrt(np.mean(each**2)) <= limit for each in inside)
+
+    return shows_defect

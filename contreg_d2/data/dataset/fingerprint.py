@@ -45,9 +45,13 @@ def fingerprint(dataset: Dataset) -> Fingerprint:
             outlines = [list(map(_rounded, polygons)) for polygons in record.outlines or []]
             marks = [split, _rounded(record.boxes), record.classes.tolist(), record.crowd.tolist(), outlines]
             labels.update(json.dumps(marks).encode())
-    images, good = _of_files(dataset.splits, file_digest), _of_files(dataset.good, sample_digest)
-    unlabelled = _of_files({"train": dataset.unlabelled}, sample_digest)
-    return Fingerprint(images, labels.hexdigest(), good, unlabelled)
+    good, unlabelled = samples_digest(dataset.good), samples_digest({"train": dataset.unlabelled})
+    return Fingerprint(_of_files(dataset.splits, file_digest), labels.hexdigest(), good, unlabelled)
+
+
+def samples_digest(splits: Mapping[str, list[ImageRecord]]) -> str:
+    """What a `Fingerprint` holds of images without labels."""
+    return _of_files(splits, sample_digest)
 
 
 def file_digest(path: Path) -> bytes:

@@ -36,6 +36,7 @@ def load_dataset(
     options: ReadOptions | None = None,
     good: str | Path = "",
     fold: Fold | None = None,
+    good_digest: str = "",
 ) -> Dataset:
     """Read, check and split the folder `path`. One `UserError` lists every file that cannot be used.
 
@@ -47,6 +48,7 @@ def load_dataset(
         options: the readers' settings.
         good: a folder of defect-free parts, for `Dataset.good`.
         fold: a turn of cross-validation, which takes the place of the folder's own splits.
+        good_digest: `saved_digest` of `with_good_parts`.
     """
     root = Path(path).expanduser().absolute()
     if not root.is_dir():
@@ -63,7 +65,7 @@ def load_dataset(
     scans = scan_images(root, sorted({entry.image for entry in entries}), max_pixels, findings, tree.embedded)
     stated = _make_records(tree, entries, scans, labels.categories, findings)
     findings.raise_problems(root)
-    evidence, doubted = sift_good(chain(*stated.values()), entries, tree, findings, saved)
+    evidence, doubted = sift_good(chain(*stated.values()), entries, tree, findings, saved, group_pattern)
     for record in doubted:
         del scans[record.name]
     stated = {split: kept for split, own in stated.items() if (kept := [r for r in own if r.name in scans])}
@@ -95,7 +97,7 @@ def load_dataset(
         defect_free=defect_free,
         doubted=doubted,
     )
-    return with_good_parts(dataset, good, group_pattern, max_pixels, fold) if good else dataset
+    return with_good_parts(dataset, good, group_pattern, max_pixels, fold, good_digest) if good else dataset
 
 
 def _make_records(

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from copy import deepcopy
 
 from contreg_d2.data.findings import Findings
@@ -47,16 +48,16 @@ def note_unused(tree: Tree, labels: Labels, used: set[str], findings: Findings) 
     return unused
 
 
-def doubts_by_other_formats(tree: Tree, labels: Labels) -> tuple[dict[str, str], list[str]]:
-    """The reason to doubt each image that another format labels, and that format's damaged files."""
+def doubts_by_other_formats(tree: Tree, formats: Mapping[str, list[str]]) -> tuple[dict[str, str], list[str]]:
+    """The reason to doubt each image that the files of these formats label, and the damaged ones of them."""
     doubts: dict[str, str] = {}
     judged: set[str] = set()
-    for name, files in labels.other_formats.items():
+    for name, files in formats.items():
         # On a copy, because a reader may add images to the tree.
         entries = FORMAT_REGISTRY[name].read(deepcopy(tree), files, Findings()).entries
         doubts |= {e.image: f"their labels are in the format {name}" for e in entries if e.boxes or e.doubt}
         judged |= {entry.source for entry in entries}
-    return doubts, [file for files in labels.other_formats.values() for file in files if file not in judged]
+    return doubts, [file for files in formats.values() for file in files if file not in judged]
 
 
 def doubts_by_unused_files(

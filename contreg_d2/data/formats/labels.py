@@ -44,6 +44,7 @@ class Entry:
         split: "train", "val" or "test", if the label says.
         doubt: why having no boxes would not show the image to be good, such as "their task was skipped".
             If it has none, it is left out with this reason.
+        incomplete: whether `boxes` lacks a defect, so that `doubt` holds even if there are some.
     """
 
     image: str
@@ -54,6 +55,7 @@ class Entry:
     id: int | str | None = None
     split: str | None = None
     doubt: str = ""
+    incomplete: bool = False
 
     def covers(self, marks: Iterable[tuple[float, float] | None]) -> bool:
         """Whether each point x, y lies in a box. None, for a shape of a kind that is not read, does not."""
@@ -63,9 +65,8 @@ class Entry:
     def leave_out_unless_covered(self, marks: Iterable[tuple[float, float] | None]) -> None:
         """For a format that lists every image: never train a mark without a box as good surface."""
         if not self.covers(marks):
-            # Without a source it is left out even of a run's saved splits, where it would now pass as good.
-            self.source = "" if self.boxes else self.source
-            self.boxes, self.doubt = [], "they have a point outside every box, or a shape of unknown kind"
+            self.doubt = "they have a point outside every box, or a shape of unknown kind"
+            self.incomplete = True
 
 
 @dataclass

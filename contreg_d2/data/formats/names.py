@@ -88,6 +88,23 @@ def in_good_folder(path: str) -> bool:
     return False
 
 
+def apart_from_good(paths: Collection[str]) -> set[str]:
+    """The `paths` in a folder beside one such as `OK`. Whatever it is called, it is for the other parts."""
+
+    def steps(path: str) -> list[tuple[tuple[str, ...], str]]:
+        around = path.split("/")[:-1]
+        return [(tuple(around[:depth]), name) for depth, name in enumerate(around)]
+
+    samples = {posixpath.dirname(path): path for path in paths}
+    sorting = {parent for path in samples.values() for parent, name in steps(path) if says_good(name)}
+    apart = {
+        folder
+        for folder, path in samples.items()
+        if not in_good_folder(path) and any(at in sorting and telling_words(name) for at, name in steps(path))
+    }
+    return {path for path in paths if posixpath.dirname(path) in apart}
+
+
 def hints_of_good(path: str) -> set[str]:
     """The words in a path that suggest a good part, as in `clean/7.png` or `7_ok.png`."""
     return {match[0] for name in path.split("/") for match in _HINTS_OF_GOOD.finditer(telling_words(name))}

@@ -1,24 +1,34 @@
 """No image is taken for a good part on a guess."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
 
+from contreg_d2.config import load_config
 from contreg_d2.data.dataset.coco_export import to_coco
+from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.synthetic import write_surface_dataset
 from contreg_d2.data.options import ReadOptions
+from contreg_d2.runs.folder import RunFolder
+from contreg_d2.scoring.labelled import load_splits
 from tests.data.exports import (
     FORMATS,
     SAMPLES,
+    SHOT_SIZE,
     Sample,
     coco,
     contents,
+    cvat,
     expected,
     export,
     labelme,
     note,
+    record,
     refusal,
+    shot,
     split_names,
     voc,
     write,
@@ -280,6 +290,17 @@ def test_a_stretch_is_found_after_the_images_were_dealt_to_splits(tmp_path):
     assert fates(load_dataset(export(tmp_path, "voc", samples)), samples) == pattern
 
 
+@pytest.mark.parametrize(
+    ("parts", "shots"), [("xooxxoooxoxxxoo", 4), ("xxxxoxxxxx??????", 4), ("x" * 12 + "???", 4), ("xx??", 24)]
+)
+def test_the_shots_of_one_part_count_once(tmp_path, parts, shots):
+    samples = row(pattern := "".join(letter * shots for letter in parts))
+    write(tmp_path / "labels.json", coco([replace(sample, size=SHOT_SIZE) for sample in samples]))
+    for index, sample in enumerate(samples):
+        write_pixels(tmp_path / sample.name, shot(index // shots, index % 3))
+    assert fates(load_dataset(tmp_path), samples) == pattern
+
+
 def test_files_that_are_called_good_may_come_in_a_row(tmp_path):
     samples = row("x" * 10, "ng_{}.png") + row("o" * 10, "ok_{}.png")
     assert fates(load_dataset(export(tmp_path, "voc", samples)), samples) == "x" * 10 + "o" * 10
@@ -381,3 +402,28 @@ def test_a_run_keeps_the_doubted_images_of_its_saved_splits(tmp_path):
     dataset = load_dataset(export(tmp_path, "coco", samples), saved_splits=saved)
     assert {split: [record.name for record in own] for split, own in dataset.splits.items()} == saved
     assert list(dataset.defect_free.values()) == ["in the run's saved splits"] * 14
+
+
+def test_an_image_with_an_unread_mark_stays_only_in_a_run_that_has_it(tmp_path):
+    box = '<box label="pit" xtl="1" ytl="1" xbr="5" ybr="5"/>'
+    write_images(tmp_path, SAMPLES[:2])
+    marks = {'name="a.png"': box, 'name="b.png"': box + '<points label="pit" points="30,10"/>'}
+    write(tmp_path / "annotations.xml", cvat(marks))
+    assert list(contents(load_dataset(tmp_path))) == ["a.png"]
+    assert contents(load_dataset(tmp_path, saved_splits={"train": ["b.png"]})) == {"b.png": DEFECTIVE.boxes}
+
+
+def test_a_model_is_scored_on_the_images_of_its_run(tmp_path):
+    data = export(tmp_path / "data", "voc", row("x" * 8 + "o" * 12))
+    for name in ("NG/a.png", *(f"{number}.png" for number in range(9))):
+        write_image(tmp_path / "fine" / name)
+    cfg = load_config(
+        "quick/baseline.yaml", ["DATASETS.PATH", str(data), "DATASETS.GOOD", str(tmp_path / "fine")]
+    )
+    read = load_dataset(data, options=ReadOptions(accept_empty=True), good=tmp_path / "fine")
+    # A hash of its name puts this image in train.
+    read.good["train"].append(record("NG/a.png", path=tmp_path / "fine/NG/a.png"))
+    RunFolder(tmp_path / "run").begin(cfg, read, fingerprint(read))
+    found = load_splits(cfg, cfg, tmp_path / "run/model_best.pth")
+    assert split_names(found) == split_names(read)
+    assert fingerprint(found) == fingerprint(read)

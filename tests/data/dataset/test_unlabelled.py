@@ -1,6 +1,7 @@
 """Listing DATASETS.UNLABELLED."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -8,7 +9,9 @@ from PIL import Image
 from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.unlabelled import with_unlabelled
+from contreg_d2.data.records import SPLITS
 from contreg_d2.errors import UserError
+from tests.data.exports import SHOT_SIZE, Sample, export, record, shot, write_pixels
 
 
 def write(folder, *names):
@@ -38,6 +41,27 @@ def test_another_picture_of_a_scored_part_is_left_out(surfaces, tmp_path):
     found = with_unlabelled(dataset, write(tmp_path, f"{part}-again.png", "other-1.png"), r"([^/.-]+)[^/]*$")
     assert [record.name for record in found.unlabelled] == ["other-1.png"]
     assert "shows the same part" in found.notes[-1]
+
+
+def test_shots_of_scored_parts_and_copies_of_trained_ones_are_known_by_their_content(tmp_path):
+    samples = [Sample(f"{split}/{n}.png", [("pit", 1, 1, 5, 5)], SHOT_SIZE) for n, split in enumerate(SPLITS)]
+    export(tmp_path / "data", "voc", samples)
+    for part, sample in enumerate(samples):
+        write_pixels(tmp_path / "data/images" / sample.name, shot(part))
+        write_pixels(tmp_path / f"new/{part}_copy.jpg", shot(part), quality=85)
+        write_pixels(tmp_path / f"new/{part}_again.png", shot(part, 3))
+    write_pixels(tmp_path / "new/fresh.png", shot(9))
+    found = with_unlabelled(load_dataset(tmp_path / "data"), tmp_path / "new")
+    assert [record.name for record in found.unlabelled] == ["0_again.png", "fresh.png"]
+
+
+def test_a_run_keeps_the_images_that_it_began_with(surfaces, tmp_path):
+    dataset = load_dataset(surfaces)
+    Image.open(dataset.splits["val"][0].path).save(write(tmp_path, "fresh.png") / "again.bmp")
+    read = [record(path.name, path=path) for path in sorted(tmp_path.iterdir())]
+    digest = fingerprint(replace(dataset, unlabelled=read)).unlabelled
+    assert len(with_unlabelled(dataset, tmp_path, saved_digest=digest).unlabelled) == 2
+    assert len(with_unlabelled(dataset, tmp_path, saved_digest="another").unlabelled) == 1
 
 
 def test_a_new_image_changes_the_fingerprint(surfaces, tmp_path):

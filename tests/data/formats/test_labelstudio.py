@@ -136,7 +136,9 @@ def test_a_region_that_gives_no_box_is_not_trained_as_good_surface(tmp_path, oth
     dataset = load_dataset(folder(tmp_path, task("a.png", PIT, other), task("b.png", PIT), names="ab"))
     assert contents(dataset) == {"images/b.png": [BOX]} | ({"images/a.png": [BOX]} if kept else {})
     assert kept or "images/a.png" in note(dataset, "unknown kind")
-    assert kept or "images/a.png" in refusal(tmp_path, saved_splits={"train": ["images/a.png"]})
+    assert contents(load_dataset(tmp_path, saved_splits={"train": ["images/a.png"]})) == {
+        "images/a.png": [BOX]
+    }
 
 
 def test_two_shapes_of_one_id_are_both_kept(tmp_path):
