@@ -59,7 +59,7 @@ def with_good_parts(
     splits: dict[str, str] = {}
     parts: dict[str | ImageRecord, str] = {}  # of good images by name, and of labelled records
     for shots in by_part(with_parts({None: folder.records}, folder.digests, matched, Findings())[None]):
-        names = sorted((shot.name for shot in shots), key=natural)
+        names = sorted((shot.name for shot in shots), key=lambda name: (len(name), natural(name)))
         split, twin = place(names, alike)
         splits |= dict.fromkeys(names, split)
         if twin:
