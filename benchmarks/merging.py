@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from tabulate import tabulate
 
-from contreg_d2.runtime.detections import merge_tiles
+from contreg_d2.runtime.detections import Cap, Detections, merge_tiles
 from contreg_d2.runtime.pipeline import tile_grid
 
 
@@ -25,7 +25,7 @@ def seconds(defects: int, side: int) -> float:
         seen += [(part, tile) for part in parts[(parts[:, 2:] > parts[:, :2]).all(1)]]
     boxes, tiles = map(np.array, zip(*seen, strict=True))
     scores, labels = random.uniform(0.5, 1, len(boxes)), np.zeros(len(boxes), int)
-    merge = partial(merge_tiles, boxes, scores, labels, tiles, (side, side), defects)
+    merge = partial(merge_tiles, Detections(boxes, scores, labels), tiles, (side, side), Cap(defects))
     return min(timeit.repeat(merge, number=1, repeat=5))
 
 

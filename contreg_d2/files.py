@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
 import csv
+import hashlib
 import io
 import json
 import os
@@ -52,18 +53,31 @@ def write_json(path: Path, content: Any, indent: int | None = None) -> None:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Write a table that is safe to open in a spreadsheet, whole or not at all."""
+    """Write a `csv_table`, whole or not at all."""
+    with replacing(path) as stream:
+        stream.write(csv_table(header, rows))
+
+
+def csv_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
+    """A table that is safe to open in a spreadsheet."""
     text = io.StringIO()
     cells = ([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     csv.writer(text).writerows([header, *cells])
-    with replacing(path) as stream:
-        # Excel needs the byte-order mark to read names that are not ASCII.
-        stream.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
+    # Excel needs the byte-order mark to read names that are not ASCII.
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")
 
 
 def spreadsheet_text(text: str) -> str:
     """Keep a spreadsheet from running a user's text in a CSV cell as a formula."""
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a file, or "" if there is none."""
+    if not os.path.isfile(path):
+        return ""
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def require_version(found: object, newest: int, origin: str | Path) -> None:

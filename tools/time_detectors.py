@@ -16,7 +16,7 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 
 from contreg_d2.config import load_config
-from contreg_d2.errors import UserError
+from contreg_d2.errors import exit_status
 from contreg_d2.modeling import build_model
 
 CLASSES = 6
@@ -71,7 +71,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    sys.exit(exit_status(main))

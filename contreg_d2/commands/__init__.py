@@ -7,7 +7,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from contreg_d2.errors import UserError
+from contreg_d2.errors import UserError, exit_status
 from contreg_d2.plugins import load_plugins
 
 COMMANDS = {
@@ -41,19 +41,17 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
         "--plugin", action="append", default=[], metavar="MODULE", help="import this plug-in; may be repeated"
     )
     log_to_console()
-    try:
+
+    def run() -> int | None:
         getattr(command, "before_parsing", lambda argv: None)(argv)
         args = parser.parse_intermixed_args(argv)
         needed = getattr(command, "needs_detectron2", lambda args: True)(args)
         if needed and importlib.util.find_spec("detectron2") is None:
             raise UserError(_NO_DETECTRON2)
         load_plugins(args.plugin)
-        return command.run(args) or 0
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+        return command.run(args)
+
+    return exit_status(run)
 
 
 class _Console(logging.Handler):

@@ -15,7 +15,8 @@ from contreg_d2.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
-    parser.add_argument("--config-file", required=True, metavar="FILE", help="a study file")
+    add = parser.add_argument
+    add("--config-file", required=True, metavar="FILE", help="a study file")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--dry-run", action="store_true", help="check the configs and list the runs")
     mode.add_argument("--report-only", action="store_true", help="report on the runs that have finished")
@@ -24,14 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--jobs", type=int, default=1, metavar="N", help="runs at once on this machine, sharing its threads"
     )
     place.add_argument("--slurm", action="store_true", help="submit the runs to Slurm, and wait for them")
-    parser.add_argument(
+    add(
         "--slurm-option",
         action="append",
         default=[],
         metavar="NAME=VALUE",
         help="a submitit parameter, such as slurm_partition=gpu or timeout_min=600; may be repeated",
     )
-    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="changes to the study")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="changes to the study")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -69,15 +70,12 @@ def run(args: argparse.Namespace) -> int:
             signal.signal(signal.SIGTERM, previous)
         plan = Plan(study)  # the data may have changed meanwhile, and old and new runs are no pairs
     comparison = gather(plan)
-    if (
-        args.report_only
-        and not any(arm.runs for arm in comparison.arms)
-        and not any(job.finished for job in plan.trials)
-    ):
+    finished = [job.finished for job in plan.trials]
+    if args.report_only and not any(finished) and not any(arm.runs for arm in comparison.arms):
         raise UserError(
             f"{folder}: no run has finished with these settings; repeat the study's KEY VALUE pairs"
         )
     report = write_report(comparison, folder)
     print("", *findings(comparison), *cautions(comparison), f"Report: {report}", sep="\n")
-    complete = all(job.finished for job in plan.trials) and not any(arm.missing for arm in comparison.arms)
+    complete = all(finished) and not any(arm.missing for arm in comparison.arms)
     return 0 if complete or args.report_only else 1

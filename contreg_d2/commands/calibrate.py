@@ -17,24 +17,23 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this command's flags."""
-    parser.add_argument("--weights", type=Path, required=True, metavar="W", help="a .pth file")
-    parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="the .pth file to write")
-    parser.add_argument(
-        "--data", type=Path, metavar="PATH", help="a labelled folder (default: the model's own)"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("--weights", type=Path, required=True, metavar="W", help="a .pth file")
+    add("--output", type=Path, required=True, metavar="FILE", help="the .pth file to write")
+    add("--data", type=Path, metavar="PATH", help="a labelled folder (default: the model's own)")
+    add(
         "--split",
         choices=("train", "val", "test", "all"),
         help="where to calibrate (default: test for an ESCAPE_RATE and otherwise val, "
         "or all images of a new folder without splits)",
     )
-    parser.add_argument(
+    add(
         "--folds",
         type=int,
         metavar="K",
         help="for want of held-out parts, train K more models and calibrate on all parts of the model's data",
     )
-    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="keys under TEST.RULE or DATASETS")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="keys under TEST.RULE or DATASETS")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -20,33 +20,30 @@ WORSE = 4  # the exit status
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this command's flags."""
-    parser.add_argument(
-        "--weights", type=Path, nargs="+", required=True, metavar="W", help="one or two models or bundles"
-    )
-    parser.add_argument(
-        "--data", type=Path, metavar="PATH", help="a labelled folder (default: that of the first model)"
-    )
-    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a folder for the results")
-    parser.add_argument(
+    add = parser.add_argument
+    add("--weights", type=Path, nargs="+", required=True, metavar="W", help="one or two models or bundles")
+    add("--data", type=Path, metavar="PATH", help="a labelled folder (default: that of the first model)")
+    add("--output", type=Path, required=True, metavar="DIR", help="a folder for the results")
+    add(
         "--split",
         action="append",
         choices=("train", "val", "test", "all"),
         help="may be repeated (default: val and test, or all images of a new folder without splits)",
     )
-    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
-    parser.add_argument(
+    add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+    add(
         "--gate",
         action="store_true",
         help=f"exit with status {WORSE} unless B is shown to be no worse than A",
     )
-    parser.add_argument(
+    add(
         "--max-extra-stops",
         type=float,
         default=2.0,
         metavar="POINTS",
         help="by how much B's stopped rate may exceed A's, out of 100 (default: %(default)g)",
     )
-    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="keys under DATASETS to change")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="keys under DATASETS to change")
 
 
 def run(args: argparse.Namespace) -> int:

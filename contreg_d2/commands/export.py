@@ -46,29 +46,28 @@ def run(args: argparse.Namespace) -> None:
     from contreg_d2.runtime.model_file import import_extra
 
     _check_flags(args)
-    if not (args.bundle or args.int8):
-        _report(args.output, [_agreement(export(args.weights, args.output))])
-        return
     if args.bundle:
         require_bundle_folder(args.bundle)
     with TemporaryDirectory() as scratch:
-        model, checks = args.weights, []
+        model, check = args.weights, ""
         if model.suffix.lower() != ".onnx":
-            model = Path(scratch, "float.onnx")
-            checks.append(_agreement(export(args.weights, model)))
+            model = Path(scratch, "float.onnx") if args.bundle or args.int8 else args.output
+            if (difference := export(args.weights, model)) is not None:
+                check = f"It agrees with PyTorch to {difference:.1e}."
         if args.int8:
             from contreg_d2.scoring.quantising import write_int8
 
             source, model = model, Path(scratch, "int8.onnx")
             limit = _MAX_AP_LOSS if args.max_ap_loss is None else args.max_ap_loss
-            checks = [str(write_int8(source, model, args.weights, args.data, limit))]
+            check = str(write_int8(source, model, args.weights, args.data, limit))
         if args.bundle:
             write_bundle(model, args.bundle, args.weights)
-        else:
+        elif args.int8:
             refuse_other_graph(args.output, args.weights, *map(import_extra("onnx").load, (source, model)))
             with replacing(args.output) as stream:
                 stream.write(model.read_bytes())
-    _report(args.bundle or args.output, checks)
+    size = (args.output or args.bundle / "model.onnx").stat().st_size
+    print(f"Wrote {args.output or args.bundle} ({size / 1e6:.1f} MB). {check}".strip())
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -85,12 +84,3 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise UserError(f"{model}: exporting over the model itself would lose its float weights")
     if args.weights.suffix.lower() == ".onnx" and not (args.bundle or args.int8):
         raise UserError(f"{args.weights} is exported already; --bundle and --int8 can convert it")
-
-
-def _agreement(difference: float | None) -> str:
-    return "" if difference is None else f"It agrees with PyTorch to {difference:.1e}."
-
-
-def _report(path: Path, checks: list[str]) -> None:
-    size = (path / "model.onnx" if path.is_dir() else path).stat().st_size
-    print(" ".join([f"Wrote {path} ({size / 1e6:.1f} MB).", *checks]).strip())

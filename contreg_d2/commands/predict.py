@@ -20,11 +20,10 @@ before_parsing = command.discard_results
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
-    parser.add_argument(
-        "--weights", type=Path, required=True, metavar="W", help="a .pth or .onnx file, or a bundle's folder"
-    )
+    add = parser.add_argument
+    add("--weights", type=Path, required=True, metavar="W", help="a .pth or .onnx file, or a bundle's folder")
     command.add_arguments(parser)
-    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+    add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
 
 
 def needs_detectron2(args: argparse.Namespace) -> bool:

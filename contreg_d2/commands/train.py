@@ -29,9 +29,8 @@ _OF_TRAINING = ("MODEL.WEIGHTS", "MODEL.CONTINUITY.", "INPUT.AUGMENT.")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
-    parser.add_argument(
-        "--config-file", required=True, metavar="F", help="a file, or a shipped config's name"
-    )
+    add = parser.add_argument
+    add("--config-file", required=True, metavar="F", help="a file, or a shipped config's name")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
         "--eval-only",
@@ -39,10 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="score OUTPUT_DIR's best checkpoint, or the one given here as MODEL.WEIGHTS",
     )
     mode.add_argument("--resume", action="store_true", help="continue the run in OUTPUT_DIR, or start it")
-    parser.add_argument(
-        "--num-gpus", type=int, default=1, metavar="N", help="processes on this machine, one to a GPU"
-    )
-    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to change")
+    add("--num-gpus", type=int, default=1, metavar="N", help="processes on this machine, one to a GPU")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="config keys to change")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -13,14 +13,11 @@ from contreg_d2.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this command's flags."""
-    parser.add_argument(
-        "--weights", type=Path, nargs="+", required=True, metavar="W", help="checkpoints, usually two"
-    )
-    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a folder for the pictures")
-    parser.add_argument(
-        "--data", type=Path, metavar="PATH", help="a labelled folder (default: that of the first checkpoint)"
-    )
-    parser.add_argument("--split", choices=("train", "val", "test"), default="val", help="default: val")
+    add = parser.add_argument
+    add("--weights", type=Path, nargs="+", required=True, metavar="W", help="checkpoints, usually two")
+    add("--output", type=Path, required=True, metavar="DIR", help="a folder for the pictures")
+    add("--data", type=Path, metavar="PATH", help="a labelled folder (default: that of the first checkpoint)")
+    add("--split", choices=("train", "val", "test"), default="val", help="default: val")
     which = parser.add_mutually_exclusive_group()
     which.add_argument(
         "--count",
@@ -30,10 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="images to draw, those with the worst errors first (default 6)",
     )
     which.add_argument("--images", nargs="+", metavar="NAME", help="file names to draw, from any split")
-    parser.add_argument(
+    add(
         "--maps", nargs="+", metavar="NAME", help="feature maps to draw (default: up to four, fine to coarse)"
     )
-    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="keys under DATASETS to change")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="keys under DATASETS to change")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -43,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
     from contreg_d2.runs.guards import refuse_among_data
     from contreg_d2.runs.output import Output
+    from contreg_d2.runtime.upgrade import is_unrecorded_figure
     from contreg_d2.scoring.labelled import config_for, load_splits
     from contreg_d2.visualization.figure import save_figure
     from contreg_d2.visualization.probe import (
@@ -55,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
     output = Output(args.output, "pictures")
     if not output.record.exists():
-        output = replace(output, movable=_is_figure)
+        output = replace(output, movable=is_unrecorded_figure)
     output.clear()
     probes = [Probe(path) for path in args.weights]
     maps, stored = shared_maps(probes, args.maps), probes[0].checkpoint.cfg
@@ -68,15 +66,10 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"the {split} split has no images")
     centres = worst_errors(probes, records, dataset.categories)
     if not args.images:
-        records = list(dict.fromkeys([*centres, *spread_over_classes(records, len(records))]))[: args.count]
+        records = list(dict.fromkeys([*centres, *spread_over_classes(records)]))[: args.count]
     names = [f"{number:02}_{record.path.stem}.png" for number, record in enumerate(records, 1)]
     with output.writing() as stage:
         for name, record in zip(names, records, strict=True):
             views = [probe.look(record, dataset.categories, maps, centres.get(record)) for probe in probes]
             save_figure(record.name, views, stage / name)
     print(*(args.output / name for name in names), sep="\n")
-
-
-def _is_figure(path: Path) -> bool:
-    """Whether a file may be an earlier picture, in a folder that has no record of those."""
-    return path.is_file() and b"Software\0Matplotlib" in path.read_bytes()[:200]

@@ -12,6 +12,7 @@ from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.imaging.drawing import FONT_FILES, font_folder
 from contreg_d2.runtime.inspector import BUNDLE_MODEL, BUNDLE_RULE, Inspector
 from contreg_d2.runtime.model_file import import_extra
+from contreg_d2.runtime.upgrade import is_unrecorded_bundle
 
 from .export import same_graph
 
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parents[1]
 _MODULES = ("__init__.py", "errors.py", "files.py", "runtime/**/*.py")
+_FONTS = f"{_PACKAGE.name}/runtime/imaging"
 _REQUIREMENTS = "numpy>=1.26\nonnxruntime>=1.20\npillow>=11.1\ntifffile>=2024.8.30\n"
 _FOR_DEEP_IMAGES = "imagecodecs  # only for compressed TIFF files of more than 8 bits\n"
 _SCRIPT = '''"""Judge images with the model in this folder: python predict.py --input PATH --output DIR"""
@@ -52,12 +54,9 @@ From a program in this folder, or with this folder on PYTHONPATH:
 
 def require_bundle_folder(folder: Path) -> None:
     """Refuse a folder that is neither new, empty nor a bundle, since files in it would be overwritten."""
-    script = folder / "predict.py"
-    begun = _output(folder).record.parent.exists()
-    is_bundle = begun or (script.is_file() and b"bundle_main(" in script.read_bytes())
-    if (folder / _PACKAGE.name).resolve() == _PACKAGE.resolve() or (
-        not is_bundle and folder.exists() and (folder.is_file() or any(folder.iterdir()))
-    ):
+    is_bundle = _output(folder).record.parent.exists() or is_unrecorded_bundle(folder)
+    taken = not is_bundle and folder.exists() and (folder.is_file() or any(folder.iterdir()))
+    if taken or (folder / _PACKAGE.name).resolve() == _PACKAGE.resolve():
         raise UserError(f"{folder} is in use: give --bundle a new folder, or an earlier bundle")
 
 
@@ -80,10 +79,7 @@ def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
         "README.txt": _README.encode(),
         "requirements.txt": (_REQUIREMENTS + _FOR_DEEP_IMAGES * deep).encode(),
         **{str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in sources},
-        **{
-            f"{_PACKAGE.name}/runtime/imaging/{name}": (font_folder() / name).read_bytes()
-            for name in FONT_FILES
-        },
+        **{f"{_FONTS}/{name}": (font_folder() / name).read_bytes() for name in FONT_FILES},
         BUNDLE_MODEL: model.read_bytes(),
         BUNDLE_RULE: json.dumps(rule.to_json(), indent=2, ensure_ascii=False).encode() + b"\n",
     }

@@ -15,10 +15,10 @@ from contreg_d2.errors import UserError
 from contreg_d2.modeling import ContinuityDetector, Detector, build_model
 from contreg_d2.runs.checkpoint import Checkpoint
 from contreg_d2.runtime import pipeline
-from contreg_d2.runtime.detections import Cap, Category, Detections, Found
+from contreg_d2.runtime.detections import Cap, Category, Detections
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 from contreg_d2.runtime.model_file import Description
-from contreg_d2.runtime.pipeline import CandidateNetwork, Key, Network, View
+from contreg_d2.runtime.pipeline import CandidateNetwork, Key, Network, View, require_numbers
 from contreg_d2.schema.keys import detector_class
 from contreg_d2.schema.values import with_values
 
@@ -127,12 +127,13 @@ class _Instances(Network):
         self._model = model
 
     @torch.no_grad()
-    def find(self, views: Sequence[View], cap: Cap) -> list[Found]:
+    def find(self, views: Sequence[View], cap: Cap) -> list[Detections]:
         inputs = [{"image": torch.from_numpy(v.planes), "height": v.height, "width": v.width} for v in views]
         results = []
         for output in self._model(inputs):
             instances = output["instances"].to("cpu")
             fields = (instances.pred_boxes.tensor.float(), instances.scores.float(), instances.pred_classes)
-            found = Found(*(field.numpy() for field in fields))
-            results.append(found.take(np.argsort(-found.scores, kind="stable")[: cap.of(found.scores)]))
+            found = Detections(*(field.numpy() for field in fields))
+            require_numbers(found.boxes, found.scores[:, None])
+            results.append(found[np.argsort(-found.scores, kind="stable")[: cap.of(found.scores)]])
         return results

@@ -53,6 +53,7 @@ class Verdict:
         doubts: the detections in the review band.
         top_score: the best score of any detection that is large enough to count, or 0.
         reason: why the image is unreadable, or "".
+        page: of a file with several, the one that decided, from 0. All the above are that page's.
     """
 
     outcome: Outcome
@@ -60,6 +61,7 @@ class Verdict:
     doubts: Detections
     top_score: float = 0.0
     reason: str = ""
+    page: int = 0
 
     @property
     def passed(self) -> bool:
@@ -161,12 +163,12 @@ class AcceptanceRule:
 
     def judge(self, seen: Observation) -> Verdict:
         """The verdict on an image. That on a file of several pages is the worst of theirs."""
-        verdicts = map(self._judge_page, (seen, *seen.later_pages))
+        verdicts = (self._judge_page(own, page) for page, own in enumerate((seen, *seen.later_pages)))
         return min(verdicts, key=lambda verdict: _WORST_FIRST.index(verdict.outcome))
 
-    def _judge_page(self, seen: Observation) -> Verdict:
+    def _judge_page(self, seen: Observation, page: int) -> Verdict:
         if seen.fault:
-            return Verdict(Outcome.UNREADABLE, seen.found[:0], seen.found[:0], reason=seen.fault)
+            return Verdict(Outcome.UNREADABLE, seen.found[:0], seen.found[:0], reason=seen.fault, page=page)
         found = self.large_enough(seen.found)
         failing = found.scores >= self.thresholds(found)
         doubted = ~failing & (found.scores >= (self.review_threshold or np.inf))
@@ -177,7 +179,7 @@ class AcceptanceRule:
         defects, doubts = found[ranked[failing[ranked]]], found[ranked[~failing[ranked]]]
         unsure = doubts or self.review_threshold == 0
         outcome = Outcome.FAIL if defects else Outcome.REVIEW if unsure else Outcome.PASS
-        return Verdict(outcome, defects, doubts, float(found.scores.max(initial=0)))
+        return Verdict(outcome, defects, doubts, float(found.scores.max(initial=0)), page=page)
 
     def _pass_limit(self, failing: Any) -> Any:
         return failing if self.review_threshold is None else np.minimum(failing, self.review_threshold)

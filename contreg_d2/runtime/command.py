@@ -3,17 +3,14 @@
 import argparse
 import json
 import logging
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from io import TextIOWrapper
-from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from contreg_d2.errors import UserError
-from contreg_d2.files import replacing, write_csv
+from contreg_d2.errors import UserError, exit_status
+from contreg_d2.files import csv_table
 
 from .acceptance import AcceptanceRule, Verdict
 from .detections import Detections
@@ -35,8 +32,10 @@ from .prelabels import SUFFIXES, LabelWriter, doubt, has_label
 
 logger = logging.getLogger(__name__)
 
-_SOME_UNREADABLE, _SOME_STOPPED = 3, 4
+Progress = Callable[[Iterable[Any]], Iterable[Any]]  # wraps the inputs, to show a progress bar
+
 FORMAT_VERSION = 1
+_SOME_UNREADABLE, _SOME_STOPPED = 3, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,22 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the score that fails an image: f1 or recall, as chosen on validation, or a number "
         "(default: the model's stored rule). It replaces the review band too",
     )
-    add(
-        "--review",
-        type=_score,
-        metavar="SCORE",
-        help="from this score up to the threshold, the verdict is review",
-    )
+    add("--review", type=_score, metavar="SCORE", help="from this score up to the threshold, it is review")
     add("--min-size", type=float, metavar="PIXELS", help="ignore detections whose longer side is shorter")
     add("--one-per-place", action="store_true", help="count a place found under several classes once")
     add("--no-frame-check", action="store_true", help="judge blank, blurred or otherwise unusual images too")
     add("--pictures", choices=("all", "failed", "none"), default="all", help="which to draw (default: all)")
     add("--labels", choices=SUFFIXES, help="also write the defects as label files, for a person to correct")
-    add(
-        "--require-pass",
-        action="store_true",
-        help="end with exit status 4 if any image fails or needs review",
-    )
+    add("--require-pass", action="store_true", help="exit with status 4 if any image fails or needs review")
 
 
 def discard_results(argv: Sequence[str] | None) -> None:
@@ -81,20 +71,14 @@ def discard_results(argv: Sequence[str] | None) -> None:
             pass
 
 
-def run(
-    args: argparse.Namespace,
-    load: Callable[[], Inspector],
-    progress: Callable[[Iterable[Any]], Iterable[Any]] = iter,
-) -> int:
+def run(args: argparse.Namespace, load: Callable[[], Inspector], progress: Progress = iter) -> int:
     """Judge `args.input` with the model that `load` gives, and return the exit status."""
     inputs, folder = list_inputs(args.input), OutputFolder(args.output)
     inspector = load()
     inspector.check_frames = not args.no_frame_check
     rule = _chosen_rule(inspector, args)
     with folder.cleared(inputs.values()):
-        counts = predict_files(
-            inspector, inputs, folder, rule, args.pictures, labels=args.labels, progress=progress
-        )
+        counts = predict_files(inspector, inputs, folder, rule, args.pictures, args.labels, progress)
     review = "" if rule.review_threshold is None else f", {counts['review']} to review"
     level = "each class's own confidence" if rule.class_thresholds else f"confidence {rule.threshold:.3g}"
     print(
@@ -113,27 +97,17 @@ def bundle_main(bundle: Path, argv: Sequence[str] | None = None) -> int:
         "The exit status is 3 if any image was unreadable."
     )
     add_arguments(parser)
-    parser.add_argument(
-        "--provider",
-        action="append",
-        default=[],
-        help="an execution provider of onnxruntime; may be repeated",
-    )
-    parser.add_argument(
-        "--threads", type=int, default=0, metavar="N", help="for the CPU (default: all cores)"
-    )
+    add = parser.add_argument
+    add("--provider", action="append", default=[], help="onnxruntime's execution provider; may be repeated")
+    add("--threads", type=int, default=0, metavar="N", help="for the CPU (default: all cores)")
     logging.basicConfig(format="%(message)s", level=logging.INFO)
-    if isinstance(sys.stdout, TextIOWrapper):  # a Windows code page lacks most letters that a path may have
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
+
+    def command() -> int:
         discard_results(argv)
         args = parser.parse_args(argv)
         return run(args, lambda: Inspector(bundle, providers=args.provider, threads=args.threads))
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+
+    return exit_status(command)
 
 
 def _chosen_rule(inspector: Inspector, args: argparse.Namespace) -> AcceptanceRule:
@@ -169,7 +143,6 @@ def _score(text: str, others: str = "") -> float:
 
 
 class _Image(NamedTuple):
-    number: int
     name: str
     path: Path | None  # None for a page after the first
     shape: tuple[int, ...]
@@ -177,86 +150,75 @@ class _Image(NamedTuple):
 
 
 def predict_files(
-    predictor: Inspector,
+    inspector: Inspector,
     inputs: dict[str, Path],
     folder: OutputFolder,
     rule: AcceptanceRule,
     pictures: str,
-    *,
     labels: str | None = None,
-    progress: Callable[[Iterable[Any]], Iterable[Any]] = iter,
+    progress: Progress = iter,
 ) -> Counter[str]:
     """Judge image files, write the results, and return the count of each verdict.
 
     Args:
-        predictor: the model.
         inputs: as `list_inputs` gives them.
         folder: for the results. It must be `cleared`.
-        rule: the rule to apply.
         pictures: "all", "none", or "failed" for all that do not pass.
         labels: "yolo", "voc" or "labelme", to write the defects as label files too.
-        progress: wraps the inputs, to show a progress bar.
     """
     for name in (VERDICTS, TO_LABEL) if labels else (VERDICTS,):
         folder.require_free(name)
-    writer = LabelWriter(folder.path, folder.claim, labels, predictor.categories) if labels else None
-    rows: dict[int, Sequence[Any]] = {}
-    images, doubts = [], []
+    writer = LabelWriter(folder, labels, inspector.categories) if labels else None
+    rows, images, doubts = [], [], []
 
     def record(image: _Image, verdict: Verdict) -> None:
-        error = (
-            f"{inputs[image.name] if image.path else image.name}: {verdict.reason}" if verdict.reason else ""
-        )
+        source = inputs[image.name] if image.path else image.name
+        error = verdict.reason and f"{source}: {verdict.reason}"
         if error:
             logger.error(f"Unreadable: {error}")
         figures = (None, None) if error else (len(verdict.defects), f"{verdict.top_score:.4f}")
         classes = "; ".join(dict.fromkeys((verdict.defects or verdict.doubts).names))
-        rows[image.number] = (image.name, verdict.outcome.value, *figures, classes, error)
+        rows.append((image.name, verdict.outcome.value, *figures, classes, error))
         if image.preview and (pictures == "all" or not verdict.passed):
-            with folder.writing(folder.picture_name(image.name)) as path, replacing(path) as stream:
+            with folder.writing(folder.picture_name(image.name)) as stream:
                 image.preview.draw(verdict).save(stream, "JPEG", quality=90)
 
     def frames() -> Iterator[tuple[_Image, Frame]]:
-        numbers = count(1)
         for name, path in progress(inputs.items()):
-            for page, frame in enumerate(predictor.pages(path)):
+            for page, frame in enumerate(inspector.pages(path)):
                 preview = Preview(frame.pixels) if pictures != "none" and frame.pixels.size else None
                 own, file = (f"{name}#{page + 1}", None) if page else (name, path)
-                yield _Image(next(numbers), own, file, frame.pixels.shape, preview), frame
+                yield _Image(own, file, frame.pixels.shape, preview), frame
 
     # Detections go to the file as they come, so memory does not grow with their number.
-    with folder.writing(PREDICTIONS) as path, replacing(path) as stream:
+    with folder.writing(PREDICTIONS) as stream:
         stream.write(b'{"annotations": [')
         written = 0
-        for image, seen in predictor.observe_frames(frames(), rule):
+        for number, (image, seen) in enumerate(inspector.observe_frames(frames(), rule), 1):
             record(image, verdict := rule.judge(seen))
             if seen.fault:
                 continue
-            found = seen.found
-            written = _write_annotations(stream, found, image.number, written)
+            written = _write_annotations(stream, seen.found, number, written)
             height, width, _ = image.shape
-            images.append({"id": image.number, "file_name": image.name, "width": width, "height": height})
+            images.append({"id": number, "file_name": image.name, "width": width, "height": height})
             if writer and image.path:
                 writer.write(image.name, image.path, image.shape, verdict.defects)
                 if not has_label(image.path):
-                    doubts.append((image.name, round(doubt(rule.large_enough(found), rule), 3)))
+                    doubts.append((image.name, round(doubt(rule.large_enough(seen.found), rule), 3)))
         rest = {
             "images": images,
-            "categories": [asdict(category) for category in predictor.categories],
+            "categories": [asdict(category) for category in inspector.categories],
             "info": {"format_version": FORMAT_VERSION, "threshold": rule.threshold, "rule": rule.to_json()},
         }
         stream.write(b"],\n" + json.dumps(rest).encode().removeprefix(b"{") + b"\n")
-        folder.require_free(PREDICTIONS)  # it may have been taken since
     if writer:
-        with folder.writing(TO_LABEL) as path:
-            write_csv(path, ("image", "doubt"), sorted(doubts, key=lambda row: -row[1]))
+        folder.write(TO_LABEL, csv_table(("image", "doubt"), sorted(doubts, key=lambda row: -row[1])))
         logger.info(
             f"Wrote {writer.written} model-labelled files to {folder.path / LABELS}; {writer.kept} images "
             f"already had a label of their name. {TO_LABEL} lists the images to check first."
         )
-    with folder.writing(VERDICTS) as path:
-        write_csv(path, VERDICT_COLUMNS, [rows[number] for number in sorted(rows)])
-    return Counter(row[1] for row in rows.values())
+    folder.write(VERDICTS, csv_table(VERDICT_COLUMNS, rows))
+    return Counter(row[1] for row in rows)
 
 
 def _write_annotations(stream: BinaryIO, found: Detections, image_id: int, written: int) -> int:

@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 MIN_SCORE = 0.001
 _MAX_BEFORE_NMS = 3000
 _BLOCK = 128  # boxes compared at once: few enough that a block's overlaps stay in the cache
-EDGE_PIXELS = 3.0
+_EDGE_PIXELS = 3.0  # a box that ends this close to a seam counts as cut by it
 _AGREEMENT_IOU = 0.5
 _WEAK_SHARE = 0.5  # a view below this share of the best one's score is absorbed but does not shape the box
 _POOL_PER_DETECTION = 30
@@ -27,10 +27,10 @@ class Category:
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """The boxes that a model found in one image, in order of falling score.
+    """The boxes that a model found in one image or window, in order of falling score.
 
     Attributes:
-        boxes: N×4 corners (x0, y0, x1, y1), in the pixels of the whole image.
+        boxes: N×4 corners (x0, y0, x1, y1), in its pixels.
         scores: N, from 0 to 1.
         labels: N indices into `categories`.
         categories: the model's classes.
@@ -39,7 +39,7 @@ class Detections:
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
-    categories: Sequence[Category]
+    categories: Sequence[Category] = ()
 
     @classmethod
     def none(cls, categories: Sequence[Category]) -> "Detections":
@@ -66,29 +66,11 @@ class Detections:
 
     def to_coco(self, image_id: int | str) -> list[dict[str, Any]]:
         """COCO's results for the image `image_id`, with boxes as (x, y, width, height)."""
+        boxes = np.hstack([self.boxes[:, :2], self.boxes[:, 2:] - self.boxes[:, :2]])
         return [
-            {
-                "image_id": image_id,
-                "category_id": self.categories[label].id,
-                "bbox": [x0, y0, x1 - x0, y1 - y0],
-                "score": score,
-            }
-            for (x0, y0, x1, y1), score, label in zip(
-                self.boxes.tolist(), self.scores.tolist(), self.labels, strict=True
-            )
+            {"image_id": image_id, "category_id": self.categories[label].id, "bbox": box, "score": score}
+            for box, score, label in zip(boxes.tolist(), self.scores.tolist(), self.labels, strict=True)
         ]
-
-
-class Found(NamedTuple):
-    """Detections as bare arrays, best first: N×4 corners, N scores and N class indices."""
-
-    boxes: np.ndarray
-    scores: np.ndarray
-    labels: np.ndarray
-
-    def take(self, index: np.ndarray | slice) -> "Found":
-        """Those that a slice, a mask or an array of positions picks."""
-        return Found(self.boxes[index], self.scores[index], self.labels[index])
 
 
 @dataclass(frozen=True)
@@ -105,7 +87,7 @@ class Cap:
 
 def select(
     boxes: np.ndarray, scores: np.ndarray, cap: Cap, iou: float | None, sigma: float = 0.0, vote: float = 0.0
-) -> Found:
+) -> Detections:
     """The best (box, class) pairs of one window.
 
     Args:
@@ -122,15 +104,15 @@ def select(
     if len(pairs) > count:
         pairs = np.sort(pairs[np.argpartition(-flat[pairs], count)[:count]])
     pairs = pairs[np.argsort(-flat[pairs], kind="stable")]
-    found = Found(boxes[pairs // classes], flat[pairs], pairs % classes)
+    found = Detections(boxes[pairs // classes], flat[pairs], pairs % classes)
     if iou is None:
         return found
     strong = int(np.count_nonzero(found.scores >= cap.keep_above))
     kept, decay = suppress(found.boxes, found.labels, iou, sigma, cap.count, strong)
     boxes = _voted(found, kept, vote) if vote else found.boxes[kept]
-    found = Found(boxes, found.scores[kept] * decay, found.labels[kept])
+    found = Detections(boxes, found.scores[kept] * decay, found.labels[kept])
     order = np.argsort(-found.scores, kind="stable")
-    return found.take(order[found.scores[order] > MIN_SCORE])
+    return found[order[found.scores[order] > MIN_SCORE]]
 
 
 def suppress(
@@ -182,7 +164,7 @@ def box_overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return shared / np.maximum((ax1 - ax0) * (ay1 - ay0) + (bx1 - bx0) * (by1 - by0) - shared, 1e-9)
 
 
-def _voted(found: Found, kept: np.ndarray, iou: float) -> np.ndarray:
+def _voted(found: Detections, kept: np.ndarray, iou: float) -> np.ndarray:
     """Box voting (Gidaris and Komodakis, 2015) for the boxes at the positions `kept`."""
     boxes, voters = found.boxes[kept], np.arange(len(found.boxes))
     for start in range(0, len(kept), _BLOCK):
@@ -200,31 +182,25 @@ def _class_overlaps(
 
 
 def merge_tiles(
-    boxes: np.ndarray,
-    scores: np.ndarray,
-    labels: np.ndarray,
-    tiles: np.ndarray,
-    extent: tuple[int, int],
-    limit: int,
-    *,
-    keep_above: float = np.inf,
-    edge: float = EDGE_PIXELS,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The boxes, scores and labels of a whole image, best first, with each defect once.
+    found: Detections, tiles: np.ndarray, extent: tuple[int, int], cap: Cap, scale: float = 1.0
+) -> Detections:
+    """The detections of a whole image, with each defect once.
+
+    Two of one class, from different tiles, are one defect if they agree inside the area that both tiles see.
+    That holds for two whole views, a whole view and a cut one, and two parts of a long defect. It does not
+    hold for a small defect inside a large one, which plain overlap measures would swallow.
 
     Args:
-        boxes: N×4 corners, in the image's pixels.
-        scores, labels: N of each.
+        found: those of all tiles, in any order, in the image's pixels.
         tiles: N×4 corners of the tile that each was found in.
         extent: the image's width and height.
-        limit: the most to return,
-        keep_above: except that none with at least this score is dropped.
-        edge: a box whose side is within this many pixels of a seam counts as cut by it.
+        cap: how many to return.
+        scale: by which the tiles were resized for the network.
     """
-    count = Cap(limit * _POOL_PER_DETECTION, keep_above * _WEAK_SHARE).of(scores)
-    pool = np.argsort(-scores, kind="stable")[:count]
-    boxes, scores, labels, tiles = boxes[pool], scores[pool], labels[pool], tiles[pool]
-    cut = ((np.abs(boxes - tiles) <= edge) & (tiles != (0, 0, *extent))).any(1)
+    count = Cap(cap.count * _POOL_PER_DETECTION, cap.keep_above * _WEAK_SHARE).of(found.scores)
+    pool = np.argsort(-found.scores, kind="stable")[:count]
+    boxes, scores, labels, tiles = found.boxes[pool], found.scores[pool], found.labels[pool], tiles[pool]
+    cut = ((np.abs(boxes - tiles) <= _EDGE_PIXELS / scale) & (tiles != (0, 0, *extent))).any(1)
     distinct, tile_of = np.unique(tiles, axis=0, return_inverse=True)
     tile_of = tile_of.ravel()  # a column in NumPy 2.0.0
     partners = _partners(boxes, scores, labels, distinct, tile_of)
@@ -232,7 +208,7 @@ def merge_tiles(
     seeds: list[int] = []
     merged = []
     for seed in range(len(pool)):
-        if len(seeds) >= limit and scores[seed] < keep_above:
+        if len(seeds) >= cap.count and scores[seed] < cap.keep_above:
             break
         if free[seed]:
             strong = _gather(seed, scores, tile_of, partners, free)
@@ -241,7 +217,7 @@ def merge_tiles(
             merged.append(
                 boxes[min(whole)] if whole else [*boxes[strong, :2].min(0), *boxes[strong, 2:].max(0)]
             )
-    return np.array(merged, boxes.dtype).reshape(-1, 4), scores[seeds], labels[seeds]
+    return replace(found[pool[seeds]], boxes=np.array(merged, boxes.dtype).reshape(-1, 4))
 
 
 def _gather(

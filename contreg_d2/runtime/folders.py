@@ -1,7 +1,5 @@
 """A user's folders: which of their files are images to read, and which are results of `predict`."""
 
-import csv
-import hashlib
 import logging
 import os
 import sys
@@ -10,12 +8,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 from urllib.parse import quote, unquote
 
 from contreg_d2.errors import UserError
-from contreg_d2.files import PARTIAL, replacing
+from contreg_d2.files import PARTIAL, file_digest, replacing
 
 from .imaging.images import ANY_IMAGE_SUFFIXES
+from .upgrade import upgrade_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def list_files(root: Path, skipped: list[str] | None = None, *, everything: bool
             if marks >= _MARKS_OF_OUR_RUN:  # the other two alone may be a camera's
                 unseen.append(prefix)
                 return
-        ours.update(prefix + name for name in written_by_predict(Path(folder)))
+        ours.update(prefix + name for name in _written_by_predict(Path(folder)))
         for child in children:
             if child.name.lower() in _JUNK or (child.name.startswith(".") and not everything):
                 unseen.extend([prefix + child.name] * _holds_images(child.path))
@@ -83,6 +83,28 @@ def list_files(root: Path, skipped: list[str] | None = None, *, everything: bool
     return sorted(set(names) - ours)
 
 
+def list_inputs(source: Path) -> dict[str, Path]:
+    """The images in the file or folder `source`, by their names in the results.
+
+    What an earlier prediction wrote is left out, and the log counts other files. An image of a kind that
+    cannot be decoded is listed, so that its part does not go missing.
+    """
+    if source.is_file() or (source.is_symlink() and not os.path.exists(source)):
+        return {source.name: source}
+    if not source.is_dir():
+        raise UserError(f"{source}: no such file or folder")
+    names = list_files(source, everything=True)
+    inputs = {name: source / name for name in names if name.lower().endswith(ANY_IMAGE_SUFFIXES)}
+    if others := Counter(PurePosixPath(name).suffix.lower() for name in names if name not in inputs):
+        kinds = ", ".join(
+            f"{files} {suffix or 'without an extension'}" for suffix, files in others.most_common()
+        )
+        logger.warning(f"Files that are not named as images, and so not judged: {kinds}.")
+    if not inputs:
+        raise UserError(f"{source}: holds no images")
+    return inputs
+
+
 def _holds_images(path: str) -> bool:
     def is_image(name: str) -> bool:
         return name.lower().endswith(ANY_IMAGE_SUFFIXES) and not name.startswith(_NEVER_IMAGES)
@@ -90,43 +112,25 @@ def _holds_images(path: str) -> bool:
     return is_image(path) or any(is_image(name) for _, _, files in os.walk(path) for name in files)
 
 
-def manifest_line(name: str, written: Path | None = None) -> bytes:
-    """The line that stands for a relative POSIX path in a manifest, with a digest once it is `written`."""
-    return f"{quote(name, errors='surrogateescape')} {_digest(written) if written else ''}\n".encode()
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def written_by_predict(folder: Path) -> list[str]:
-    """The relative POSIX paths of the files that are as `predict` wrote them, with `folder` as its output.
+def _written_by_predict(folder: Path) -> dict[str, str]:
+    """The digests, by relative POSIX path, of the files that are as `predict` wrote them into `folder`.
 
     Its labels count even once they are corrected.
     """
-    record = folder / MANIFEST
-    if os.path.isfile(record):
-        lines = (line.partition(" ") for line in record.read_text("ascii", "replace").splitlines())
-        digests = {unquote(name, errors="surrogateescape"): digest for name, _, digest in lines}
-    elif is_verdict_table(record := folder / VERDICTS):  # version 0.1 kept no manifest
-        with record.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
-            images = [row[0].removeprefix("'") for row in csv.reader(stream) if row]
-        digests = dict.fromkeys([PREDICTIONS, *(f"{PICTURES}/{image}.jpg" for image in images)], "")
-    else:
-        return []
-
-    def is_unchanged(path: Path, digest: str) -> bool:
-        if not digest:  # the record was written last, give or take a moment
-            return path.stat().st_mtime <= record.stat().st_mtime + 1
-        return _digest(path) == digest
-
-    return [
-        name
-        for name, digest in digests.items()
+    manifest = folder / MANIFEST
+    text = manifest.read_text("ascii", "replace") if os.path.isfile(manifest) else ""
+    lines = (line.partition(" ") for line in text.splitlines())
+    digests = {unquote(name, errors="surrogateescape"): digest for name, _, digest in lines}
+    return {
+        name: digest
+        for name, digest in upgrade_manifest(digests, manifest).items()
         if os.path.isfile(folder / name)
-        and (name.startswith(f"{LABELS}/") or is_unchanged(folder / name, digest))
-    ]
+        and (name.startswith(f"{LABELS}/") or file_digest(folder / name) == digest)
+    }
+
+
+def _manifest_line(name: str, digest: str) -> bytes:
+    return f"{quote(name, errors='surrogateescape')} {digest}\n".encode()
 
 
 def is_verdict_table(path: Path) -> bool:
@@ -161,7 +165,7 @@ class OutputFolder:
             yield
 
     def _clear(self, inputs: Iterable[Path]) -> None:
-        earlier, verdicts = written_by_predict(self.path), self.path / VERDICTS
+        earlier, verdicts = _written_by_predict(self.path), self.path / VERDICTS
         if VERDICTS not in earlier and is_verdict_table(verdicts):
             # It is someone's work now, but a program would go on reading its passes.
             kept = self.path / self._free_name("earlier_verdicts", ".csv")
@@ -183,7 +187,8 @@ class OutputFolder:
             with suppress(OSError):  # it holds files of the user's
                 folder.rmdir()
         with replacing(self.path / MANIFEST) as stream:
-            stream.writelines(manifest_line(name) for name in earlier if name.startswith(f"{LABELS}/"))
+            labels = (name for name in earlier if name.startswith(f"{LABELS}/"))
+            stream.writelines(_manifest_line(name, earlier[name]) for name in labels)
 
     def require_free(self, name: str) -> None:
         """Refuse a relative POSIX name that a file has."""
@@ -192,17 +197,21 @@ class OutputFolder:
                 f"{path} is not from an earlier prediction, or was changed; choose another --output"
             )
 
-    def claim(self, name: str) -> Path:
-        """The path for a new file. It is recorded before it is written, in case the call is killed."""
-        self.require_free(name)
-        self._record(manifest_line(name))
-        return self.path / name
-
     @contextmanager
-    def writing(self, name: str) -> Iterator[Path]:
-        """`claim`, and then record the file's content too, by which the next call knows it as a result."""
-        yield (path := self.claim(name))
-        self._record(manifest_line(name, path))
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        """Yield the stream of a new file. It is on record before it appears, in case the call is killed."""
+        self.require_free(name)
+        with replacing(self.path / name) as stream:
+            yield stream
+            stream.flush()
+            self.require_free(name)  # it may have been taken since
+            with (self.path / MANIFEST).open("ab") as manifest:
+                manifest.write(_manifest_line(name, file_digest(Path(stream.name))))
+
+    def write(self, name: str, content: bytes) -> None:
+        """Write a new file."""
+        with self.writing(name) as stream:
+            stream.write(content)
 
     def picture_name(self, image: str) -> str:
         """pictures/IMAGE.jpg, or a numbered name if that is taken."""
@@ -211,10 +220,6 @@ class OutputFolder:
     def _free_name(self, stem: str, suffix: str) -> str:
         names = (f"{stem}{suffix}" if number == 1 else f"{stem}.{number}{suffix}" for number in count(1))
         return next(name for name in names if not os.path.lexists(self.path / name))
-
-    def _record(self, line: bytes) -> None:
-        with (self.path / MANIFEST).open("ab") as stream:
-            stream.write(line)
 
 
 def _lock(descriptor: int) -> None:
@@ -228,25 +233,3 @@ def _lock(descriptor: int) -> None:
         import fcntl
 
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def list_inputs(source: Path) -> dict[str, Path]:
-    """The images in the file or folder `source`, by their names in the results.
-
-    What an earlier prediction wrote is left out, and the log counts other files. An image of a kind that
-    cannot be decoded is listed, so that its part does not go missing.
-    """
-    if source.is_file() or (source.is_symlink() and not os.path.exists(source)):
-        return {source.name: source}
-    if not source.is_dir():
-        raise UserError(f"{source}: no such file or folder")
-    names = list_files(source, everything=True)
-    inputs = {name: source / name for name in names if name.lower().endswith(ANY_IMAGE_SUFFIXES)}
-    if others := Counter(PurePosixPath(name).suffix.lower() for name in names if name not in inputs):
-        kinds = ", ".join(
-            f"{files} {suffix or 'without an extension'}" for suffix, files in others.most_common()
-        )
-        logger.warning(f"Files that are not named as images, and so not judged: {kinds}.")
-    if not inputs:
-        raise UserError(f"{source}: holds no images")
-    return inputs

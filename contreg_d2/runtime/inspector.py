@@ -136,7 +136,9 @@ class Inspector:
     ) -> Iterator[tuple[Key, Observation]]:
         """Each key, in order, with what is seen in its frame. One with a fault never reaches the network."""
         kept_from = rule.kept_from if rule else np.inf
-        if kept_from <= MIN_SCORE:  # which asks for weak detections, not for every candidate
+        # So low a score asks for weak detections, not for every candidate. But small ones that the rule
+        # ignores must not crowd out one that counts.
+        if rule and kept_from <= MIN_SCORE and not rule.min_size:
             kept_from = self.threshold or np.inf
         pipeline, nothing = replace(self.pipeline, keep_above=kept_from), Detections.none(self.categories)
         for faulty, run in groupby(frames, lambda pair: bool(pair[1].fault)):
@@ -159,8 +161,11 @@ class Inspector:
             yield self._frame(image, is_file=False)
         elif isinstance(image, str | os.PathLike):
             window = self.pipeline.intensity_range
-            if window and self.config_text and not (self.frames and self.frames.casts):
-                window = (0, np.inf)  # so old a model may have learnt from PNM files stretched to 16 bits
+            if window and not (self.frames and self.frames.own_units):
+                window = (
+                    0,
+                    np.inf,
+                )  # the model may expect all 16 bits, so a file that states fewer is refused
             for page in decode_pages(Path(image), self.pipeline.max_pixels, window):
                 yield Frame(_NO_PIXELS, page.cause) if isinstance(page, BadImage) else self._frame(page, True)
         else:

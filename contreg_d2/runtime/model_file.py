@@ -24,6 +24,7 @@ from .upgrade import upgrade_metadata
 FORMAT_VERSION = 2
 _ENTRIES = ["contreg_format_version", "config", "categories", "preprocessing", "postprocessing"]
 _ENTRIES += ["threshold", "recall_threshold", "rule", "frames"]
+_SETTINGS = ("size", "tiled", "scale", "window", "max_pixels", "batch_size")  # stored under their own names
 Provider = str | tuple[str, dict[str, Any]]  # an execution provider's name, alone or with its options
 
 _CPU = "CPUExecutionProvider"
@@ -57,15 +58,10 @@ class Description:
             "rule": self.rule and self.rule.to_json(),
             "frames": self.frames and self.frames.to_json(),
             "preprocessing": {
-                "size": pipeline.size,
-                "tiled": pipeline.tiled,
+                **{name: getattr(pipeline, name) for name in _SETTINGS},
                 "tile_overlap": pipeline.overlap,
-                "scale": pipeline.scale,
-                "window": pipeline.window,
                 "intensity_range": pipeline.intensity_range,
                 "channel_order": "BGR" if pipeline.bgr else "RGB",
-                "max_pixels": pipeline.max_pixels,
-                "batch_size": pipeline.batch_size,
             },
             "postprocessing": {
                 "suppression": suppression,
@@ -83,14 +79,11 @@ class Description:
         before = values["preprocessing"]
         pipeline = Pipeline(
             categories=[Category(**category) for category in values["categories"]],
-            size=before["size"],
-            tiled=before["tiled"],
             overlap=before["tile_overlap"],
             intensity_range=before["intensity_range"] and tuple(before["intensity_range"]),
             bgr=before["channel_order"] == "BGR",
-            max_pixels=before["max_pixels"],
             max_detections=values["postprocessing"]["max_detections"],
-            **{key: before[key] for key in ("scale", "window", "batch_size")},
+            **{name: before[name] for name in _SETTINGS},
         )
         judging = read_judging(values)
         if judging["rule"] and "checksum" not in texts:
@@ -100,15 +93,11 @@ class Description:
 
 def read_judging(content: Mapping[str, Any]) -> dict[str, Any]:
     """`threshold`, `recall_threshold`, `rule` and `frames`, from the plain values that a file holds."""
-    thresholds = [content["threshold"], content["recall_threshold"]]
-    balanced, for_recall = (
-        None if value is None else AcceptanceRule(value).threshold for value in thresholds
-    )
+    thresholds = {key: content[key] for key in ("threshold", "recall_threshold")}
     return {
-        "threshold": balanced,
-        "recall_threshold": for_recall,
+        **{key: None if own is None else AcceptanceRule(own).threshold for key, own in thresholds.items()},
         "rule": AcceptanceRule.from_json(content["rule"]) if content["rule"] else None,
-        "frames": FrameSummary.from_json(content["frames"]) if content["frames"] else None,
+        "frames": FrameSummary(**content["frames"]) if content["frames"] else None,
     }
 
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +12,7 @@ import numpy as np
 
 from contreg_d2.errors import UserError
 
-from .detections import EDGE_PIXELS, Cap, Category, Detections, Found, merge_tiles, select
+from .detections import MIN_SCORE, Cap, Category, Detections, merge_tiles, select
 from .imaging.frames import FrameSummary, check_frame
 from .imaging.images import DEFAULT_MAX_PIXELS, holds_8_bits, read_image, resize, to_uint8
 
@@ -50,7 +50,7 @@ def tile_grid(height: int, width: int, size: int, overlap: float) -> list[Window
     ]
 
 
-def equal_tiles(height: int, width: int, largest: int, overlap: int, step: float) -> list[Window]:
+def _equal_tiles(height: int, width: int, largest: int, overlap: int, step: float) -> list[Window]:
     """The fewest tiles of one shape that cover the image, each no larger than it need be.
 
     Args:
@@ -87,7 +87,7 @@ class Network(ABC):
     """Anything that finds boxes in a batch of windows."""
 
     @abstractmethod
-    def find(self, views: Sequence[View], cap: Cap) -> list[Found]:
+    def find(self, views: Sequence[View], cap: Cap) -> list[Detections]:
         """The detections of each view, in the pixels of its window."""
 
 
@@ -106,19 +106,24 @@ class CandidateNetwork(Network):
     def candidates(self, images: np.ndarray, sizes: np.ndarray) -> Sequence[np.ndarray]:
         """B×K×4 corners and B×K×classes scores, from the two arrays of `stack_views`."""
 
-    def find(self, views: Sequence[View], cap: Cap) -> list[Found]:
-        boxes, scores = self.candidates(*stack_views(views, self._size))
-        if not np.isfinite(scores).all():  # which no threshold would reach, so every part would pass
+    def find(self, views: Sequence[View], cap: Cap) -> list[Detections]:
+        results = []
+        for view, boxes, scores in zip(views, *self.candidates(*stack_views(views, self._size)), strict=True):
+            require_numbers(boxes, scores)
+            results.append(_in_window(select(boxes, scores, cap, *self._suppression), view))
+        return results
+
+
+def require_numbers(boxes: np.ndarray, scores: np.ndarray) -> None:
+    """Refuse K×4 corners or K×classes scores that are not finite. They would be dropped, and a part pass."""
+    for kind, values in (("scores", scores), ("boxes", boxes[np.nonzero(scores > MIN_SCORE)[0]])):
+        if not np.isfinite(values).all():
             raise UserError(
-                "the model's scores are not numbers: its weights are damaged, or its training diverged"
+                f"the model's {kind} are not numbers: its weights are damaged, or its training diverged"
             )
-        return [
-            _in_window(select(own_boxes, own_scores, cap, *self._suppression), view)
-            for view, own_boxes, own_scores in zip(views, boxes, scores, strict=True)
-        ]
 
 
-def padded_shape(views: Sequence[View], least_side: int) -> tuple[int, ...]:
+def _padded_shape(views: Sequence[View], least_side: int) -> tuple[int, ...]:
     """The height and width of the input that holds any of these views."""
     sides = (max(least_side, *(view.planes.shape[axis] for view in views)) for axis in (1, 2))
     return tuple(-(-side // STRIDE) * STRIDE for side in sides)
@@ -126,19 +131,19 @@ def padded_shape(views: Sequence[View], least_side: int) -> tuple[int, ...]:
 
 def stack_views(views: Sequence[View], least_side: int) -> tuple[np.ndarray, np.ndarray]:
     """B×3×H×W uint8, padded with zeros at the right and bottom, and the B×2 sizes before padding."""
-    images = np.zeros((len(views), 3, *padded_shape(views, least_side)), np.uint8)
+    images = np.zeros((len(views), 3, *_padded_shape(views, least_side)), np.uint8)
     sizes = np.array([view.planes.shape[1:] for view in views], np.int64)
     for image, view, (height, width) in zip(images, views, sizes, strict=True):
         image[:, :height, :width] = view.planes
     return images, sizes
 
 
-def _in_window(found: Found, view: View) -> Found:
+def _in_window(found: Detections, view: View) -> Detections:
     """Scaled back to the window and clipped to it, without those that lay wholly in the padding."""
     extent = np.array([view.width, view.height] * 2, np.float32)
     scale = extent / np.array(view.planes.shape[:0:-1] * 2, np.float32)
     boxes = (found.boxes * scale).clip(0, extent)
-    return Found(boxes, found.scores, found.labels).take((boxes[:, 2:] > boxes[:, :2]).all(1))
+    return replace(found, boxes=boxes)[(boxes[:, 2:] > boxes[:, :2]).all(1)]
 
 
 class Frame(NamedTuple):
@@ -221,7 +226,7 @@ class Pipeline:
             return tile_grid(height, width, round(self.size / self.scale), self.overlap)
         largest = int(max(self.window, self.size) / self.scale)
         overlap = min(math.ceil(self.size * self.overlap / self.scale), largest - 1)
-        return equal_tiles(height, width, largest, overlap, STRIDE / self.scale)
+        return _equal_tiles(height, width, largest, overlap, STRIDE / self.scale)
 
     def zoom(self, height: int, width: int) -> float:
         """The factor by which each window of such an image is resized for the network."""
@@ -247,13 +252,13 @@ class Pipeline:
                 windows.append(piece.window)
                 parts.append(found)
                 if piece.last:
-                    yield piece.key, self._join(windows, parts)
+                    yield piece.key, self._join(windows, parts, cap)
                     windows, parts = [], []
 
     def _batches(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[list[tuple[_Piece, View]]]:
         """Only inputs of one padded shape share a batch, so that none changes the result of another."""
         budget = self.batch_size * max(self.size, _BATCH_SIDE) ** 2
-        for shape, alike in groupby(self._views(images), lambda pair: padded_shape([pair[1]], self.size)):
+        for shape, alike in groupby(self._views(images), lambda pair: _padded_shape([pair[1]], self.size)):
             count = min(self.batch_size, max(1, budget // math.prod(shape)))
             while batch := list(islice(alike, count)):
                 yield batch
@@ -264,18 +269,13 @@ class Pipeline:
             for window in windows:
                 yield _Piece(key, window, window is windows[-1]), self.view(pixels, window)
 
-    def _join(self, windows: list[Window], found: list[Found]) -> Detections:
-        boxes, scores, labels = (np.concatenate(parts) for parts in zip(*found, strict=True))
+    def _join(self, windows: list[Window], parts: list[Detections], cap: Cap) -> Detections:
+        fields = zip(*((part.boxes, part.scores, part.labels) for part in parts), strict=True)
+        found = Detections(*map(np.concatenate, fields))
         if len(windows) > 1:
-            tiles = np.repeat(windows, [len(part.scores) for part in found], axis=0)
-            boxes, scores, labels = merge_tiles(
-                boxes + tiles[:, [0, 1, 0, 1]],
-                scores,
-                labels,
-                tiles,
-                (windows[-1].x1, windows[-1].y1),
-                self.max_detections,
-                keep_above=self.keep_above,
-                edge=EDGE_PIXELS / self.scale,
-            )
-        return Detections(boxes.astype(float), scores.astype(float), labels, self.categories)
+            tiles = np.repeat(windows, [len(part) for part in parts], axis=0)
+            found = replace(found, boxes=found.boxes + tiles[:, [0, 1, 0, 1]])
+            found = merge_tiles(found, tiles, (windows[-1].x1, windows[-1].y1), cap, self.scale)
+        return Detections(
+            found.boxes.astype(float), found.scores.astype(float), found.labels, self.categories
+        )

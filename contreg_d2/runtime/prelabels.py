@@ -2,51 +2,44 @@
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
 import numpy as np
 
 from contreg_d2.errors import UserError
-from contreg_d2.files import replacing
 
 from .acceptance import AcceptanceRule
 from .detections import Category, Detections
-from .folders import LABELS
+from .folders import LABELS, OutputFolder
 
 SUFFIXES = {"yolo": ".txt", "voc": ".xml", "labelme": ".json"}
 # LabelImg needs the first beside each YOLO label, and rewrites it. The second shows what it was.
 CLASSES, MODEL_CLASSES = "classes.txt", "model_classes.txt"
 _MARK = "model-labelled"
-_LABEL_FOLDERS = dict.fromkeys(
-    ("images", "jpegimages"), ("labels", "annotations", "Annotations", "ANNOTATIONS")
-)
+_IMAGE_FOLDERS = ("images", "jpegimages")
+_LABEL_FOLDERS = ("labels", "annotations", "Annotations", "ANNOTATIONS")
 
 
 class LabelWriter:
     """Writes one file an image, in the format `kind`, below the output's folder `model_labelled`.
-
-    `claim` gives the path for a new file, from its name within `output`.
 
     Attributes:
         written: how many it wrote.
         kept: how many images it left alone, as a label of their name was there or lay beside them.
     """
 
-    def __init__(
-        self, output: Path, claim: Callable[[str], Path], kind: str, categories: list[Category]
-    ) -> None:
-        self._output, self._claim, self._kind, self.written, self.kept = output, claim, kind, 0, 0
+    def __init__(self, output: OutputFolder, kind: str, categories: list[Category]) -> None:
+        self._output, self._kind, self.written, self.kept = output, kind, 0, 0
         self._classes = [" ".join(category.name.split()) for category in categories]
         self._listed: set[PurePosixPath] = set()
-        for record in sorted((output / LABELS).rglob(MODEL_CLASSES)) if kind == "yolo" else ():
+        for record in sorted((output.path / LABELS).rglob(MODEL_CLASSES)) if kind == "yolo" else ():
             _require_classes(record.with_name(CLASSES), _classes_in(record))
 
     def write(self, name: str, image: Path, shape: tuple[int, ...], defects: Detections) -> None:
         """The label of the H×W×C file `image`, whose name in the results is `name`."""
         label = PurePosixPath(LABELS, name).with_suffix(SUFFIXES[self._kind])
-        path = self._output / label
+        path = self._output.path / label
         if self._kind == "yolo":
             self._list_classes(label.parent)
         if has_label(image) or os.path.lexists(path):
@@ -54,12 +47,11 @@ class LabelWriter:
             return
         if self._kind == "yolo":
             content = _yolo(shape, defects)
+        elif self._kind == "voc":
+            content = _voc(image, shape, defects)
         else:
-            content = (
-                _voc(image, shape, defects) if self._kind == "voc" else _labelme(image, path, shape, defects)
-            )
-        with replacing(self._claim(str(label))) as stream:
-            stream.write(content)
+            content = _labelme(image, path, shape, defects)
+        self._output.write(str(label), content)
         self.written += 1
 
     def _list_classes(self, folder: PurePosixPath) -> None:
@@ -67,11 +59,10 @@ class LabelWriter:
             return
         names = [folder / CLASSES, folder / MODEL_CLASSES]
         for name in names:
-            _require_classes(self._output / name, self._classes)
+            _require_classes(self._output.path / name, self._classes)
         for name in names:
-            if not (self._output / name).exists():
-                with replacing(self._claim(str(name))) as stream:
-                    stream.write("".join(line + "\n" for line in self._classes).encode())
+            if not (self._output.path / name).exists():
+                self._output.write(str(name), "".join(line + "\n" for line in self._classes).encode())
         self._listed.add(folder)
 
 
@@ -94,7 +85,8 @@ def has_label(image: Path) -> bool:
     places = [
         Path(*parts[:depth], folder, *parts[depth + 1 :])
         for depth, name in enumerate(parts[:-1])
-        for folder in _LABEL_FOLDERS.get(name.lower(), ())
+        if name.lower() in _IMAGE_FOLDERS
+        for folder in _LABEL_FOLDERS
     ]
     names = (place.with_suffix(suffix) for place in (image, *places) for suffix in SUFFIXES.values())
     return any(map(os.path.exists, names))
@@ -130,20 +122,15 @@ def _voc(image: Path, shape: tuple[int, ...], defects: Detections) -> bytes:
     for name, box in zip(defects.names, defects.boxes, strict=True):
         # Whole pixels, as the tools expect, and outwards, so that a thin box keeps an area.
         (x0, y0), (x1, y1) = np.floor(box[:2]).astype(int), np.ceil(box[2:]).astype(int)
-        add(
-            add(root, "object", name=name, truncated=0, difficult=0),
-            "bndbox",
-            xmin=x0,
-            ymin=y0,
-            xmax=x1,
-            ymax=y1,
-        )
+        defect = add(root, "object", name=name, truncated=0, difficult=0)
+        add(defect, "bndbox", xmin=x0, ymin=y0, xmax=x1, ymax=y1)
     ElementTree.indent(root)
     return ElementTree.tostring(root, "utf-8") + b"\n"
 
 
 def _labelme(image: Path, label: Path, shape: tuple[int, ...], defects: Detections) -> bytes:
     image, folder = image.absolute(), label.parent.resolve()
+    link = os.path.relpath(image, folder) if image.drive == folder.drive else image
     shapes = [
         {
             "label": name,
@@ -159,9 +146,7 @@ def _labelme(image: Path, label: Path, shape: tuple[int, ...], defects: Detectio
         "version": "5.0.1",
         "flags": {_MARK: True},
         "shapes": shapes,
-        "imagePath": Path(
-            os.path.relpath(image, folder) if image.drive == folder.drive else image
-        ).as_posix(),
+        "imagePath": Path(link).as_posix(),
         "imageData": None,
         "imageHeight": shape[0],
         "imageWidth": shape[1],

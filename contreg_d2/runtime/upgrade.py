@@ -1,8 +1,13 @@
-"""Brings what an earlier release stored with a network to today's form."""
+"""Brings what an earlier release stored, with a network or in a folder, to today's form."""
 
+import csv
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+from contreg_d2.files import file_digest
 
 
 def upgrade_metadata(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,6 +35,11 @@ def _from_version_1(content: Mapping[str, Any]) -> dict[str, Any]:
     # What a model that found nothing on validation stored before there were rules. It passes everything.
     if "rule" not in content and content["threshold"] == content["recall_threshold"] == 0.5:
         upgraded |= {"threshold": None, "recall_threshold": None}
+    frames: Any = upgraded["frames"]
+    if frames:
+        # Lost lines were known only as a band, from samples that may miss a thin border. And PNM files of
+        # 9 to 15 bits were stretched to 16, so the model's intensity window may be for such values.
+        upgraded["frames"] = {"cuts": [2 * frames["band_share"] + 0.02] * 5, "own_units": False} | frames
     rule: Any = upgraded["rule"]
     basis = str(rule.get("basis")) if isinstance(rule, dict) else ""
     if basis.startswith("NOT CALIBRATED"):
@@ -37,3 +47,37 @@ def _from_version_1(content: Mapping[str, Any]) -> dict[str, Any]:
     elif "this one is in INT8" in basis:  # after the float model's claim
         upgraded["rule"] = rule | {"basis": basis[basis.index("It was chosen for the float model") :]}
     return upgraded
+
+
+def upgrade_manifest(digests: Mapping[str, str], manifest: Path) -> dict[str, str]:
+    """The `digests` that `predict`'s `manifest` lists by name, with those that it should list.
+
+    The last release listed bare names, and the first had only its verdicts.csv. Both wrote that record last,
+    so a file that is no newer, give or take a moment, is as they left it.
+    """
+    record = manifest if os.path.isfile(manifest) else manifest.with_name("verdicts.csv")
+    if not os.path.isfile(record):
+        return {}
+    if record != manifest:
+        with record.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
+            if not stream.readline().startswith("image,verdict,defects,top_score,classes,error"):
+                return {}
+            images = [row[0].removeprefix("'") for row in csv.reader(stream) if row]
+        digests = dict.fromkeys(["predictions.json", *(f"pictures/{image}.jpg" for image in images)], "")
+    written = record.stat().st_mtime + 1
+
+    def digest_then(path: Path) -> str:
+        return file_digest(path) if os.path.isfile(path) and path.stat().st_mtime <= written else ""
+
+    return {name: digest or digest_then(record.parent / name) for name, digest in digests.items()}
+
+
+def is_unrecorded_bundle(folder: Path) -> bool:
+    """Whether a folder is a bundle from before exports kept a record of their files."""
+    script = folder / "predict.py"
+    return script.is_file() and b"bundle_main(" in script.read_bytes()
+
+
+def is_unrecorded_figure(path: Path) -> bool:
+    """Whether a file may be a picture from before `visualize` kept a record of its files."""
+    return path.is_file() and b"Software\0Matplotlib" in path.read_bytes()[:200]

@@ -86,7 +86,7 @@ def _draw_detections(axes: Axes, letter: str, view: View) -> None:
 
 def _draw_input(axes: Axes, title: str, view: View) -> None:
     x0, y0, x1, y1 = view.window
-    axes.imshow(np.asarray(view.crop), cmap="gray", vmin=0, vmax=255, extent=(x0, x1, y1, y0))
+    axes.imshow(view.crop, cmap="gray", vmin=0, vmax=255, extent=(x0, x1, y1, y0))
     for box, _ in [*view.marks["found"], *view.marks["missed"]]:
         _outline(axes, box, {"edgecolor": "white", "linestyle": ":", "linewidth": 0.8})
     axes.set(xlim=(x0, x1), ylim=(y1, y0))
@@ -109,16 +109,15 @@ def _draw_maps(figure: SubFigure, views: dict[str, View]) -> None:
         if any(kind in kinds for kinds in view.maps.values())
     ]
     # Checkpoints of one tile size see the same input, which is then shown once.
-    inputs = {view.window: letter for letter, view in reversed(views.items()) if view.crop is not None}
+    inputs = {view.window: letter for letter, view in reversed(views.items())}
     columns = [*(("input", letter) for letter in sorted(inputs.values())), *columns]
     for name, row in zip(names, figure.subplots(len(names), len(columns), squeeze=False), strict=True):
         panels = dict(zip(columns, row, strict=True))
         for axes in row:
             axes.set_axis_off()
         for letter in inputs.values():
-            _draw_input(
-                panels["input", letter], f"{letter}: input" if len(inputs) > 1 else "input", views[letter]
-            )
+            title = f"{letter}: input" if len(inputs) > 1 else "input"
+            _draw_input(panels["input", letter], title, views[letter])
         for kind in KINDS:
             maps = {
                 letter: view.maps[name][kind] for letter, view in views.items() if kind in view.maps[name]

@@ -59,8 +59,8 @@ class View:
     window: Window
     marks: Marks
     maps: dict[str, dict[str, np.ndarray]]
-    crop: np.ndarray | None = None
-    verdict: str = ""
+    crop: np.ndarray
+    verdict: str
 
 
 class Probe:
@@ -91,7 +91,9 @@ class Probe:
             centre: for a tiled model, the pixel (x, y) to put a tile on. By default, the first defect's.
         """
         pixels, window = self.pipeline.read(record.path), self._window(record, centre)
-        verdict = self.rule.judge(self.observe(record))
+        seen = self.observe(record)
+        verdict, first_page = self.rule.judge(seen), self.rule.judge(replace(seen, later_pages=()))
+        outcome = verdict.outcome.value + f" on page {verdict.page + 1}" * bool(verdict.page)
         zoom, crop = self.pipeline.zoom(record.height, record.width), window.cut(pixels)
         crop = crop if zoom == 1 else rescale(crop, zoom)
         label = "/".join(self.path.resolve().parts[-3:])
@@ -100,18 +102,16 @@ class Probe:
             preview=rescale(pixels, min(1, _PREVIEW_SIDE / max(pixels.shape[:2]))),
             extent=(record.width, record.height),
             window=window,
-            marks=mark_outcomes(record, categories, verdict.defects),
+            marks=mark_outcomes(record, categories, first_page.defects),
             maps=self._maps(crop, (record.boxes - np.tile(window[:2], 2)) * zoom, maps),
             crop=crop,
-            verdict=verdict.outcome.value if self.checkpoint.default_rule else "",
+            verdict=outcome if self.checkpoint.default_rule else "",
         )
 
     def _window(self, record: ImageRecord, centre: np.ndarray | None) -> Window:
         """The whole image or, for a tiled model, a tile as in training."""
-        extent, tile = (
-            np.array([record.width, record.height]),
-            round(self.pipeline.size / self.pipeline.scale),
-        )
+        extent = np.array([record.width, record.height])
+        tile = round(self.pipeline.size / self.pipeline.scale)
         sides = np.minimum(extent, tile) if self.pipeline.tiled else extent
         if centre is None:
             centre = record.boxes[0].reshape(2, 2).mean(0) if len(record.boxes) else extent / 2
@@ -159,7 +159,7 @@ def shared_maps(probes: Sequence[Probe], wanted: Sequence[str] | None) -> list[s
 def mark_outcomes(record: ImageRecord, categories: Sequence[Category], found: Detections) -> Marks:
     """True boxes as "found" or "missed", and detections as "correct" or "false alarm", at IoU 0.5."""
     true_names = [categories[label].name for label in record.classes]
-    matcher = Matcher.of([record], [renumbered(found, categories)])
+    matcher = Matcher.of([record], [_renumbered(found, categories)])
     matches = matcher.match()
     missed, texts = matcher.missed(matches), list(map("{} {:.2f}".format, found.names, found.scores))
     return {
@@ -170,14 +170,12 @@ def mark_outcomes(record: ImageRecord, categories: Sequence[Category], found: De
     }
 
 
-def renumbered(found: Detections, categories: Sequence[Category]) -> Detections:
+def _renumbered(found: Detections, categories: Sequence[Category]) -> Detections:
     """`found` with labels that index `categories`, by name. Classes that are not among those come after."""
     names = {category.name for category in categories}
     joined = [*categories, *(category for category in found.categories if category.name not in names)]
     labels = {category.name: label for label, category in enumerate(joined)}
-    return Detections(
-        found.boxes, found.scores, np.array([labels[name] for name in found.names], int), joined
-    )
+    return replace(found, labels=np.array([labels[name] for name in found.names], int), categories=joined)
 
 
 def _mean_term(result: SourceResult) -> Tensor:
@@ -198,7 +196,7 @@ def worst_errors(
         progress = tqdm(records, desc="finding errors", unit="image", delay=2, leave=False)
         observed = ((record, probe.observe(record)) for record in progress)
         predictions = [
-            Prediction(record, replace(seen, found=renumbered(seen.found, categories)))
+            Prediction(record, replace(seen, found=_renumbered(seen.found, categories)))
             for record, seen in observed
         ]
         names = [category.name for category in predictions[0].found.categories]
@@ -210,13 +208,13 @@ def worst_errors(
     return centres
 
 
-def spread_over_classes(records: Sequence[ImageRecord], count: int) -> list[ImageRecord]:
-    """Images of each class in turn, with those that have no boxes as the last class."""
+def spread_over_classes(records: Sequence[ImageRecord]) -> list[ImageRecord]:
+    """The images, each class in turn, with those that have no boxes as the last class."""
     by_class = defaultdict(list)
     for record in records:
         by_class[(not len(record.classes), *record.classes[:1])].append(record)
     turns = zip_longest(*(by_class[key] for key in sorted(by_class)))
-    return [record for record in chain.from_iterable(turns) if record is not None][:count]
+    return [record for record in chain.from_iterable(turns) if record is not None]
 
 
 def named_images(dataset: Dataset, names: Sequence[str]) -> list[ImageRecord]:

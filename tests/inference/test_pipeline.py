@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from contreg_d2.data.records import Category, ImageRecord
+from contreg_d2.errors import UserError
 from contreg_d2.evaluation.splits import MatchedSplit
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.runtime.pipeline import tile_grid
@@ -98,6 +99,15 @@ def test_each_defect_survives_the_merge_once(boxes, seed):
 
 def test_a_whole_image_is_resized_and_its_boxes_scaled_back():
     assert detect(paint([[40, 20, 80, 100]], [0], 256, 128), tiled=False) == [[40, 20, 80, 100]]
+
+
+@pytest.mark.parametrize(("side", "score"), [(np.nan, 0.9), (20.0, np.nan)])
+def test_a_detector_that_selects_for_itself_must_give_numbers(side, score):
+    found = Instances((64, 64), pred_boxes=Boxes(torch.tensor([[5, 5, side, 20]])))
+    found.scores, found.pred_classes = torch.tensor([score]), torch.tensor([0])
+    pipeline = Pipeline(categories=CATEGORIES, size=64, tiled=False)
+    with pytest.raises(UserError, match="are not numbers"):
+        next(pipeline.detect(lambda batch: [{"instances": found}], [(0, np.zeros((64, 64, 1), np.uint8))]))
 
 
 def test_images_are_taken_only_as_batches_need_them():

@@ -48,7 +48,7 @@ def test_any_text_is_drawn_and_different_names_look_different():
         len({draw_boxes(image, box, [label], longest_side=200, colours=[RED]).tobytes() for label in labels})
         == 7
     )
-    assert not np.asarray(draw_boxes(image, np.zeros((0, 4)), [])).any()
+    assert not np.asarray(draw_boxes(image, np.zeros((0, 4)), [], [], 1024)).any()
 
 
 def test_a_sheet_holds_each_picture_whole_in_rows():

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import cv2
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ from contreg_d2.runtime.detections import Category
 from contreg_d2.runtime.imaging.frames import FrameSummary, check_frame, summarise_frames
 from contreg_d2.runtime.imaging.images import read_image
 from contreg_d2.runtime.pipeline import Pipeline
+from tests.runtime.test_upgrade import as_released
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +47,7 @@ def with_pits(pixels, step, depth=60):
 
 def test_sound_images_are_fit_with_a_summary_and_without(summary, unseen):
     assert {check_frame(pixels, known) for pixels in unseen for known in (summary, None)} == {""}
-    assert FrameSummary.from_json(summary.to_json()) == summary
+    assert FrameSummary(**summary.to_json()) == summary
 
 
 @pytest.mark.parametrize(
@@ -87,7 +86,7 @@ def test_a_few_lines_lost_at_any_edge_are_noticed(summary, unseen, turns, fill):
         np.rot90(frame, turns)[:2] = np.rot90(frame, turns)[2, :99] = fill
         assert "partly lost" in check_frame(frame, summary)
         np.rot90(frame, turns)[:5] = fill
-        assert "partly lost" in check_frame(frame, replace(summary, cuts=()))
+        assert "partly lost" in check_frame(frame, as_released(summary))
 
 
 @pytest.mark.parametrize("name", ["a.bmp", "a.pnm", "a.tif"])
@@ -121,7 +120,7 @@ def test_a_colour_model_refuses_grey_and_swapped_frames(summary, unseen, tmp_pat
         return (pixels * factors).clip(0, 255).astype(np.uint8)
 
     coloured, grey = summary_of(map(tinted, unseen[1:]), tmp_path), unseen[0]
-    assert FrameSummary.from_json(coloured.to_json()) == coloured
+    assert FrameSummary(**coloured.to_json()) == coloured
     assert check_frame(tinted(grey), coloured) == ""
     assert check_frame(tinted(tinted(grey), (0.95, 0.9, 0.9)), coloured) == ""
     assert "swapped" in check_frame(tinted(grey)[:, :, ::-1], coloured)

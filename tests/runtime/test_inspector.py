@@ -9,8 +9,9 @@ from PIL import Image
 from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
-from contreg_d2.runtime import Inspector
+from contreg_d2.runtime import AcceptanceRule, Inspector
 from contreg_d2.runtime.pipeline import CandidateNetwork
+from tests.runtime.test_upgrade import as_released
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def test_a_model_that_may_have_learnt_from_stretched_pgm_files_judges_none(bundl
     inspector.pipeline = replace(inspector.pipeline, intensity_range=(0, 4080))
     (path := tmp_path / "a.pgm").write_bytes(b"P5 64 64 4095\n" + pixels.astype(">u2").tobytes())
     assert np.array_equal(inspector.judge(path, 0).defects.boxes, inspector.judge(image, 0).defects.boxes)
-    for older in (replace(inspector.frames, casts=()), None):
+    for older in (as_released(inspector.frames), None):
         inspector.frames = older
         assert "wrong depth" in inspector.judge(path).reason
 
@@ -75,6 +76,33 @@ def test_every_defect_above_the_threshold_is_counted(bundle, image, window):
     inspector.pipeline = replace(inspector.pipeline, tiled=True, window=window)
     pixels[8::16, 8::16] = 255
     assert len(inspector.judge(pixels, 0.5).defects) == 400 > inspector.pipeline.max_detections
+
+
+class Fixed(CandidateNetwork):
+    def __init__(self, boxes, scores):
+        super().__init__(64, iou=0.5)
+        self.outputs = np.array([boxes], np.float32), np.array([scores], np.float32)[:, :, None]
+
+    def candidates(self, images, sizes):
+        return self.outputs
+
+
+@pytest.mark.parametrize(("side", "score"), [(np.nan, 0.9), (np.inf, 0.9), (20, np.nan)])
+def test_a_detection_that_is_not_a_number_is_no_pass(bundle, image, side, score):
+    inspector = Inspector(bundle)
+    inspector.model = Fixed([[5, 5, side, 20]], [score])
+    with pytest.raises(UserError, match="are not numbers"):
+        inspector.judge(image, 0.5)
+    inspector.model = Fixed([[5, 5, side, 20]], [0])
+    assert inspector.judge(image, 0.5).passed
+
+
+def test_specks_that_the_rule_ignores_do_not_crowd_out_a_doubt(bundle, image):
+    inspector = Inspector(bundle)
+    specks = [[x, y, x + 2, y + 2] for x in range(0, 60, 3) for y in range(0, 60, 3)]
+    inspector.model = Fixed([*specks, [5, 5, 40, 40]], [0.003] * len(specks) + [0.002])
+    inspector.rule = AcceptanceRule(0.5, min_size=10, review_threshold=0.001)
+    assert inspector.judge(image).outcome == "review"
 
 
 def test_a_bundle_judges_by_its_rule_file(bundle, image, tmp_path):
@@ -96,7 +124,8 @@ def test_a_file_passes_only_if_all_its_pages_do(bundle, image, tmp_path):
         Image.fromarray(pixels).save(
             tmp_path / "a.tif", save_all=True, append_images=[Image.fromarray(later)]
         )
-        assert inspector.judge(tmp_path / "a.tif", 0.5).outcome == outcome
+        verdict = inspector.judge(tmp_path / "a.tif", 0.5)
+        assert (verdict.outcome, verdict.page) == (outcome, 0 if outcome == "pass" else 1)
 
 
 def test_providers_are_passed_on_and_an_absent_one_is_named(bundle, image):

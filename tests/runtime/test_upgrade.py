@@ -1,7 +1,16 @@
 from contreg_d2.runtime import AcceptanceRule
+from contreg_d2.runtime.model_file import read_judging
 from contreg_d2.runtime.upgrade import upgrade_judging
 
 BOUND = "Calibrated on 60 defective parts of val, for an escape rate of at most 5 % with 95 % confidence."
+
+
+def as_released(summary):
+    """The summary, had the last release stored it."""
+    names = "images shortest_side longer_sides shallow darkest brightest sharpness detail texture"
+    frames = {name: getattr(summary, name) for name in [*names.split(), "blank_share", "band_share"]}
+    content = {"threshold": 0.4, "recall_threshold": 0.1, "frames": frames}
+    return read_judging(upgrade_judging(content, 1))["frames"]
 
 
 def upgraded(basis):

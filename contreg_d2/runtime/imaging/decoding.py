@@ -47,7 +47,7 @@ ORIENTATIONS = {
     7: (True, True, True),
     8: (True, False, True),
 }
-Window = tuple[float, float] | None
+Levels = tuple[float, float] | None  # the values that become black and white
 _Read = Callable[[list[str]], np.ndarray]  # gives the upright pixels, and appends to the notes
 _END, _SCAN = b"\xff\xd9", b"\xff\xda"
 _LOOK_AHEAD = b"\xff\x00" * 8  # the decoder reads up to 64 bits past the last one that it needs
@@ -97,20 +97,23 @@ def read_header(path: Path, max_pixels: int) -> Header:
         return replace(header, several_pages=len(pages) > 1)
 
 
-def decode(path: Path, max_pixels: int, notes: list[str] | None = None, window: Window = None) -> np.ndarray:
-    """The first page, upright, H×W×1 or H×W×3 RGB, in the file's own number type. Alpha is ignored.
+def decode(
+    path: Path, max_pixels: int, notes: list[str] | None = None, window: Levels = None, page: int = 0
+) -> np.ndarray:
+    """One page, upright, H×W×1 or H×W×3 RGB, in the file's own number type. Alpha is ignored.
 
     Args:
         path: a JPEG, PNG, TIFF, BMP, WebP, PNM or GIF file. Any other, or a damaged one, raises `BadImage`.
         max_pixels: a larger image is refused.
         notes: receives a phrase for each oddity that did not stop the reading.
         window: the values that will become black and white. A file that cannot reach its top is refused.
+        page: which, from 0.
     """
     with _opened(path) as pages:
-        return _within_limits(path, pages[0], max_pixels, window)[1]([] if notes is None else notes)
+        return _within_limits(path, pages[page], max_pixels, window)[1]([] if notes is None else notes)
 
 
-def decode_pages(path: Path, max_pixels: int, window: Window = None) -> Iterator[np.ndarray | BadImage]:
+def decode_pages(path: Path, max_pixels: int, window: Levels = None) -> Iterator[np.ndarray | BadImage]:
     """Every page of a file in order, as `decode` gives it, or else the reason why it cannot be had.
 
     There is at least one. The frames of an animation are pages; thumbnails and previews are not.
@@ -166,7 +169,7 @@ def _as_bad_image(path: Path) -> Iterator[None]:
         raise BadImage(path, cause) from error
 
 
-def _within_limits(path: Path, page: _Page, max_pixels: int, window: Window) -> _Page:
+def _within_limits(path: Path, page: _Page, max_pixels: int, window: Levels) -> _Page:
     header = page[0]
     if header.pixels > max_pixels:
         raise BadImage(
@@ -229,7 +232,7 @@ def _other(image: ImageFile.ImageFile, stream: BinaryIO) -> list[_Page]:
             return _deep_png(stream)
         if image.format == "JPEG":
             stream.seek(0)
-            return _copy_in_bands(load_jpeg(stream.read(), notes), _plain_mode(image))
+            return _copy_in_bands(_load_jpeg(stream.read(), notes), _plain_mode(image))
         pixels = _copy_in_bands(image, image.mode if deep else _plain_mode(image))
         if image.format == "WEBP" and page == count - 1:
             _require_written(stream, pixels)
@@ -336,8 +339,11 @@ def _deep_pnm(image: ImageFile.ImageFile, stream: BinaryIO, notes: list[str]) ->
     return values.astype(np.uint16).reshape(shape)
 
 
-def load_jpeg(content: bytes, notes: list[str]) -> Image.Image:
-    """The decoded image. Raises OSError if its data ends early; `notes` is told of a missing end marker."""
+def _load_jpeg(content: bytes, notes: list[str]) -> Image.Image:
+    """The decoded image. Raises OSError if its data ends early; `notes` is told of a missing end marker.
+
+    libjpeg paints the rest grey when it meets that marker early, and Pillow does not pass its warning on.
+    """
     stream = BytesIO(content)
     JpegImageFile(stream)
     start = stream.tell()  # of the first scan: a thumbnail before it has an end marker of its own
@@ -345,18 +351,18 @@ def load_jpeg(content: bytes, notes: list[str]) -> Image.Image:
     data = content[:end] if end >= 0 else content.rstrip(b"\0")  # zeros: reserved, and never written
     if data.find(_SCAN, start) < 0:
         # Without the marker, the decoder waits for more data, which Pillow does report.
-        image = _loaded(data + _LOOK_AHEAD)
+        image = _jpeg_image(data + _LOOK_AHEAD)
     else:
         # Several scans need the marker. Whole ones never read what is put before it.
-        image = _loaded(data + _END)
-        if image.tobytes() != _loaded(data + _FILLER + _END).tobytes():
+        image = _jpeg_image(data + _END)
+        if image.tobytes() != _jpeg_image(data + _FILLER + _END).tobytes():
             raise OSError("its data ends early")
     if end < 0:
         notes.append("JPEG files that lack their end marker, but no pixels")
     return image
 
 
-def _loaded(content: bytes) -> Image.Image:
+def _jpeg_image(content: bytes) -> Image.Image:
     image = JpegImageFile(BytesIO(content))
     image.load()
     return image

@@ -3,8 +3,8 @@
 import colorsys
 import importlib.util
 import math
-import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -85,20 +85,15 @@ def class_colour(index: int) -> Colour:
 
 
 def draw_boxes(
-    image: np.ndarray,
-    boxes: np.ndarray,
-    labels: Sequence[str],
-    colours: Sequence[Colour] | None = None,
-    longest_side: int = 1024,
+    image: np.ndarray, boxes: np.ndarray, labels: Sequence[str], colours: Sequence[Colour], longest_side: int
 ) -> Image.Image:
-    """An RGB picture of the uint8 `image`, resized to `longest_side`, with its N×4 pixel corner `boxes`.
+    """An RGB picture of an H×W×C uint8 `image`, resized to `longest_side`, with its N×4 corner `boxes`.
 
     `labels` and `colours` have one item for each box. An empty label draws no tag.
     """
-    picture = _resized(image, longest_side)
+    pixels = resize(image, longest_side / max(image.shape[:2]))
+    picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[:, :, 0]).convert("RGB")
     scale = np.array([picture.width / image.shape[1], picture.height / image.shape[0]])
-    if colours is None:
-        colours = [class_colour(zlib.crc32(label.encode(errors="replace")) % 64) for label in labels]
     thickness = max(2, longest_side // 500)
     corners = np.asarray(boxes, np.float64).reshape(-1, 2, 2) * scale
     centres = corners.mean(1)
@@ -111,7 +106,7 @@ def draw_boxes(
         draw.rectangle(outline, outline=tuple(colour), width=thickness)
     for outline, label, colour in zip(outlines, labels, colours, strict=True):
         if label:
-            _draw_tag(draw, picture.size, outline, label, colour, font_size)
+            _draw_tag(picture, outline, label, colour, font_size)
     for outline, colour in zip(outlines, colours, strict=True):
         if outline[3] - outline[1] < 2 * font_size:  # a neighbour's tag could hide all of it
             draw.rectangle(outline, outline=tuple(colour), width=thickness)
@@ -123,13 +118,8 @@ def _stamp(picture: Image.Image, text: str, colour: Colour, avoid: np.ndarray) -
     size = max(picture.size) // (28 if len(text) < 20 else 46)
     text, font = _typeset(text, size, picture.width - size)
     width, height = math.ceil(font.getlength(text)) + size, size * 3 // 2
-    corners = np.array(
-        [
-            (x, y, x + width, y + height)
-            for y in (0, picture.height - height)
-            for x in (0, picture.width - width)
-        ]
-    )
+    starts = np.array([(x, y) for y in (0, picture.height - height) for x in (0, picture.width - width)])
+    corners = np.hstack([starts, np.add(starts, (width, height))])
     tagged = avoid.reshape(-1, 4) + np.array([-1, -1, 4, 0]) * size
     place = corners[(box_overlaps(corners, tagged) > 0).sum(1).argmin()].tolist()
     draw = ImageDraw.Draw(picture)
@@ -160,26 +150,8 @@ def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str], colu
     return sheet
 
 
-def _resized(image: np.ndarray, longest_side: int) -> Image.Image:
-    height, width = image.shape[:2]
-    scale = longest_side / max(height, width)
-    size = max(1, round(width * scale)), max(1, round(height * scale))
-    # A channel at a time, since Pillow would copy a whole colour image at four bytes a pixel.
-    channels = [
-        Image.fromarray(np.ascontiguousarray(channel)).resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
-        for channel in np.atleast_3d(image).transpose(2, 0, 1)[:3]
-    ]
-    return Image.merge("RGB", channels if len(channels) == 3 else channels[:1] * 3)
-
-
-def _draw_tag(
-    draw: ImageDraw.ImageDraw,
-    room: tuple[int, int],
-    outline: list[float],
-    label: str,
-    colour: Colour,
-    size: int,
-) -> None:
+def _draw_tag(picture: Image.Image, outline: list[float], label: str, colour: Colour, size: int) -> None:
+    draw, room = ImageDraw.Draw(picture), picture.size
     text, font = _typeset(label, size, room[0] - 4)
     width, height = math.ceil(font.getlength(text)) + 4, size + 3
     left = max(0, min(outline[0], room[0] - width))
@@ -209,10 +181,8 @@ def _typeset(text: str, size: int, width: int) -> tuple[str, ImageFont.FreeTypeF
 def _fonts(size: int) -> list[ImageFont.FreeTypeFont]:
     fonts = [ImageFont.truetype(font_folder() / FONT_FILES[0], size)]
     for name in _SYSTEM_FONTS:
-        try:
+        with suppress(OSError):
             fonts.append(ImageFont.truetype(name, size))
-        except OSError:
-            continue
     return fonts
 
 

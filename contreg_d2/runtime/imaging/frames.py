@@ -13,16 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from contreg_d2.errors import UserError
-
-from .decoding import read_header, row_bands
+from .decoding import Levels, read_header, row_bands
 from .images import DEFAULT_MAX_PIXELS, read_image
 
-LEAST_SIDE = 16  # pixels: a smaller image cannot be measured
-UNKNOWN = 1.0  # the sharpness and grain of an image with too little structure to tell
-EDGES = ("at the top", "at the bottom", "on the left", "on the right", "inside")
-LEVEL_NOISE = 4
-HARD_EDGES = 1 / 7  # the sharpness of an image that holds nothing but steps
+_LEAST_SIDE = 16  # pixels: a smaller image cannot be measured
+_UNKNOWN = 1.0  # the sharpness and grain of an image with too little structure to tell
+_EDGES = ("at the top", "at the bottom", "on the left", "on the right", "inside")
+_LEVEL_NOISE = 4
+_HARD_EDGES = 1 / 7  # the sharpness of an image that holds nothing but steps
 _SAMPLES = 128  # along each side, at least
 _REGIONS = 3  # along each side
 _REACH = 8
@@ -36,10 +34,9 @@ _SIZE_FACTOR = 2.5
 _NEARLY_BLACK = 16
 _BLANK_MARGIN, _BAND_MARGIN = 0.4, 0.15
 _FLAT_BACKGROUND = 0.8
-_SHARP_EDGES = 0.945 * HARD_EDGES  # crisp defects all over an image bring its sharpness down to theirs
+_SHARP_EDGES = 0.945 * _HARD_EDGES  # crisp defects all over an image bring its sharpness down to theirs
 _BLURRED, _SOFT = 0.048, 0.085  # the sharpness that no blur goes below, and that a few pixels of it give
 _CUT_LINES = 1.5  # a single line hides nothing
-_BAND_ERROR = 0.02  # `band_share` comes from samples, which may miss a thin border
 _CAST_MARGIN, _CAST_NOISE = 0.15, 0.015
 
 
@@ -59,7 +56,7 @@ class Quality:
         texture: √(V(8) − V(1)), likewise.
         blank_share: the share of pixels that equal all their sampled neighbours.
         band_share: the share of the image in the longest run of rows, or columns, that each hold one value.
-        cuts: for each of `EDGES`, the share of lines there that hold one value, right beside lines that
+        cuts: for each of `_EDGES`, the share of lines there that hold one value, right beside lines that
             hold a picture. Data that never arrived looks so. Inside the image, and in the colour of the
             background, only zeros count.
         channels: 1 or 3.
@@ -86,8 +83,8 @@ class Quality:
         return self.highlights + 2 * self.texture[1]
 
 
-def measure_quality(pixels: np.ndarray) -> Quality:
-    """The measures of an H×W×C uint8 image, from a grid of samples. Both sides must reach `LEAST_SIDE`."""
+def _measure_quality(pixels: np.ndarray) -> Quality:
+    """The measures of an H×W×C uint8 image, from a grid of samples. Both sides must reach `_LEAST_SIDE`."""
     height, width = (side - _REACH for side in pixels.shape[:2])
     # Odd steps, so that the samples do not keep one place in JPEG's blocks.
     down, across = (height // _SAMPLES) | 1, (width // _SAMPLES) | 1
@@ -101,10 +98,8 @@ def measure_quality(pixels: np.ndarray) -> Quality:
     whole = planes.sum(0)
     squares = np.stack([(grey(k, 0) - levels) ** 2 + (grey(0, k) - levels) ** 2 for k in (1, 2, _REACH)])
     rows, columns = (side // _REGIONS for side in levels.shape)
-    regions = squares[:, : _REGIONS * rows, : _REGIONS * columns].reshape(
-        3, _REGIONS, rows, _REGIONS, columns
-    )
-    near, middle, far = regions.mean((2, 4)).reshape(3, -1)
+    regions = squares[:, : _REGIONS * rows, : _REGIONS * columns]
+    near, middle, far = regions.reshape(3, _REGIONS, rows, _REGIONS, columns).mean((2, 4)).reshape(3, -1)
     telling = far - near > _LEAST_STRUCTURE * near
     detail, texture = np.sort(np.sqrt([middle, (far - near).clip(0)]))
     counts = np.bincount(levels.astype(np.uint8).ravel(), minlength=256)
@@ -112,7 +107,7 @@ def measure_quality(pixels: np.ndarray) -> Quality:
     sharpness = _upper_quartile((middle - near)[telling] / (far - near)[telling])
     if min(counts[:32].sum(), counts[-32:].sum()) >= 0.002 * levels.size and not counts[64:192].any():
         # Without a grey pixel there is no blur, whatever the samples make of a few edges.
-        shadows, highlights, sharpness = 0, 255, max(sharpness, HARD_EDGES)
+        shadows, highlights, sharpness = 0, 255, max(sharpness, _HARD_EDGES)
     red, green, blue = np.broadcast_to(planes.mean((1, 2)), 3)
     mean = (red + green + blue) / 3
     top, bottom, rows_inside = _cuts(pixels[:, ::across])
@@ -129,7 +124,7 @@ def measure_quality(pixels: np.ndarray) -> Quality:
         cuts=(top, bottom, left, right, max(rows_inside, columns_inside)),
         channels=len(planes),
         coloured=float(np.mean(np.ptp(planes, 0) > 0)),
-        cast=(float((red - blue) / (mean + LEVEL_NOISE)), float((green - mean) / (mean + LEVEL_NOISE))),
+        cast=(float((red - blue) / (mean + _LEVEL_NOISE)), float((green - mean) / (mean + _LEVEL_NOISE))),
     )
 
 
@@ -144,14 +139,14 @@ def _cuts(lines: np.ndarray) -> list[float]:
                 continue
             # Data may end within a line, and JPEG smears the cut over a block. Clipping sets in by degrees.
             beside = plane[max(0, start - _REACH - 1) : stop + _REACH + 1]
-            if (np.abs(beside - values[start]) > LEVEL_NOISE).mean(1).max() > 0.5:
+            if (np.abs(beside - values[start]) > _LEVEL_NOISE).mean(1).max() > 0.5:
                 own[place] += (stop - start) / len(plane)
     return shares.max(0).tolist()
 
 
 def _upper_quartile(ratios: np.ndarray) -> float:
     """Unknown unless most regions have a say: the few that do may hold nothing but a soft-edged defect."""
-    return float(np.sort(ratios)[len(ratios) * 3 // 4]) if 2 * len(ratios) > _REGIONS**2 else UNKNOWN
+    return float(np.sort(ratios)[len(ratios) * 3 // 4]) if 2 * len(ratios) > _REGIONS**2 else _UNKNOWN
 
 
 def _longest_run(flags: np.ndarray) -> float:
@@ -160,7 +155,7 @@ def _longest_run(flags: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class FrameSummary:
-    """The extremes of the training images. `quality.Quality` defines the measures.
+    """The extremes of the training images. `Quality` defines the measures.
 
     Attributes:
         images: how many were measured. The fewer, the wider the margins of the check.
@@ -173,9 +168,10 @@ class FrameSummary:
         blank_share, band_share: the highest.
         level: the median of `highlights`.
         signal, coloured: the lowest.
-        cuts: the most that each may be, with a margin as wide as it varied. Empty if unknown.
+        cuts: the most that each may be, with a margin as wide as it varied.
         casts: the least and the greatest of each part of `cast`. Empty if unknown.
         needs_colour: whether all had three channels, and some had colour in them.
+        own_units: whether their values were as their files hold them, and never stretched to 16 bits.
     """
 
     images: int
@@ -192,46 +188,32 @@ class FrameSummary:
     level: float = 0.0
     signal: float = 0.0
     coloured: float = 0.0
-    cuts: Sequence[float] = ()
+    cuts: Sequence[float] = (1.0,) * len(_EDGES)
     casts: Sequence[Sequence[float]] = ()
     needs_colour: bool = False
+    own_units: bool = True
 
     def to_json(self) -> dict[str, Any]:
         """The summary in plain values, as checkpoints and ONNX files store it."""
         return asdict(self)
 
-    @classmethod
-    def from_json(cls, content: Any) -> "FrameSummary":
-        """The summary that `to_json` gave."""
-        try:
-            return cls(**content)
-        except TypeError as error:
-            raise UserError(f"not a summary of training images: {error}") from error
-
 
 def summarise_frames(
-    paths: Sequence[Path],
-    intensity_range: tuple[float, float] | None = None,
-    max_pixels: int = DEFAULT_MAX_PIXELS,
+    paths: Sequence[Path], intensity_range: Levels = None, max_pixels: int = DEFAULT_MAX_PIXELS
 ) -> FrameSummary:
-    """The summary of a model's training images: the sizes of all, and the quality of an even sample.
-
-    Args:
-        paths: the image files.
-        intensity_range, max_pixels: as in `read_image`.
-    """
+    """The summary of a model's training images: the sizes of all, and the quality of an even sample."""
     headers = {path: read_header(path, max_pixels) for path in sorted(paths)}
     sides = np.sort([(header.width, header.height) for header in headers.values()], axis=1)
-    usable = [path for path, (shorter, _) in zip(headers, sides, strict=True) if shorter >= LEAST_SIDE]
+    usable = [path for path, (shorter, _) in zip(headers, sides, strict=True) if shorter >= _LEAST_SIDE]
     count = min(len(usable), int(np.clip(_MEASURED_PIXELS / sides.prod(1).mean(), *_MEASURED_IMAGES)))
     # Not every nth: files often repeat a cycle of cameras or exposures.
     sample = np.random.default_rng(0).permutation(len(usable))[:count]
-    measured = [measure_quality(read_image(usable[i], intensity_range, max_pixels)) for i in sample]
+    measured = [_measure_quality(read_image(usable[i], intensity_range, max_pixels)) for i in sample]
     # A few bad frames among them must not widen the limits for good. Many are what this camera gives.
     sound = [quality for quality in measured if quality.detail[1] and not any(_plain_faults(quality))]
     measured = sound if len(sound) >= 0.9 * len(measured) else measured
     # On a surface with nothing but noise, sharpness would be that of the defects. `detail` shows blur there.
-    textured = 2 * sum(quality.sharpness == UNKNOWN for quality in measured) < len(measured)
+    textured = 2 * sum(quality.sharpness == _UNKNOWN for quality in measured) < len(measured)
 
     def extreme(pick: Callable[[Any], float], measure: Callable[[Quality], float]) -> float:
         return round(pick([measure(quality) for quality in measured]), 4)
@@ -271,10 +253,10 @@ def check_frame(pixels: np.ndarray, summary: FrameSummary | None, tile: int = 0)
     height, width = pixels.shape[:2]
     shorter, longer = sorted((height, width))
     if summary is None:
-        if shorter < LEAST_SIDE:
+        if shorter < _LEAST_SIDE:
             return f"too small: {width} × {height} px"
-        found = measure_quality(pixels)
-        if found.highlights - found.shadows <= LEVEL_NOISE and _is_blank(pixels, found.shadows):
+        found = _measure_quality(pixels)
+        if found.highlights - found.shadows <= _LEVEL_NOISE and _is_blank(pixels, found.shadows):
             return f"blank: its pixels are all about {found.shadows:g} of 255"
         return next(_plain_faults(found), "")
     least, most = summary.longer_sides
@@ -285,9 +267,9 @@ def check_frame(pixels: np.ndarray, summary: FrameSummary | None, tile: int = 0)
             f"wrong size: {width} × {height} px, but training images were {usual} long "
             f"and at least {summary.shortest_side} px across"
         )
-    if shorter < LEAST_SIDE:
-        return "" if summary.shortest_side < LEAST_SIDE else f"too small: {width} × {height} px"
-    found = measure_quality(pixels)
+    if shorter < _LEAST_SIDE:
+        return "" if summary.shortest_side < _LEAST_SIDE else f"too small: {width} × {height} px"
+    found = _measure_quality(pixels)
     faults = (_faults(found, summary), _lost_lines(found, summary, height, width), _colours(found, summary))
     return next(chain(*faults), "")
 
@@ -305,7 +287,7 @@ def _widened(shares: Sequence[float]) -> float:
 
 def _is_blank(pixels: np.ndarray, level: float) -> bool:
     """Whether nothing but a few hot pixels stands out from `level`. Black and white may be noisy."""
-    reach = LEVEL_NOISE if _NEARLY_BLACK < level < 255 - _NEARLY_BLACK else _NEARLY_BLACK
+    reach = _LEVEL_NOISE if _NEARLY_BLACK < level < 255 - _NEARLY_BLACK else _NEARLY_BLACK
     bands = (pixels[rows] for rows in row_bands(*pixels.shape[:2]))
     low, high = max(0, int(level) - reach), min(255, int(level) + reach)
     outliers = sum(int(np.count_nonzero((band < low) | (band > high))) for band in bands)
@@ -322,21 +304,20 @@ def _plain_faults(found: Quality) -> Iterator[str]:
 
 def _faults(found: Quality, usual: FrameSummary) -> Iterator[str]:
     margin = _MARGIN ** (1 + min(1, 10 / max(1, usual.images)))
-    if found.highlights < margin * usual.darkest - LEVEL_NOISE:
+    if found.highlights < margin * usual.darkest - _LEVEL_NOISE:
         yield f"too dark: highlights at {found.highlights:g}, in training from about {usual.darkest:g}"
     # Where exposure varied widely, the margin above would reach down to black.
     close_margin = 0.95 ** (1 + 300 / max(1, usual.images))
-    if found.highlights < usual.level / 2 - LEVEL_NOISE and found.signal < close_margin * usual.signal:
+    if found.highlights < usual.level / 2 - _LEVEL_NOISE and found.signal < close_margin * usual.signal:
         yield f"too dark: highlights at {found.highlights:g}, and fainter than any training image"
     ceiling = min(usual.brightest / margin, 255 - margin**2 * (255 - usual.brightest))
-    if found.shadows > ceiling + LEVEL_NOISE:
+    if found.shadows > ceiling + _LEVEL_NOISE:
         yield f"too bright: shadows at {found.shadows:g}, in training at {usual.brightest:g} or less"
     # Where the background itself is flat, a part with no defect is all blank, and rightly so.
-    if usual.blank_share < _FLAT_BACKGROUND and 1 > found.band_share > usual.band_share + _BAND_MARGIN:
+    textured = usual.blank_share < _FLAT_BACKGROUND
+    if textured and 1 > found.band_share > usual.band_share + _BAND_MARGIN:
         yield f"partly lost: a band of {found.band_share:.0%} of the image is blank"
-    if usual.blank_share < _FLAT_BACKGROUND and found.blank_share > min(
-        usual.blank_share + _BLANK_MARGIN, 0.95
-    ):
+    if textured and found.blank_share > min(usual.blank_share + _BLANK_MARGIN, 0.95):
         yield f"blank or clipped: {found.blank_share:.0%} is flat, in training up to {usual.blank_share:.0%}"
     sharpness = min(margin * usual.sharpness, _SHARP_EDGES)
     if usual.sharpness > _BLURRED:  # for a soft camera, that limit would lie below the worst blur
@@ -350,9 +331,8 @@ def _faults(found: Quality, usual: FrameSummary) -> Iterator[str]:
 def _lost_lines(found: Quality, usual: FrameSummary, height: int, width: int) -> Iterator[str]:
     if usual.blank_share >= _FLAT_BACKGROUND and usual.brightest < _NEARLY_BLACK:
         return  # zeros look like the background
-    limits = usual.cuts or [2 * usual.band_share + _BAND_ERROR] * len(EDGES)
     sides = (height, height, width, width, max(height, width))
-    for edge, share, limit, side in zip(EDGES, found.cuts, limits, sides, strict=True):
+    for edge, share, limit, side in zip(_EDGES, found.cuts, usual.cuts, sides, strict=True):
         if (share - limit) * side > _CUT_LINES:
             yield f"partly lost: {share:.1%} of the image, {edge}, is blank"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from contreg_d2.errors import UserError
 
-from .decoding import decode, row_bands
+from .decoding import Levels, decode, row_bands
 
 DEFAULT_MAX_PIXELS = 250_000_000
 _PNM = (".pbm", ".pgm", ".pnm", ".ppm")
@@ -24,26 +24,21 @@ _ENLARGED_AT_ONCE = 32  # rows, so that the temporary arrays stay in the cache
 
 
 def read_image(
-    path: Path, intensity_range: tuple[float, float] | None = None, max_pixels: int = DEFAULT_MAX_PIXELS
+    path: Path, intensity_range: Levels = None, max_pixels: int = DEFAULT_MAX_PIXELS, page: int = 0
 ) -> np.ndarray:
     """A uint8 array, H×W×1 for grey or H×W×3 for RGB, upright by its EXIF tag. See `to_uint8`."""
-    return to_uint8(decode(path, max_pixels, window=intensity_range), intensity_range)
+    return to_uint8(decode(path, max_pixels, window=intensity_range, page=page), intensity_range)
 
 
-def to_uint8(array: np.ndarray, intensity_range: tuple[float, float] | None = None) -> np.ndarray:
+def to_uint8(array: np.ndarray, intensity_range: Levels = None) -> np.ndarray:
     """Turn H×W or H×W×{1,3,4} pixels into contiguous uint8 H×W×1 or H×W×3. Alpha is ignored.
 
     8-bit values stay as they are. Deeper ones are mapped linearly, `intensity_range` to 0..255, and
     clipped. Without a range, whole numbers from 0 to 255 stay too, and for others the image's own range is
     measured. NaN becomes 0.
     """
-    channels = array.shape[2] if array.ndim == 3 else 1
-    if (
-        array.ndim not in (2, 3)
-        or channels not in (1, 3, 4)
-        or not array.size
-        or array.dtype.kind not in "uif"
-    ):
+    shaped = array.ndim in (2, 3) and array.shape[2:] in ((), (1,), (3,), (4,))
+    if not (shaped and array.size and array.dtype.kind in "uif"):
         raise UserError(
             f"an image must be an H×W or H×W×1, 3 or 4 array of numbers, not {array.dtype} {array.shape}"
         )

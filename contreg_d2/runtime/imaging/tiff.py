@@ -46,9 +46,8 @@ class TiffPage:
         """H×W×1 or H×W×3 as stored, with higher values brighter. `notes` is told of dropped bands."""
         page = self._page
         if not self._decodable:
-            raise ImportError(
-                f"its compression, {getattr(page.compression, 'name', 'unknown')}, needs imagecodecs"
-            )
+            name = getattr(page.compression, "name", "unknown")
+            raise ImportError(f"its compression, {name}, needs imagecodecs")
         self.require_whole()
         if page.imagedepth > 1:
             raise ValueError("it holds a volume")
@@ -64,9 +63,8 @@ class TiffPage:
         used = 3 if page.photometric == PHOTOMETRIC.RGB else 1
         alphas = sum(extra != EXTRASAMPLE.UNSPECIFIED for extra in page.extrasamples)
         if pixels.shape[2] > used + alphas:
-            notes.append(
-                f"TIFF files with further bands, of which only {'RGB' if used == 3 else 'one'} is read"
-            )
+            read = "RGB" if used == 3 else "one"
+            notes.append(f"TIFF files with further bands, of which only {read} is read")
         pixels = pixels[:, :, :used]
         if page.photometric != PHOTOMETRIC.MINISWHITE:
             return pixels

@@ -20,7 +20,7 @@ ACCEPT = ReadOptions(accept_prelabels=True)
 
 def label_writer(output, format, classes):
     with (folder := OutputFolder(output)).cleared([]):
-        return LabelWriter(output, folder.claim, format, classes)
+        return LabelWriter(folder, format, classes)
 
 
 def prelabel(root, format, output):
