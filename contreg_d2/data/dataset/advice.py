@@ -53,7 +53,7 @@ class Advice:
 def advise(
     records: list[ImageRecord], *, scale: float = 1.0, size: int = 0, tiled: bool | None = None
 ) -> Advice:
-    """The smallest input in which the boxes stay visible. docs/scale.md gives the rules.
+    """The smallest input in which the boxes stay visible. docs/training.md describes the choices.
 
     Args:
         scale: by how much an image is resized before it is cropped, or 0 to choose that too.
