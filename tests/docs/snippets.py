@@ -1,9 +1,8 @@
 """Runs a page's ```sh and ```python blocks in order, in the working folder: `python snippets.py PAGE`.
 
-Blocks that need a cluster, a download or the reader's own data are fenced as ```bash or ```py instead.
+Blocks that need a cluster, a download or the reader's own data are fenced as ```bash instead.
 """
 
-import os
 import re
 import shlex
 import subprocess
@@ -12,9 +11,15 @@ from pathlib import Path
 
 from contreg_d2.commands import main
 
+END_OF_BLOCK = "\f"
 
-def blocks(page):
-    return re.findall(r"^```(sh|python)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.M | re.S)
+
+def blocks(page, languages="sh|python"):
+    return re.findall(rf"^```({languages})\n(.*?)^```$", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def commands(code):
+    return [words for line in code.replace("\\\n", " ").splitlines() if (words := shlex.split(line, True))]
 
 
 def run_page(page):
@@ -22,14 +27,14 @@ def run_page(page):
     for language, code in blocks(page):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
-            continue
-        for line in code.replace("\\\n", " ").splitlines():
-            words = shlex.split(line, comments=True)
-            if words[:1] == ["contreg"]:  # in this process, which spares importing PyTorch each time
-                assert main(words[1:]) == 0, line
-            elif words:
-                path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-                subprocess.run(line, shell=True, check=True, env=os.environ | {"PATH": path})
+        else:
+            for program, *arguments in commands(code):
+                if program == "contreg":  # in this process, which spares importing PyTorch each time
+                    assert main(arguments) == 0, arguments
+                else:
+                    assert program == "python"
+                    subprocess.run([sys.executable, *arguments], check=True)
+        print(end=END_OF_BLOCK, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,48 +1,19 @@
-"""The manual: its snippets run, its links lead somewhere, and its reference is whole."""
+"""The manual's text: its links lead somewhere, its flags and keys exist, and its reference is whole."""
 
+import argparse
 import importlib
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from contreg_d2.config import load_config
-from contreg_d2.data.dataset.synthetic import write_surface_dataset
-from contreg_d2.engine import train
+from contreg_d2.commands import COMMANDS
+from contreg_d2.config.defaults import default_config
+from contreg_d2.schema.values import flatten
 from tests.docs import snippets
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    """What `make demo` leaves, from so few images that every run in the manual takes seconds."""
-    folder = tmp_path_factory.mktemp("demo")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        write_surface_dataset(Path("output/demo/data"), counts=(16, 8, 8))
-        for arm in ("baseline", "mc", "diff"):
-            run = ["DATASETS.PATH", "output/demo/data", "OUTPUT_DIR", f"output/demo/{arm}"]
-            train(load_config(f"quick/{arm}.yaml", [*run, "SOLVER.MAX_ITER", 40, "TEST.EVAL_PERIOD", 40]))
-    (folder / "examples").symlink_to(ROOT / "examples")
-    return folder
-
-
-@pytest.mark.parametrize("page", list(filter(snippets.blocks, PAGES)), ids=lambda page: page.name)
-def test_the_snippets_run(page, demo, monkeypatch):
-    monkeypatch.chdir(demo)
-    try:
-        if any("register" in code for _, code in snippets.blocks(page)):  # which would last for good
-            subprocess.run([sys.executable, "-P", snippets.__file__, page], check=True)
-        else:
-            snippets.run_page(page)
-    finally:
-        for path in set(demo.glob("output/*")) - {demo / "output/demo"}:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def prose(page):
@@ -63,7 +34,41 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in prose(PAGES[0])] == []
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = ("contreg_d2", "configs", "datasets", "examples", "scripts", "tools")
+    files = [
+        path
+        for folder in folders
+        for end in ("py", "yaml", "md")
+        for path in ROOT.glob(f"{folder}/**/*.{end}")
+    ]
+    named = {name for path in files for name in re.findall(r"docs/\w+\.md", path.read_text(encoding="utf-8"))}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_commands_that_are_not_run_have_valid_flags():
+    lines = [
+        w for page in PAGES for _, code in snippets.blocks(page, "bash") for w in snippets.commands(code)
+    ]
+    calls = [words[words.index("contreg") + 1 :] for words in lines if "contreg" in words[:2]]
+    assert len(calls) > 5
+    for name, *arguments in calls:
+        assert name in COMMANDS
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        importlib.import_module(f"contreg_d2.commands.{name}").add_arguments(parser)
+        parser.parse_intermixed_args(arguments)
+
+
+def test_every_key_that_is_named_exists():
+    keys = [f"{key}." for key, _ in flatten(default_config())]
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    named = set(
+        re.findall(r"\b(?:DATASETS|DATALOADER|INPUT|MODEL|SOLVER|TEACHER|TEST)(?:\.[A-Z_0-9]+)+", text)
+    )
+    assert named and [name for name in named if not any(key.startswith(f"{name}.") for key in keys)] == []
 
 
 def test_the_reference_has_what_each_public_module_exports():
