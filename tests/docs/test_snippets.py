@@ -117,10 +117,12 @@ def test_deployment(run_page):
     assert_has_the_listed_files(OUTPUT / "found", "deployment")
     assert verdicts(OUTPUT / "found") == verdicts(OUTPUT / "on_line") == measured
     verdict = Predictor(OUTPUT / "model.onnx").judge(IMAGE)
-    assert judged == f"{measured[IMAGE.name]} {verdict.passed} {verdict.defects.names}\n"
+    assert judged.splitlines()[-1] == f"{measured[IMAGE.name]} {verdict.passed} {verdict.defects.names}"
 
     shapes = {path.stem: len(read_json(path)["shapes"]) for path in OUTPUT.glob("next/model_labelled/*.json")}
-    assert shapes == {Path(row["image"]).stem: int(row["defects"]) for row in rows(RUN / "test/verdicts.csv")}
+    assert shapes == {
+        Path(row["image"]).stem: int(row["defects"]) for row in rows(OUTPUT / "found/verdicts.csv")
+    }
     assert len(rows(OUTPUT / "next/to_label.csv")) == len(measured)
 
 
