@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -47,4 +48,27 @@ def bundle(finished_run, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("bundle")
     assert main(["export", "--weights", str(finished_run / "model_best.pth"), "--bundle", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick_weights(finished_run, tmp_path_factory):
+    """The best checkpoint of `finished_run` without flip averaging, for a far smaller graph."""
+    from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
+    from contreg_d2.schema.values import with_values
+
+    path = shutil.copytree(finished_run, tmp_path_factory.mktemp("quick") / "run") / "model_best.pth"
+    checkpoint = load_checkpoint(path)
+    checkpoint.cfg = with_values(checkpoint.cfg, {"MODEL.DENSE.FLIP_AVERAGING": "off"})
+    save_checkpoint(checkpoint, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def quick_bundle(quick_weights, tmp_path_factory):
+    """The bundle of `quick_weights`. No test may change it."""
+    from contreg_d2.commands import main
+
+    folder = tmp_path_factory.mktemp("quick_bundle")
+    assert main(["export", "--weights", str(quick_weights), "--bundle", str(folder)]) == 0
     return folder

@@ -8,7 +8,6 @@ from pathlib import Path
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.runs.output import Output
-from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.imaging.drawing import FONT_FILES, font_folder
 from contreg_d2.runtime.inspector import BUNDLE_MODEL, BUNDLE_RULE, Inspector
 from contreg_d2.runtime.model_file import import_extra
@@ -83,8 +82,13 @@ def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
         BUNDLE_MODEL: model.read_bytes(),
         BUNDLE_RULE: json.dumps(rule.to_json(), indent=2, ensure_ascii=False).encode() + b"\n",
     }
-    edited = _edited_rule(folder)
-    stays = edited is not None and _is_same_model(folder / BUNDLE_MODEL, model)
+    edited = stays = False
+    with suppress(UserError):  # there is no earlier bundle that works
+        earlier = Inspector(folder)
+        exported = Inspector.around(earlier.model, earlier.model.description).rule
+        edited = earlier.rule != exported
+        if edited and exported == rule:
+            stays = same_graph(folder / BUNDLE_MODEL, import_extra("onnx").load(model))
     if stays:
         del files[BUNDLE_RULE]
     with _output(folder).writing() as stage:
@@ -99,15 +103,3 @@ def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
 
 def _output(folder: Path) -> Output:
     return Output(folder, "bundle", movable=lambda path: True)
-
-
-def _edited_rule(folder: Path) -> AcceptanceRule | None:
-    """The rule of the bundle in `folder`, if there is one that works and its model came with another."""
-    with suppress(UserError):
-        if (rule := Inspector(folder).rule) != Inspector(folder / BUNDLE_MODEL).rule:
-            return rule
-    return None
-
-
-def _is_same_model(old: Path, new: Path) -> bool:
-    return same_graph(old, import_extra("onnx").load(new)) and Inspector(old).rule == Inspector(new).rule

@@ -115,13 +115,22 @@ def test_good_parts_that_the_model_never_saw_all_count(finished_run, weights, tm
     assert after["test"]["AP"] == before["test"]["AP"]
 
 
-def test_two_models_get_a_paired_difference_and_onnx_scores_as_its_checkpoint(weights, tmp_path):
+def test_two_models_get_a_paired_difference_and_onnx_scores_as_its_checkpoint(quick_weights, tmp_path):
     pytest.importorskip("onnxruntime")
-    export(with_rule(weights, tmp_path / "lax.pth", AcceptanceRule(1)), tmp_path / "lax.onnx")
+    export(with_rule(quick_weights, tmp_path / "lax.pth", AcceptanceRule(1)), tmp_path / "lax.onnx")
     output = tmp_path / "out"
-    assert contreg("evaluate", "--weights", weights, "--output", output) == 0
+    assert contreg("evaluate", "--weights", quick_weights, "--output", output) == 0
     assert (
-        contreg("evaluate", "--weights", weights, tmp_path / "lax.onnx", "--split", "all", "--output", output)
+        contreg(
+            "evaluate",
+            "--weights",
+            quick_weights,
+            tmp_path / "lax.onnx",
+            "--split",
+            "all",
+            "--output",
+            output,
+        )
         == 0
     )
     difference, first = (
@@ -137,10 +146,10 @@ def test_two_models_get_a_paired_difference_and_onnx_scores_as_its_checkpoint(we
     assert not (output / "results.json").exists()
 
 
-def test_every_changed_verdict_is_listed_with_its_picture(weights, tmp_path, capsys, monkeypatch):
+def test_every_changed_verdict_is_listed_with_its_picture(quick_weights, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(pages, "_PICTURES_IN_PAGE", 2)
-    strict = with_rule(weights, tmp_path / "strict.pth", AcceptanceRule(1, review_threshold=0))
-    lax, output = with_rule(weights, tmp_path / "lax.pth", AcceptanceRule(1)), tmp_path / "out"
+    strict = with_rule(quick_weights, tmp_path / "strict.pth", AcceptanceRule(1, review_threshold=0))
+    lax, output = with_rule(quick_weights, tmp_path / "lax.pth", AcceptanceRule(1)), tmp_path / "out"
     assert contreg("evaluate", "--weights", strict, lax, "--output", output) == 0
     listed, page = rows(output / "changes.csv"), (output / "report.html").read_text(encoding="utf-8")
     first = [row for split in ("val", "test") for row in rows(output / f"A/{split}/verdicts.csv")]
@@ -158,15 +167,15 @@ def test_every_changed_verdict_is_listed_with_its_picture(weights, tmp_path, cap
     assert rows(output / "changes.csv") == [] and not (output / "changes").exists()
 
 
-def test_the_gate_sets_the_exit_status(weights, tmp_path, capsys):
+def test_the_gate_sets_the_exit_status(quick_weights, tmp_path, capsys):
     def status(*models, split="all"):
         return contreg(
             "evaluate", "--weights", *models, "--split", split, "--output", tmp_path / "o", "--gate"
         )
 
-    strict = with_rule(weights, tmp_path / "strict.pth", AcceptanceRule(1, review_threshold=0))
-    lax = with_rule(weights, tmp_path / "lax.pth", AcceptanceRule(1))
-    save_checkpoint(replace(load_checkpoint(weights), rule=None, threshold=None), tmp_path / "mute.pth")
+    strict = with_rule(quick_weights, tmp_path / "strict.pth", AcceptanceRule(1, review_threshold=0))
+    lax = with_rule(quick_weights, tmp_path / "lax.pth", AcceptanceRule(1))
+    save_checkpoint(replace(load_checkpoint(quick_weights), rule=None, threshold=None), tmp_path / "mute.pth")
     for models, split, expected, reason in [
         ((lax, lax), "all", 0, "B is no worse than A."),
         ((strict, lax), "all", 4, "defective images that A stops."),
@@ -180,11 +189,11 @@ def test_the_gate_sets_the_exit_status(weights, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", ["test/verdicts.csv", "train/ground_truth.json", "B/results.json"])
-def test_a_users_file_survives_beside_earlier_scores_which_do_not(weights, tmp_path, capsys, name):
-    assert contreg("evaluate", "--weights", weights, "--output", tmp_path) == 0
+def test_a_users_file_survives_beside_earlier_scores_which_do_not(quick_weights, tmp_path, capsys, name):
+    assert contreg("evaluate", "--weights", quick_weights, "--output", tmp_path) == 0
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
-    assert contreg("evaluate", "--weights", weights, weights, "--output", tmp_path) == 1
+    assert contreg("evaluate", "--weights", quick_weights, quick_weights, "--output", tmp_path) == 1
     assert f"would overwrite your {name}" in capsys.readouterr().err
     assert [own for path, own in contents(tmp_path).items() if own and ".contreg" not in path.parts] == [
         b"mine"
@@ -200,11 +209,11 @@ def test_no_scores_stay_after_a_call_that_fails(finished_run, tmp_path):
         assert [path.name for path in (run / "eval").iterdir()] == [".contreg"]
 
 
-def test_scores_without_a_record_are_kept_aside(weights, tmp_path):
-    assert contreg("evaluate", "--weights", weights, weights, "--output", tmp_path) == 0
+def test_scores_without_a_record_are_kept_aside(quick_weights, tmp_path):
+    assert contreg("evaluate", "--weights", quick_weights, quick_weights, "--output", tmp_path) == 0
     shutil.rmtree(tmp_path / ".contreg")
     before = (tmp_path / "B/test/verdicts.csv").read_bytes()
-    assert contreg("evaluate", "--weights", weights, "--output", tmp_path) == 0
+    assert contreg("evaluate", "--weights", quick_weights, "--output", tmp_path) == 0
     assert (tmp_path / "kept/B/test/verdicts.csv").read_bytes() == before and not (tmp_path / "B").exists()
 
 

@@ -52,7 +52,7 @@ def install(wheel, folder, leave_out=()):
 
     def run(program, *arguments):
         command = [folder / "env/bin" / program, *map(str, arguments)]
-        offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+        offline = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
         return subprocess.run(command, cwd=folder, env=offline, capture_output=True, text=True)
 
     return run

@@ -75,10 +75,10 @@ def test_it_imports_nothing_that_windows_lacks(bundle):
     assert others == {"contreg_d2", *INSTALLED} - {"onnxruntime"}  # which is imported by name
 
 
-def test_it_replaces_an_earlier_bundle_and_no_other_folder(finished_run, bundle, tmp_path, capsys):
+def test_it_replaces_an_earlier_bundle_and_no_other_folder(quick_weights, quick_bundle, tmp_path, capsys):
     rule = AcceptanceRule(0.4, {"pit": 0.2}, min_size=3)
-    save_checkpoint(replace(load_checkpoint(finished_run / "model_best.pth"), rule=rule), tmp_path / "a.pth")
-    earlier = shutil.copytree(bundle, tmp_path / "earlier")
+    save_checkpoint(replace(load_checkpoint(quick_weights), rule=rule), tmp_path / "a.pth")
+    earlier = shutil.copytree(quick_bundle, tmp_path / "earlier")
     (earlier / "station.py").write_text("mine")
     assert export(tmp_path / "a.pth", "--bundle", earlier) == 0
     assert Inspector(earlier).rule == Inspector(earlier / "model.onnx").rule == rule
@@ -87,11 +87,11 @@ def test_it_replaces_an_earlier_bundle_and_no_other_folder(finished_run, bundle,
     assert "is in use" in capsys.readouterr().err
 
 
-def test_an_edited_rule_stays_with_its_model_and_is_kept_aside_for_another(bundle, tmp_path, capsys):
-    line = shutil.copytree(bundle, tmp_path / "line")
+def test_an_edited_rule_stays_with_its_model_and_is_kept_aside_for_another(quick_bundle, tmp_path, capsys):
+    line = shutil.copytree(quick_bundle, tmp_path / "line")
     edited = json.dumps(read_json(line / "rule.json") | {"threshold": 0.0625})
     (line / "rule.json").write_text(edited)
-    assert export(bundle / "model.onnx", "--bundle", line) == 0
+    assert export(quick_bundle / "model.onnx", "--bundle", line) == 0
     assert Inspector(line).rule.threshold == 0.0625 and not (line / "kept").exists()
     assert export(RELEASED / "model.onnx", "--bundle", line) == 0
     assert Inspector(line).rule == Inspector(RELEASED / "model.onnx").rule
@@ -99,15 +99,15 @@ def test_an_edited_rule_stays_with_its_model_and_is_kept_aside_for_another(bundl
     assert "no longer apply" in capsys.readouterr().out
 
 
-def test_a_bundle_without_a_record_is_replaced_and_loses_nothing(bundle, tmp_path):
-    line = shutil.copytree(bundle, tmp_path / "line", ignore=shutil.ignore_patterns(".contreg"))
+def test_a_bundle_without_a_record_is_replaced_and_loses_nothing(quick_bundle, tmp_path):
+    line = shutil.copytree(quick_bundle, tmp_path / "line", ignore=shutil.ignore_patterns(".contreg"))
     (line / "requirements.txt").write_text("mine")
-    assert export(bundle / "model.onnx", "--bundle", line) == 0
+    assert export(quick_bundle / "model.onnx", "--bundle", line) == 0
     assert {path.name: path.read_text() for path in (line / "kept").iterdir()} == {"requirements.txt": "mine"}
 
 
-def test_a_full_disk_leaves_the_earlier_bundle_as_it_was(bundle, tmp_path):
-    line = shutil.copytree(bundle, tmp_path / "line")
+def test_a_full_disk_leaves_the_earlier_bundle_as_it_was(quick_bundle, tmp_path):
+    line = shutil.copytree(quick_bundle, tmp_path / "line")
     before, limits = contents(line), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, ((RELEASED / "model.onnx").stat().st_size - 1, limits[1]))
     try:
@@ -117,17 +117,17 @@ def test_a_full_disk_leaves_the_earlier_bundle_as_it_was(bundle, tmp_path):
     assert status == 1 and contents(line) == before
 
 
-def test_int8_replaces_an_export_of_its_own_model_and_no_other(bundle, tmp_path, capsys):
-    own, other = shutil.copy(bundle / "model.onnx", tmp_path / "a.onnx"), tmp_path / "b.onnx"
+def test_int8_replaces_an_export_of_its_own_model_and_no_other(quick_bundle, tmp_path, capsys):
+    own, other = shutil.copy(quick_bundle / "model.onnx", tmp_path / "a.onnx"), tmp_path / "b.onnx"
     shutil.copy(RELEASED / "model.onnx", other)
     flags = ["--int8", "--max-ap-loss", 3, "--output"]
-    assert [export(bundle / "model.onnx", *flags, path) for path in (own, own, other)] == [0, 0, 1]
+    assert [export(quick_bundle / "model.onnx", *flags, path) for path in (own, own, other)] == [0, 0, 1]
     assert "would be lost" in capsys.readouterr().err
     assert other.read_bytes() == (RELEASED / "model.onnx").read_bytes()
 
 
-def test_int8_does_not_replace_the_float_model_that_it_is_made_of(bundle, tmp_path, capsys):
-    line = shutil.copytree(bundle, tmp_path / "line")
+def test_int8_does_not_replace_the_float_model_that_it_is_made_of(quick_bundle, tmp_path, capsys):
+    line = shutil.copytree(quick_bundle, tmp_path / "line")
     for place in (["--bundle", line], ["--output", line / "model.onnx"]):
         assert export(line / "model.onnx", "--int8", *place) == 1
         assert "would lose its float weights" in capsys.readouterr().err
@@ -147,11 +147,9 @@ def test_a_released_onnx_file_becomes_a_bundle(tmp_path):
 
 @pytest.mark.parametrize("threshold", [None, 0.5], ids=["today", "as released"])
 def test_a_model_that_found_nothing_on_validation_gives_no_verdicts(
-    finished_run, tmp_path, capsys, threshold
+    quick_weights, tmp_path, capsys, threshold
 ):
-    content = torch.load(finished_run / "model_best.pth") | dict.fromkeys(
-        ["threshold", "recall_threshold"], threshold
-    )
+    content = torch.load(quick_weights) | dict.fromkeys(["threshold", "recall_threshold"], threshold)
     content["rule"] = None
     if threshold:
         content = {key: content[key] for key in content if key != "rule"} | {"contreg_format_version": 1}
@@ -173,7 +171,7 @@ def test_int8_is_checked_on_validation_and_finds_much_the_same(surfaces, bundle,
         assert int8.judge(path).top_score == pytest.approx(floats.judge(path).top_score, abs=0.1)
 
 
-def test_int8_passes_no_more_defective_parts_than_float(surfaces, bundle, tmp_path, monkeypatch):
+def test_int8_passes_no_more_defective_parts_than_float(surfaces, quick_bundle, tmp_path, monkeypatch):
     def scoring_lower(*arguments):
         model = quantise(*arguments)
         next(node for node in model.graph.node if "scores" in node.output).output[0] = "unscaled"
@@ -181,11 +179,11 @@ def test_int8_passes_no_more_defective_parts_than_float(surfaces, bundle, tmp_pa
         model.graph.node.append(onnx.helper.make_node("Mul", ["unscaled", "factor"], ["scores"]))
         return model
 
-    floats = Inspector(bundle)
+    floats = Inspector(quick_bundle)
     defective = [record.path for record in load_dataset(surfaces).splits["val"] if len(record.boxes)]
     # A threshold that the clearest defect just reaches.
     rule = AcceptanceRule(0.95 * max(floats.judge(path).top_score for path in defective))
-    model = onnx.load(bundle / "model.onnx")
+    model = onnx.load(quick_bundle / "model.onnx")
     save_onnx(
         model, replace(floats.model.description, rule=rule).to_metadata({"iou": 0.5}), tmp_path / "a.onnx"
     )
@@ -197,12 +195,15 @@ def test_int8_passes_no_more_defective_parts_than_float(surfaces, bundle, tmp_pa
     assert escapes[1] <= escapes[0] < len(defective)
 
 
-def test_int8_that_costs_too_much_is_not_written(bundle, tmp_path, monkeypatch, capsys):
+def test_int8_that_costs_too_much_is_not_written(quick_bundle, tmp_path, monkeypatch, capsys):
     # Ranges that are measured on padding alone clip every real activation.
     padding = [(np.zeros((1, 3, 64, 64), np.uint8), np.zeros((1, 2), np.int64))]
     monkeypatch.setattr(quantising, "_network_inputs", lambda *_: padding)
-    assert export(bundle / "model.onnx", "--output", tmp_path / "a.onnx", "--int8") == 1
+    assert export(quick_bundle / "model.onnx", "--output", tmp_path / "a.onnx", "--int8") == 1
     assert "loses more than --max-ap-loss 1," in capsys.readouterr().err
-    assert export(bundle / "model.onnx", "--bundle", tmp_path, "--int8", "--data", tmp_path / "absent") == 1
+    assert (
+        export(quick_bundle / "model.onnx", "--bundle", tmp_path, "--int8", "--data", tmp_path / "absent")
+        == 1
+    )
     assert "--data" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

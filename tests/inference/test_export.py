@@ -70,7 +70,7 @@ def test_a_regularised_model_exports_to_the_graph_of_its_baseline(surfaces, tmp_
     graphs, shapes = [], []
     for arm in ("baseline", "mc"):
         run = tmp_path / arm
-        tiny_run(surfaces, run, config=f"{family}/r18_{arm}.yaml")
+        tiny_run(surfaces, run, {"MODEL.DENSE.FLIP_AVERAGING": "off"}, config=f"{family}/r18_{arm}.yaml")
         export(run / "model_best.pth", run / "model.onnx")
         export(run / "model_best.pth", run / "slim.pth")
         graph, slim = onnx.load(run / "model.onnx").graph, load_checkpoint(run / "slim.pth")

@@ -21,6 +21,11 @@ from contreg_d2.runtime.prelabels import SUFFIXES
 from tests.tiny import read_json
 
 
+@pytest.fixture(scope="module")
+def bundle(quick_bundle):
+    return quick_bundle
+
+
 @pytest.fixture
 def job(surfaces, tmp_path):
     return shutil.copytree(surfaces / "images/test", tmp_path / "job")

@@ -15,6 +15,11 @@ from tests.runtime.test_upgrade import as_released
 
 
 @pytest.fixture(scope="module")
+def bundle(quick_bundle):
+    return quick_bundle
+
+
+@pytest.fixture(scope="module")
 def image(surfaces):
     return surfaces / "images/test/test_0001.png"
 
