@@ -8,7 +8,6 @@ example:
 """
 
 import argparse
-import sys
 import tempfile
 from dataclasses import fields
 from pathlib import Path
@@ -22,46 +21,42 @@ _SHEET_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
-    parser.add_argument("path", type=Path, metavar="PATH", help="the folder that holds images and labels")
-    parser.add_argument(
+    add = parser.add_argument
+    add("path", type=Path, metavar="PATH", help="the folder that holds images and labels")
+    add(
         "--format",
         default="auto",
         help="which labels to read if there are several kinds, such as coco or masks (DATASETS.FORMAT)",
     )
-    parser.add_argument("--good", default="", metavar="DIR", help="a folder of good parts (DATASETS.GOOD)")
-    parser.add_argument(
+    add("--good", default="", metavar="DIR", help="a folder of good parts (DATASETS.GOOD)")
+    add(
         "--group-pattern",
         default="",
         metavar="REGEX",
         help="images whose file names give the same captures share a split (DATASETS.GROUP_PATTERN)",
     )
-    parser.add_argument(
-        "--max-pixels", type=int, metavar="N", help="refuse larger images (DATASETS.MAX_PIXELS; 250 million)"
-    )
-    parser.add_argument(
+    add("--max-pixels", type=int, metavar="N", help="refuse larger images (DATASETS.MAX_PIXELS; 250 million)")
+    add(
         "--output",
         type=Path,
         metavar="FILE",
         help="the contact sheet, .jpg or .png (default: output/inspect/<folder name>.png)",
     )
-    parser.add_argument("--to-coco", type=Path, metavar="FILE", help="write all splits as one COCO file")
-    reading = parser.add_argument_group(
+    add("--to-coco", type=Path, metavar="FILE", help="write all splits as one COCO file")
+    group = parser.add_argument_group(
         "where the files leave doubt (in training: DATASETS.ENCODING and so on)"
     )
-    reading.add_argument("--encoding", metavar="NAME", help="of the label files, such as gbk (utf-8)")
-    reading.add_argument("--crowd-as-targets", action="store_true", help="learn and score iscrowd boxes too")
-    reading.add_argument(
-        "--accept-prelabels", action="store_true", help="read model-labelled files, once checked"
-    )
-    reading.add_argument(
+    add = group.add_argument
+    add("--encoding", metavar="NAME", help="of the label files, such as gbk (utf-8)")
+    add("--crowd-as-targets", action="store_true", help="learn and score iscrowd boxes too")
+    add("--accept-prelabels", action="store_true", help="read model-labelled files, once checked")
+    add(
         "--accept-empty", action="store_true", help="take doubtful images without boxes as good, once checked"
     )
-    reading.add_argument("--mask-classes", choices=MASK_CLASSES, help="what gives a region its class")
-    reading.add_argument("--mask-background", choices=MASK_BACKGROUNDS, help="the colour of good surface")
-    reading.add_argument(
-        "--mask-max-gap", type=int, metavar="PX", help="join regions this close (%(default)s)"
-    )
-    reading.add_argument("--mask-min-area", type=int, metavar="PX", help="drop smaller specks (%(default)s)")
+    add("--mask-classes", choices=MASK_CLASSES, help="what gives a region its class")
+    add("--mask-background", choices=MASK_BACKGROUNDS, help="the colour of good surface")
+    add("--mask-max-gap", type=int, metavar="PX", help="join regions this close (%(default)s)")
+    add("--mask-min-area", type=int, metavar="PX", help="drop smaller specks (%(default)s)")
     parser.set_defaults(**vars(ReadOptions()))
 
 
@@ -98,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
     )
     advice = advise(dataset.splits["train"], scale=0)
     intensity_range = measure_intensity_range(dataset.splits["train"], max_pixels)
-    _show(describe(dataset, advice, intensity_range) + "\n")
+    print(describe(dataset, advice, intensity_range) + "\n")
 
     if args.to_coco:
         records = every_image(dataset)
@@ -107,18 +102,12 @@ def run(args: argparse.Namespace) -> None:
             write_json(path, coco)
         changed = sum(image["id"] != record.id for image, record in zip(coco["images"], records, strict=True))
         remark = f" ({changed:,} image ids changed, because the splits' ids clash)" if changed else ""
-        _show(f"COCO file: {args.to_coco}{remark}")
+        print(f"COCO file: {args.to_coco}{remark}")
     sheet = args.output or _default_sheet(folder)
     picture = preview(dataset, advice, intensity_range, max_pixels)
     with writing_file(sheet, movable=not args.output) as path, replacing(path) as stream:
         picture.save(stream, _SHEET_FORMATS[sheet.suffix.lower()], quality=92, subsampling=0)
-    _show(f"Contact sheet: {sheet}")
-
-
-def _show(text: str) -> None:
-    """Letters that the terminal's encoding lacks are printed as their codes."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(f"Contact sheet: {sheet}")
 
 
 def _default_sheet(folder: Path) -> Path:

@@ -16,9 +16,9 @@ from .detections import MIN_SCORE, Cap, Category, Detections, merge_tiles, selec
 from .imaging.frames import FrameSummary, check_frame
 from .imaging.images import DEFAULT_MAX_PIXELS, holds_8_bits, read_image, resize, to_uint8
 
-STRIDE = 32  # the sides of a network's input are multiples of this
 Key = TypeVar("Key")
 
+STRIDE = 32  # the sides of a network's input are multiples of this
 _BATCH_SIDE = 512  # inputs larger than both this and `size` go in smaller batches
 
 
@@ -271,11 +271,10 @@ class Pipeline:
 
     def _join(self, windows: list[Window], parts: list[Detections], cap: Cap) -> Detections:
         fields = zip(*((part.boxes, part.scores, part.labels) for part in parts), strict=True)
-        found = Detections(*map(np.concatenate, fields))
+        boxes, scores, labels = map(np.concatenate, fields)
+        found = Detections(boxes, scores, labels, self.categories)
         if len(windows) > 1:
             tiles = np.repeat(windows, [len(part) for part in parts], axis=0)
-            found = replace(found, boxes=found.boxes + tiles[:, [0, 1, 0, 1]])
+            found = replace(found, boxes=boxes + tiles[:, [0, 1, 0, 1]])
             found = merge_tiles(found, tiles, (windows[-1].x1, windows[-1].y1), cap, self.scale)
-        return Detections(
-            found.boxes.astype(float), found.scores.astype(float), found.labels, self.categories
-        )
+        return replace(found, boxes=found.boxes.astype(float), scores=found.scores.astype(float))

@@ -90,6 +90,15 @@ def test_a_tiled_models_maps_lie_on_the_worst_error_at_the_models_scale(finished
     assert "input" in [axes.get_title() for axes in draw_figure("", [view, view]).axes]
 
 
+def test_a_later_page_is_named_and_its_defects_are_not_drawn_on_the_first(both, surfaces, tmp_path):
+    probe, dataset = Probe(both[1]), load_dataset(surfaces)
+    records = sorted(dataset.splits["test"], key=lambda record: probe.rule.score(probe.observe(record)))
+    first, last = (Image.open(record.path) for record in (records[0], records[-1]))
+    first.save(tmp_path / "a.tif", save_all=True, append_images=[last])
+    view = probe.look(replace(records[0], path=tmp_path / "a.tif"), dataset.categories, ["p3"])
+    assert view.verdict == "fail on page 2" and not view.marks["correct"] + view.marks["false alarm"]
+
+
 def test_the_command_replaces_its_own_pictures_and_no_others(both, surfaces, tmp_path, capsys):
     def draw(name, output=tmp_path):
         flags = ["--images", name, "--maps", "p3", "--output", str(output)]
