@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict, replace
 from io import BytesIO
@@ -49,14 +50,10 @@ def export(weights: str | Path, output: str | Path) -> float | None:
 
 def same_graph(path: Path, model: Any) -> bool:
     """Whether the file `path` holds the network of the ModelProto `model`, whatever its metadata."""
-    from google.protobuf.message import DecodeError
-
-    try:
-        return (
-            path.is_file() and import_extra("onnx").load_from_string(path.read_bytes()).graph == model.graph
-        )
-    except DecodeError:
-        return False
+    onnx = import_extra("onnx")
+    with suppress(Exception):  # it is no ONNX file, for which protobuf has errors of its own
+        return path.is_file() and onnx.load_from_string(path.read_bytes()).graph == model.graph
+    return False
 
 
 def refuse_other_graph(output: Path, weights: Path, *models: Any) -> None:
