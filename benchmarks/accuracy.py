@@ -12,8 +12,7 @@ from contreg_d2.config.resolve import resolve
 from contreg_d2.data.records import Dataset
 from contreg_d2.engine import train
 from contreg_d2.errors import UserError
-from contreg_d2.report.plots import arm_styles
-from contreg_d2.report.svg import as_svg
+from contreg_d2.report.plots import arm_styles, as_svg
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.scoring.evaluating import evaluate
 

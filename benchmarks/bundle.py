@@ -23,9 +23,9 @@ from tabulate import tabulate
 from contreg_d2.commands import main as contreg
 from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.records import Category, ImageRecord
-from contreg_d2.evaluation.average_precision import average_precision
-from contreg_d2.evaluation.coco_files import read_coco
+from contreg_d2.evaluation.precision import average_precision
 from contreg_d2.runs.checkpoint import load_checkpoint
+from contreg_d2.runs.finished import read_coco
 from contreg_d2.runtime import Inspector
 from contreg_d2.scoring.labelled import config_for, load_splits
 

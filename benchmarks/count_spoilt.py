@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from contreg_d2.evaluation.suspects import MISSING
+from contreg_d2.evaluation.examples import MISSING
 from contreg_d2.runtime.detections import box_overlaps
 
 from .spoil_labels import KINDS, Spoilt

@@ -16,17 +16,14 @@ import numpy as np
 from tabulate import tabulate
 
 from contreg_d2.data.records import Category, ImageRecord
-from contreg_d2.evaluation.bootstrap import draw_images, resampled_ap
-from contreg_d2.evaluation.coco_files import write_coco
-from contreg_d2.evaluation.paired import Evaluated
-from contreg_d2.evaluation.parts import Prediction
-from contreg_d2.evaluation.results import results_to_json
-from contreg_d2.evaluation.splits import JudgedSplit, MatchedSplit, Thresholds, split_scores
+from contreg_d2.evaluation.paired import Evaluated, draw_images, resampled_ap
+from contreg_d2.evaluation.parts import JudgedSplit, Prediction
+from contreg_d2.evaluation.results import MatchedSplit, Thresholds, results_to_json, split_scores
 from contreg_d2.files import write_json
 from contreg_d2.report.pages import write_evaluation_report
 from contreg_d2.runs.finished import Run
 from contreg_d2.runs.folder import RunFolder
-from contreg_d2.runs.scores import write_findings
+from contreg_d2.runs.scores import write_coco, write_findings
 from contreg_d2.runtime.acceptance import AcceptanceRule, Observation
 from contreg_d2.runtime.detections import Detections
 from contreg_d2.runtime.pipeline import Pipeline

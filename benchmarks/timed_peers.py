@@ -16,7 +16,7 @@ from contreg_d2.config import load_config
 from contreg_d2.config.resolve import resolve
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.splits import MatchedSplit
+from contreg_d2.evaluation.results import MatchedSplit
 from contreg_d2.modeling.detectors.yolo import read_ultralytics_weights
 from contreg_d2.modeling.devices import scoring_autocast
 from contreg_d2.runtime.detections import Detections

@@ -86,3 +86,11 @@ def require_version(found: object, newest: int, origin: str | Path) -> None:
         raise UserError(f"{origin}: damaged: its format version is {found!r:.40}")
     if found > newest:
         raise UserError(f"{origin}: format {found} needs a newer contreg_d2")
+
+
+def read_json(path: Path) -> Any:
+    """The content of a JSON file, or a `UserError` that names it."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path}: not valid JSON: {error}") from error

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Choose the rule and store it."""
-    from contreg_d2.runs.guards import refuse_other_checkpoint
+    from contreg_d2.runs.folder import refuse_other_checkpoint
     from contreg_d2.scoring.calibrating import calibrate
     from contreg_d2.study.cross_validation import train_folds
 

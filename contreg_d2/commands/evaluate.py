@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     from contreg_d2.report.pages import write_evaluation_report
     from contreg_d2.runs.folder import RunFolder
     from contreg_d2.runs.scores import scores_output
-    from contreg_d2.scoring.comparing import evaluate_models
+    from contreg_d2.scoring.evaluating import evaluate_models
 
     scores_output(args.output).clear()
     if args.gate and len(args.weights) != 2:

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     if args.count < 1:
         raise UserError("--count must be 1 or more")
 
-    from contreg_d2.runs.guards import refuse_among_data
+    from contreg_d2.runs.folder import refuse_among_data
     from contreg_d2.runs.output import Output
     from contreg_d2.runtime.upgrade import is_unrecorded_figure
     from contreg_d2.scoring.labelled import config_for, load_splits

@@ -20,8 +20,8 @@ from contreg_d2.data.sampling.lessons import (
     softly_labelled,
 )
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.operating_point import Matches
-from contreg_d2.evaluation.splits import MatchedSplit
+from contreg_d2.evaluation.precision import Matches
+from contreg_d2.evaluation.results import MatchedSplit
 from contreg_d2.inference.pipeline import Pipeline, restore_model
 from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runtime.detections import Category, Detections

@@ -22,8 +22,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.inference.pipeline import Pipeline, description_of
 from contreg_d2.modeling.devices import mixed_precision_pays, training_device
 from contreg_d2.runs.checkpoint import Checkpoint, save_checkpoint
-from contreg_d2.runs.folder import RunFolder, RunSummary
-from contreg_d2.runs.guards import refuse_foreign_files, refuse_inside_data
+from contreg_d2.runs.folder import RunFolder, RunSummary, refuse_foreign_files, refuse_inside_data
 from contreg_d2.runtime.imaging.frames import summarise_frames
 from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.schema.keys import DATA_FOLDERS

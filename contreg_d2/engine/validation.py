@@ -19,7 +19,7 @@ from contreg_d2.evaluation.calibration import (
     without_pass,
 )
 from contreg_d2.evaluation.parts import Prediction, count_defective_parts
-from contreg_d2.evaluation.splits import MatchedSplit, Thresholds
+from contreg_d2.evaluation.results import MatchedSplit, Thresholds
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder

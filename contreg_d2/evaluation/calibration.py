@@ -17,8 +17,8 @@ from contreg_d2.errors import UserError
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.detections import MIN_SCORE, box_overlaps
 
-from .operating_point import Matches, just_below
 from .parts import Prediction, part_scores
+from .precision import Matches, just_below
 
 RISK = 0.05  # the chance that a bound does not hold
 AIM = 0.05  # the escape rate of the default rule

@@ -6,15 +6,20 @@ from enum import StrEnum
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse import coo_array
 from scipy.stats import norm
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.runtime.acceptance import Outcome, Verdict
 from contreg_d2.runtime.pipeline import Pipeline
 
-from .bootstrap import METRIC_IOUS, draw_images, percentile_interval, resampled_ap
-from .matching import Matcher
-from .splits import JudgedSplit, MatchedSplit, keep_boxes
+from .matching import IOU_THRESHOLDS, RECALL_LEVELS, Matcher
+from .parts import JudgedSplit
+from .results import MatchedSplit, keep_boxes
+
+RESAMPLES = 1000
+_BLOCK = 25  # resamples at a time, so that the tables stay small however many the boxes
+METRIC_IOUS: dict[str, Sequence[float]] = {"AP50": [0.5], "AP": IOU_THRESHOLDS.tolist()}
 
 
 @dataclass(frozen=True)
@@ -201,3 +206,51 @@ def paired_rates(first: np.ndarray, second: np.ndarray, parts: int) -> Differenc
     low, high = (100 * np.clip([centre - margin, centre + margin], -1, 1)).tolist()
     a, b = 100 * float(first.mean()), 100 * float(second.mean())
     return Difference(a, b, b - a, (low, high))
+
+
+def draw_images(groups: np.ndarray, seed: int) -> np.ndarray:
+    """images × RESAMPLES: how often each image is drawn, when whole groups are."""
+    count = groups.max() + 1
+    draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    return draws.T[groups].astype(float, order="C")
+
+
+def resampled_ap(matcher: Matcher, draws: np.ndarray, metric: str) -> np.ndarray:
+    """COCO's AP50 or AP, from 0 to 100, for each column of `draws`. NaN where no box was drawn.
+
+    Matches stay within an image, so they hold for any draw.
+    """
+    total, count = np.zeros(draws.shape[1]), np.zeros(draws.shape[1])
+    for iou in METRIC_IOUS[metric]:
+        for label, (images, hits) in matcher.ranked(iou).items():
+            boxes = np.bincount(matcher.images_of_boxes(label), minlength=len(draws)) @ draws
+            total += _class_ap(images, hits, draws, boxes)
+            count += boxes > 0
+    return 100 * total / np.where(count, count, np.nan)
+
+
+def _class_ap(images: np.ndarray, hits: np.ndarray, draws: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    # Precision peaks only at hits, so the false alarms between two hits can be summed in one product.
+    hits_before = hits.cumsum() - hits
+    relevant = hits_before < hits.sum()
+    between = coo_array(
+        (np.ones(relevant.sum()), (hits_before[relevant], images[relevant])), shape=(hits.sum(), len(draws))
+    ).tocsr()
+    values = []
+    for start in range(0, draws.shape[1], _BLOCK):
+        own, true_boxes = (
+            np.ascontiguousarray(draws[:, start : start + _BLOCK]),
+            boxes[start : start + _BLOCK],
+        )
+        found = own[images[hits]].cumsum(0)
+        precision = found / (between @ own).cumsum(0).clip(min=1)
+        envelope = np.maximum.accumulate(precision[::-1])[::-1]
+        levels_reached = np.searchsorted(RECALL_LEVELS, found / true_boxes.clip(min=1), side="right")
+        values.append((envelope * np.diff(levels_reached, axis=0, prepend=0)).sum(0) / len(RECALL_LEVELS))
+    return np.concatenate(values)
+
+
+def percentile_interval(resampled: np.ndarray) -> tuple[float, float]:
+    """The middle 95 % of a figure's resampled values, leaving out those that are NaN."""
+    low, high = np.nanquantile(resampled, [0.025, 0.975])
+    return float(low), float(high)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -222,3 +223,31 @@ def _curve(bad: np.ndarray, good: np.ndarray, threshold: float) -> list[CurvePoi
         )
         for step in np.unique([*steps, threshold]).tolist()
     ]
+
+
+@dataclass(frozen=True, eq=False)
+class JudgedSplit:
+    """A split's images, with its good parts after them, under an acceptance rule.
+
+    Attributes:
+        class_names: the model's classes, then any that only the data has.
+    """
+
+    predictions: Sequence[Prediction]
+    rule: AcceptanceRule
+    class_names: Sequence[str]
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """For each image, a number that it shares with the other shots of its part."""
+        return part_numbers([prediction.record for prediction in self.predictions])
+
+    @cached_property
+    def verdicts(self) -> list[Verdict]:
+        """For each image, the verdict that `predict` gives."""
+        return [self.rule.judge(prediction.seen) for prediction in self.predictions]
+
+    @cached_property
+    def parts(self) -> Parts:
+        """The rates of its verdicts."""
+        return part_rates(self.predictions, self.verdicts, self.rule, self.class_names, self.groups)

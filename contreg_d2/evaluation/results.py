@@ -1,11 +1,26 @@
-"""The scores of a model, as results.json holds them."""
+"""A model's scores on a split, as results.json holds them, and how they come about."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from .average_precision import COCO_CAP, AveragePrecision, ClassAP
-from .parts import Parts
+import numpy as np
+
+from contreg_d2.data.records import Category, ImageRecord
+from contreg_d2.runtime.detections import Detections
+
+from .matching import Matcher
+from .parts import JudgedSplit, Parts
+from .precision import (
+    COCO_CAP,
+    AveragePrecision,
+    ClassAP,
+    Matches,
+    average_precision,
+    detection_cap,
+    within_cap,
+)
 
 
 @dataclass(frozen=True)
@@ -98,3 +113,99 @@ def results_to_json(results: Results) -> dict[str, Any]:
 def results_from_json(content: Mapping[str, Any]) -> Results:
     """From the content of results.json."""
     return {split: SplitScores.from_json(scores) for split, scores in content.items()}
+
+
+class MatchedSplit:
+    """A split's detections, matched to its true boxes.
+
+    Args:
+        found: the detections in each of `records`.
+        categories: the model's classes. A true box whose class index lies past them is left out.
+        cap: how many detections of a class count in an image. By default, `detection_cap(records)`.
+
+    Attributes:
+        records, found: what is left of them, which is what the COCO files hold.
+    """
+
+    def __init__(
+        self,
+        records: Sequence[ImageRecord],
+        found: Sequence[Detections],
+        categories: Sequence[Category],
+        cap: int | None = None,
+    ) -> None:
+        self.categories, self.class_names = list(categories), [category.name for category in categories]
+        self.records = [keep_boxes(record, record.classes < len(categories)) for record in records]
+        self.cap = cap or detection_cap(self.records)
+        self.found = [
+            own[within_cap(own.labels, own.scores, self.cap)] if len(own) > self.cap else own for own in found
+        ]
+        self.matcher = Matcher.of(self.records, self.found)
+        self.matches = Matches.of(self.matcher, len(categories), len(records))
+
+    @cached_property
+    def average_precision(self) -> AveragePrecision:
+        """COCO's figures."""
+        return average_precision(self.matcher, self.class_names)
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The confidence of the best mean F1, and the highest that finds `target_recall` of all defects."""
+
+    best_f1: float
+    for_recall: float
+    target_recall: float
+
+    @classmethod
+    def choose(cls, matches: Matches, target_recall: float) -> "Thresholds":
+        """From the matches on validation images."""
+        return cls(matches.best_f1_confidence(), matches.confidence_for_recall(target_recall), target_recall)
+
+
+def split_scores(matched: MatchedSplit, judged: JudgedSplit | None, thresholds: Thresholds) -> SplitScores:
+    """A split's entry in results.json. `judged` is None for a model without a rule."""
+    balanced = matched.matches.precision_recall(thresholds.best_f1)
+    point = matched.matches.inspection_figures(thresholds.for_recall)
+    return SplitScores(
+        **vars(matched.average_precision),
+        precision=balanced["precision"],
+        recall=balanced["recall"],
+        confidence=thresholds.best_f1,
+        operating_point=OperatingPoint(thresholds.target_recall, **point),
+        max_detections=matched.cap,
+        stored_rule=_rule_scores(matched, judged) if judged else None,
+        parts=judged.parts if judged else Parts(),
+    )
+
+
+def unleaked_scores(matched: MatchedSplit, judged: JudgedSplit | None, leaked: np.ndarray) -> Unleaked | None:
+    """The scores without the images that `leaked` flags, in the order of `judged`. None if it flags none."""
+    if not leaked.any():
+        return None
+    kept = np.flatnonzero(~leaked).tolist()
+    ap, ap50, parts = None, None, Parts()
+    if labelled := [index for index in kept if index < len(matched.records)]:
+        records, found = [matched.records[i] for i in labelled], [matched.found[i] for i in labelled]
+        figures = MatchedSplit(records, found, matched.categories, matched.cap).average_precision
+        ap, ap50 = figures.AP, figures.AP50
+    if judged:
+        parts = replace(judged, predictions=[judged.predictions[index] for index in kept]).parts
+    return Unleaked(
+        int(leaked.sum()), len(kept), ap, ap50, parts.escape_rate, parts.stopped_rate, parts.auroc
+    )
+
+
+def keep_boxes(record: ImageRecord, kept: np.ndarray) -> ImageRecord:
+    """`record` with only the boxes that the mask `kept` chooses, and without outlines."""
+    boxes, classes, crowd = record.boxes[kept], record.classes[kept], record.crowd[kept]
+    return replace(record, boxes=boxes, classes=classes, crowd=crowd, outlines=None)
+
+
+def _rule_scores(matched: MatchedSplit, judged: JudgedSplit) -> RuleScores:
+    defects = [verdict.defects for verdict in judged.verdicts[: len(matched.records)]]
+    matches = Matches.of(Matcher.of(matched.records, defects), len(matched.categories), len(defects))
+    means, totals = matches.precision_recall(0), matches.inspection_figures(0)
+    return RuleScores(
+        means["precision"], means["recall"], totals["missed_per_image"], totals["false_alarms_per_image"]
+    )

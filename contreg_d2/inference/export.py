@@ -17,7 +17,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.modeling import Detector
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from contreg_d2.runs.guards import refuse_other_checkpoint
+from contreg_d2.runs.folder import refuse_other_checkpoint
 from contreg_d2.runtime.model_file import checksum, import_extra, start_session
 from contreg_d2.runtime.pipeline import STRIDE
 from contreg_d2.schema.values import with_values

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from contreg_d2.evaluation.bootstrap import draw_images, percentile_interval, resampled_ap
+from contreg_d2.evaluation.paired import draw_images, percentile_interval, resampled_ap
 from contreg_d2.runs.finished import Run
 
 from .statistics import Estimate, Interval, judge

@@ -15,10 +15,10 @@ from contreg_d2.files import replacing, spreadsheet_text
 from contreg_d2.runs.output import Output
 
 from .comparison import Arm, Comparison, settings_text
-from .sensitivity import smallest_gain
+from .findings import smallest_gain
+from .plots import printable
 from .statistics import mean_and_spread
 from .tables import METRICS, Table
-from .text import printable
 
 FORMAT_VERSION = 1
 _REPORT_FILES = (

@@ -1,24 +1,103 @@
-"""The report's plots. Each function returns an SVG document, or None if there is nothing to plot."""
+"""The report's plots. Each returns an SVG document, or None if there is nothing to plot."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import io
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, ParamSpec
 
+import matplotlib as mpl
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.ticker import FormatStrFormatter, MaxNLocator, NullLocator
 
 from contreg_d2.evaluation.matching import RECALL_LEVELS
+from contreg_d2.evaluation.parts import Parts
 from contreg_d2.runs.finished import DETECTOR_LOSS
 
 from .comparison import FRACTION_KEY, Arm, Comparison, Condition, Gain, condition_text, without_fraction
-from .svg import WIDTH, Styles, as_svg, panel_grid
 
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+WIDTH = 10.0  # inches
+_STYLE: Any = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 9,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans"],
+    "svg.fonttype": "none",  # the browser sets the text, so any script shows
+    "svg.hashsalt": "contreg",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+
+Styles = Mapping[str, Mapping[str, Any]]  # how to draw each arm, by name
+_Arguments = ParamSpec("_Arguments")
 MAX_CLASS_PANELS = 11
 _MAX_POINTS = 100
 # Okabe and Ito's colours for colour-blind readers come first.
 _COLOURS = ("#333333", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294")
+_ESCAPE, _REJECT = "#d55e00", "#0072b2"
 _DASHES = ("-", "--", ":", "-.")
+
+
+def printable(text: str) -> str:
+    """`text` with U+FFFD in place of each character that XML, HTML or UTF-8 forbids."""
+    return _UNPRINTABLE.sub("\ufffd", text)
+
+
+def make_printable(figure: Figure) -> None:
+    """Replace the characters in a figure's texts that fonts or XML cannot take."""
+    for text in figure.findobj(Text):
+        text.set_text(printable(text.get_text()))
+
+
+def as_svg(draw: Callable[_Arguments, Figure | None]) -> Callable[_Arguments, str | None]:
+    """Make a function that draws a figure, or None, return an SVG document, or None."""
+
+    @wraps(draw)
+    def render(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> str | None:
+        with mpl.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            figure = draw(*args, **kwargs)
+            if figure is None:
+                return None
+            make_printable(figure)
+            text = io.StringIO()
+            figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+            return printable(text.getvalue())  # tick labels are set only while drawing
+
+    return render
+
+
+def panel_grid(
+    titles: Sequence[str], legend: Styles, per_row: int, **shared: Any
+) -> tuple[Figure, list[Axes]]:
+    """A figure with a panel for each title, under one legend. `shared` goes to `subplots`."""
+    columns, rows = min(per_row, len(titles)), -(-len(titles) // per_row)
+    legend_columns = max(1, min(6, 95 // (8 + max(map(len, legend), default=0))))
+    legend_rows = -(-len(legend) // legend_columns)
+    size = (min(WIDTH, 7.0 * columns), 0.3 + rows * (2.1 if per_row > 3 else 2.7) + 0.22 * legend_rows)
+    figure = Figure(figsize=size, layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    for index, spare in enumerate(axes[len(titles) :], start=len(titles)):
+        spare.remove()
+        axes[index - columns].tick_params(labelbottom=True)
+    for panel, title in zip(axes, titles, strict=False):
+        panel.set_title(title if len(title) <= 36 else title[:35] + "…")
+    if legend:
+        handles = [Line2D([], [], lw=2, **style) for style in legend.values()]
+        figure.legend(handles, list(legend), loc="outside upper center", ncols=legend_columns)
+    return figure, axes[: len(titles)]
 
 
 def arm_styles(names: Sequence[str]) -> Styles:
@@ -173,4 +252,38 @@ def precision_recall(arms: Sequence[Arm], split: str, styles: Styles) -> Figure 
         panel.set(xlim=(0, 100), ylim=(-2, 102), xticks=[0, 50, 100], yticks=[0, 50, 100])
     figure.supxlabel("Recall (%)", size=9)
     figure.supylabel("Precision (%)", size=9)
+    return figure
+
+
+@as_svg
+def rate_curves(parts: Parts) -> Figure | None:
+    """Each rate against the threshold and, where both are known, one against the other."""
+    if parts.rule is None or len(parts.curve) < 2:
+        return None
+    thresholds = [point.threshold for point in parts.curve]
+    escapes, rejects = ([getattr(p, name) for p in parts.curve] for name in ("escape_rate", "reject_rate"))
+    lines = {"escape rate": (escapes, _ESCAPE), "stopped rate": (rejects, _REJECT)}
+    lines = {name: line for name, line in lines.items() if None not in line[0]}
+    legend = {name: {"color": colour} for name, (_, colour) in lines.items()}
+    limits = {"fails from": (parts.rule.threshold, ":"), "passes below": (parts.rule.passes_below, "--")}
+    legend |= {name: {"color": "#333333", "ls": style} for name, (_, style) in limits.items()}
+    figure, axes = panel_grid(["", ""][: len(lines)], legend, 2)
+    for values, colour in lines.values():
+        axes[0].plot(thresholds, values, color=colour, marker=".", ms=3)
+    for limit, style in limits.values():
+        axes[0].axvline(limit, color="#333333", ls=style)
+    axes[0].set(xlabel="Threshold", ylabel="Rate (%)", ylim=(-2, 102))
+    axes[0].set_xlim(left=0)
+    if len(lines) == 2:
+        axes[1].plot(escapes, rejects, color="#333333", marker=".", ms=3, drawstyle="steps-post")
+        axes[1].plot(
+            parts.escape_rate or 0,
+            parts.stopped_rate or 0,
+            "o",
+            color="#333333",
+            ms=9,
+            mfc="none",
+            clip_on=False,
+        )
+        axes[1].set(xlabel="Escape rate (%)", ylabel="Stopped rate (%)", xlim=(-2, 102), ylim=(-2, 102))
     return figure

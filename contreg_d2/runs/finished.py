@@ -1,5 +1,9 @@
 """A finished run, as the files in its folder tell it."""
 
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,13 +13,52 @@ import yaml
 
 from contreg_d2.data.dataset.groups import compile_pattern, stated_part
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.coco_files import Evaluation, read_coco
+from contreg_d2.evaluation.matching import Boxes, Matcher
 from contreg_d2.evaluation.results import Results, results_from_json
+from contreg_d2.files import read_json
 
-from .folder import RunFolder, RunSummary, read_json
+from .folder import RunFolder, RunSummary
 
 DETECTOR_LOSS = "detector_loss"
 _SCALE_PREFIX = "embedding_scale/"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A split's detections matched to its truth.
+
+    Attributes:
+        class_names, image_names: what the matcher's indices stand for.
+        fingerprint: equal for runs that were scored on the same images and boxes.
+    """
+
+    class_names: list[str]
+    image_names: list[str]
+    fingerprint: int
+    matcher: Matcher
+
+
+def read_coco(truth: Mapping[str, Any], results: Sequence[Mapping[str, Any]]) -> Evaluation:
+    """Match COCO's list of results to the content of its ground truth file."""
+    # Equal scores rank in the order of their image ids, as in pycocotools.
+    files = {image["id"]: image.get("file_name", "") for image in truth["images"]}
+    ids = sorted(files)
+    images = {str(key): index for index, key in enumerate(ids)}
+    classes = {category["id"]: index for index, category in enumerate(truth["categories"])}
+
+    def boxes(items: Sequence[Mapping[str, Any]]) -> Boxes:
+        return Boxes(
+            np.array([images[str(item["image_id"])] for item in items], int),
+            np.array([classes[item["category_id"]] for item in items], int),
+            np.array([item["bbox"] for item in items], float).reshape(-1, 4),
+        )
+
+    true = boxes(truth["annotations"])
+    crowd = np.array([item.get("iscrowd", 0) for item in truth["annotations"]], bool)
+    matcher = Matcher(true, crowd, boxes(results), np.array([item["score"] for item in results], float))
+    identity = [ids, *(part.tolist() for part in (true.images, true.classes, true.xywh, crowd))]
+    names = [category["name"] for category in truth["categories"]]
+    return Evaluation(names, [files[key] for key in ids], zlib.crc32(json.dumps(identity).encode()), matcher)
 
 
 class Run:

@@ -1,15 +1,16 @@
-"""The files of a run: where each lies, and how it is written and read."""
+"""The files of a run: where each lies, how it is written and read, and what must not be overwritten."""
 
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from detectron2.config import CfgNode
 from filelock import FileLock, Timeout
 
@@ -18,9 +19,11 @@ from contreg_d2.config.stored import dump_config
 from contreg_d2.data.dataset.fingerprint import Fingerprint
 from contreg_d2.data.records import Category, Dataset
 from contreg_d2.errors import UserError
-from contreg_d2.files import PARTIAL, replacing, require_version, write_json
+from contreg_d2.files import PARTIAL, read_json, replacing, require_version, write_json
 from contreg_d2.schema.keys import DATA_FOLDERS
-from contreg_d2.schema.values import flatten
+from contreg_d2.schema.values import flatten, value_of
+
+from .checkpoint import load_checkpoint
 
 FORMAT_VERSION = 1
 SCORED_SPLITS = ("val", "test")
@@ -249,9 +252,77 @@ def _read_versioned(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_json(path: Path) -> Any:
-    """The content of a JSON file, or a `UserError` that names it."""
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path}: not valid JSON: {error}") from error
+def refuse_inside_data(output: Path, data: Path) -> None:
+    """Refuse an `output` folder whose files would mix with those of the data set in `data`.
+
+    A folder of its own inside the data set is fine, since the readers skip the folders of runs.
+    """
+    folder, root = RunFolder(output.expanduser().resolve()), data.expanduser().resolve()
+    written = [folder.ground_truth(split).parent for split in SCORED_SPLITS]
+    in_use = folder.path.is_relative_to(root) and not (_is_unused(folder) or _is_ours(folder))
+    if in_use or root in (folder.path, *written):
+        raise UserError(f"the output would go among the data in {data}: choose another folder than {output}")
+
+
+def refuse_among_data(output: Path, cfg: CfgNode, folders: Iterable[Path] = ()) -> None:
+    """Refuse an `output` that lies among the data of `cfg`, or some of whose `folders` do."""
+    for data in (Path(path).expanduser().resolve() for key in DATA_FOLDERS if (path := value_of(cfg, key))):
+        for folder in (path.resolve() for path in (output, *folders)):
+            between = [path for path in (folder, *folder.parents) if data in path.parents]
+            # The readers of data sets skip a training run's folder, but no other.
+            if folder.is_relative_to(data) and not any(RunFolder(path).splits.exists() for path in between):
+                raise UserError(
+                    f"the output would go among the data in {data}: choose another folder than {output}"
+                )
+
+
+def refuse_foreign_files(folder: RunFolder) -> None:
+    """Refuse a folder that no run made, if it holds a file by the name of one that a run writes."""
+    if taken := [] if _has_begun(folder) else [path for path in folder.replaced_files() if path.exists()]:
+        names = ", ".join(str(path.relative_to(folder.path)) for path in taken)
+        raise UserError(f"a run in {folder.path} would overwrite your {names}: choose another OUTPUT_DIR")
+
+
+def refuse_other_checkpoint(weights: Path, output: Path, *, new_rule: bool) -> None:
+    """Refuse to write a copy of the checkpoint `weights` to `output`, unless that is new or an earlier copy.
+
+    Args:
+        new_rule: whether the copy gets a rule of its own, which may then replace the earlier copy's.
+    """
+    if output.exists() and output.samefile(weights):
+        raise UserError(
+            f"{output}: writing over the checkpoint itself would lose it; choose another --output"
+        )
+    run = RunFolder(output.parent)
+    if run.splits.exists() and output in (run.best, run.final, *run.checkpoints()):
+        raise UserError(f"{output} belongs to a training run: choose another --output")
+    if not output.exists():
+        return
+    source, loss = load_checkpoint(weights), "is not a copy of"
+    with suppress(UserError):
+        old = load_checkpoint(output)
+        if old.detector.keys() == source.detector.keys() and all(
+            torch.equal(tensor, source.detector[name]) for name, tensor in old.detector.items()
+        ):
+            if not old.training and (new_rule or (old.rule == source.rule and not old.regularizer)):
+                return
+            loss = "holds a rule or training state that is not in this copy of"
+    raise UserError(f"{output} {loss} {weights}, and would be lost: delete it, or choose another --output")
+
+
+def _is_unused(folder: RunFolder) -> bool:
+    """Empty, but for what a run leaves that fails before it begins."""
+    return all(path in (folder.log, folder.lock) for path in folder.path.glob("*"))
+
+
+def _is_ours(folder: RunFolder) -> bool:
+    return _has_begun(folder) or (folder.finished and folder.ground_truth("val").exists())
+
+
+def _has_begun(folder: RunFolder) -> bool:
+    # Damage to a run's splits.json is reported when it is needed; run.json and resume points prove enough.
+    if folder.checkpoints() or (folder.summary.exists() and folder.best.exists()):
+        return True
+    with suppress(UserError, KeyError):
+        return folder.saved_splits() is not None
+    return False

@@ -13,9 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from contreg_d2.errors import UserError
-from contreg_d2.files import require_version, write_json
-
-from .folder import read_json
+from contreg_d2.files import read_json, require_version, write_json
 
 logger = logging.getLogger(__name__)
 

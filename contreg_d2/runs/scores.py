@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
+from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.formats.own_files import is_result
-from contreg_d2.data.records import SPLITS
+from contreg_d2.data.records import SPLITS, Category, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.examples import Example, Mark, worst_false_alarms, worst_misses
-from contreg_d2.evaluation.splits import JudgedSplit
-from contreg_d2.evaluation.suspects import suspect_labels
-from contreg_d2.files import require_version, write_csv, write_json
+from contreg_d2.evaluation.examples import Example, Mark, suspect_labels, worst_false_alarms, worst_misses
+from contreg_d2.evaluation.parts import JudgedSplit
+from contreg_d2.files import read_json, require_version, write_csv, write_json
+from contreg_d2.runtime.detections import Detections
 from contreg_d2.runtime.pipeline import Pipeline
 
-from .folder import FORMAT_VERSION, RunFolder, read_json
-from .guards import refuse_among_data
+from .folder import FORMAT_VERSION, RunFolder, refuse_among_data
 from .output import Output
 
+GROUND_TRUTH = "ground_truth.json"
+DETECTIONS = "coco_instances_results.json"  # Detectron2's name for it
 PICTURES = 12  # of each kind
 _NEIGHBOURS = 20
 
@@ -195,3 +197,16 @@ def _write_suspects(
     write_csv(
         path, ["split", "image", "problem", "weight", "labelled", "detected", "x0", "y0", "x1", "y1"], rows
     )
+
+
+def write_coco(
+    records: list[ImageRecord], found: Sequence[Detections], categories: list[Category], folder: Path
+) -> None:
+    """Write the truth and each image's detections into `folder`, under the ids of `categories`."""
+    results = [
+        item
+        for record, own in zip(records, found, strict=True)
+        for item in replace(own, categories=categories).to_coco(record.id)
+    ]
+    write_json(folder / GROUND_TRUTH, to_coco(records, categories))
+    write_json(folder / DETECTIONS, results)

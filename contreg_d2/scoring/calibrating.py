@@ -19,8 +19,7 @@ from contreg_d2.evaluation.calibration import (
     require_parts,
     with_review_band,
 )
-from contreg_d2.evaluation.parts import Prediction, count_defective_parts
-from contreg_d2.evaluation.splits import JudgedSplit
+from contreg_d2.evaluation.parts import JudgedSplit, Prediction, count_defective_parts
 from contreg_d2.evaluation.wording import part_cautions, part_findings, rule_text
 from contreg_d2.inference import Predictor
 from contreg_d2.inference.predictor import is_onnx

@@ -1,31 +1,64 @@
-"""Scoring a checkpoint again as its run did, on its own data or on other data: `train --eval-only`."""
+"""Scoring stored models on labelled data: `contreg evaluate` for one or two, and `train --eval-only`."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from detectron2.config import CfgNode
 from detectron2.utils import comm
+from tabulate import tabulate
 
 from contreg_d2.config.datasets import load_data, require_boxes
+from contreg_d2.config.loading import config_from_text
 from contreg_d2.config.resolve import allow_for_crowded_images
 from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
+from contreg_d2.evaluation.paired import (
+    ChangeKind,
+    Difference,
+    Evaluated,
+    Gate,
+    ap_differences,
+    changed_verdicts,
+    gate,
+    rate_differences,
+)
+from contreg_d2.evaluation.parts import part_numbers
+from contreg_d2.evaluation.precision import WITHOUT_HITS
+from contreg_d2.evaluation.results import Thresholds, results_to_json
+from contreg_d2.evaluation.wording import DIFFERENCE_HEADER, difference_rows, results_text
 from contreg_d2.files import write_json
+from contreg_d2.inference import Predictor
 from contreg_d2.inference.pipeline import description_of, restore_model
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint
-from contreg_d2.runs.folder import RunFolder
-from contreg_d2.runs.scores import refuse_scoring_among_data, scores_output
+from contreg_d2.runs.folder import FORMAT_VERSION, SCORED_SPLITS, RunFolder
+from contreg_d2.runs.scores import refuse_scoring_among_data, scores_output, sides
 from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.schema.values import flatten
 
-from .labelled import Seen, config_for, same_folder, seen_by, with_model_classes, with_unseen_good
-from .scorer import log_results, score_dataset
+from .labelled import (
+    ALL,
+    Seen,
+    choose_splits,
+    config_for,
+    load_splits,
+    same_folder,
+    seen_by,
+    unknown_classes_text,
+    with_model_classes,
+    with_unseen_good,
+)
+from .scorer import ScoredSplit, Scorer, log_results, score_dataset
 
 logger = logging.getLogger(__name__)
 
 _MOVE_SCORES = ("MODEL.", "INPUT.", "TEST.AMP", "TEST.DETECTIONS_PER_IMAGE")
+_NAMED = 10  # of the defective images that now pass
 
 
 def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[Any] = ()) -> dict[str, Any]:
@@ -76,3 +109,148 @@ def data_for(checkpoint: Checkpoint, weights: Path, overrides: Sequence[Any]) ->
     dataset = load_data(cfg, run.saved_splits() if same_data else None, run.saved_fingerprint())
     dataset = with_unseen_good(dataset, cfg.DATASETS.GOOD, stored.DATASETS.GOOD)
     return with_model_classes(dataset, checkpoint.categories, weights)
+
+
+def evaluate_models(
+    weights: Sequence[Path],
+    output: Path,
+    data: Path | None = None,
+    splits: Sequence[str] | None = None,
+    overrides: Sequence[Any] = (),
+    device: str = "auto",
+    *,
+    max_extra_stops: float = 0.0,
+    report: Callable[[Evaluated], object] = lambda evaluated: None,
+) -> Evaluated:
+    """Score one or two .pth or .onnx files, and write their scores and their difference into `output`.
+
+    Args:
+        data: a labelled folder. By default, the first model's own.
+        splits: those to score, or ["all"] for every image as one. By default, val and test.
+        overrides: `KEY VALUE` pairs under DATASETS, which say how to read the data.
+        max_extra_stops: by how many points B's stopped rate may exceed A's, for B to be no worse.
+        report: adds files to the scores, before all of them take the place of the earlier ones.
+    """
+    destination = scores_output(output, compared=len(weights) == 2)
+    destination.clear()
+    if not 1 <= len(weights) <= 2:
+        raise UserError(
+            f"--weights takes one model or two, not {len(weights)}; put KEY VALUE pairs before it"
+        )
+    if others := [key for key in overrides[::2] if not str(key).startswith("DATASETS.")]:
+        raise UserError(
+            f"{others[0]}: a model is scored as it is stored, so only keys under DATASETS can be set"
+        )
+    predictors = [Predictor(path, device=device) for path in weights]
+    stored = [config_from_text(own.config_text, path) for own, path in zip(predictors, weights, strict=True)]
+    cfg = config_for(stored[0], data, overrides)
+    refuse_scoring_among_data(destination, cfg)
+    dataset = load_splits(cfg, stored[0], weights[0], pool=ALL in (splits or ()))
+    chosen = choose_splits(dataset, splits, SCORED_SPLITS)
+    views = [
+        with_model_classes(dataset, own.categories, path)
+        for own, path in zip(predictors, weights, strict=True)
+    ]
+    trained: list[Seen | None] = []
+    cautions = []
+    for path, predictor, config, view in zip(weights, predictors, stored, views, strict=True):
+        seen = seen_by(path, config, predictor.seen, view)
+        if unknown := [category.name for category in view.categories[len(predictor.categories) :]]:
+            cautions.append(unknown_classes_text(unknown, path))
+        if seen is None and same_folder(dataset.root, config.DATASETS.PATH):
+            cautions.append(
+                f"{path} trained on this folder, and lacks its run's splits.json to tell on which images. "
+                "So its scores may run high."
+            )
+            logger.warning(cautions[-1])
+            trained.append(None)
+        else:
+            trained.append(seen or Seen())
+
+    with destination.writing() as stage:
+        scored, models = [], _places(weights, stage)
+        for index, (path, place) in enumerate(models):
+            logger.info(f"\n{f'{place.name}: ' * (place != stage)}{path}")
+            model = predictors[index], stored[index], views[index]
+            scored.append(_score(*model, chosen, trained[index] or Seen(), RunFolder(place)))
+        pipelines = [predictor.pipeline for predictor in predictors]
+        evaluated = Evaluated(dataset.root, stage, models, {}, cautions, pipelines=pipelines)
+        if len(scored) == 2:
+            evaluated = _compared(evaluated, scored[0], scored[1], trained[1], max_extra_stops)
+        report(evaluated)
+    _log_comparison(evaluated)
+    return replace(evaluated, folder=destination.folder, models=_places(weights, destination.folder))
+
+
+def _places(weights: Sequence[Path], folder: Path) -> list[tuple[Path, Path]]:
+    folders = [side.path for side in sides(RunFolder(folder))] if len(weights) == 2 else [folder]
+    return list(zip(weights, folders, strict=True))
+
+
+def _score(
+    predictor: Predictor, cfg: CfgNode, dataset: Dataset, splits: list[str], trained: Seen, folder: RunFolder
+) -> dict[str, ScoredSplit]:
+    allow_for_crowded_images(cfg, dataset)
+    predictor.pipeline = replace(predictor.pipeline, max_detections=cfg.TEST.DETECTIONS_PER_IMAGE)
+    scorer = Scorer(predictor)
+    scored = {split: scorer.score(dataset, split) for split in splits}
+    best_f1, for_recall = (
+        WITHOUT_HITS if t is None else t for t in (predictor.threshold, predictor.recall_threshold)
+    )
+    results = scorer.write(folder, scored, Thresholds(best_f1, for_recall, cfg.TEST.TARGET_RECALL), trained)
+    write_json(folder.results, results_to_json(results), indent=1)
+    logger.info(results_text(results))
+    return scored
+
+
+def _compare(a: ScoredSplit, b: ScoredSplit) -> dict[str, Difference]:
+    groups = part_numbers(a[0].records)
+    return ap_differences(a[0], b[0], groups) | (rate_differences(a[1], b[1]) if a[1] and b[1] else {})
+
+
+def _compared(
+    evaluated: Evaluated,
+    a: dict[str, ScoredSplit],
+    b: dict[str, ScoredSplit],
+    trained: Seen | None,
+    max_extra_stops: float,
+) -> Evaluated:
+    """Add the differences, the changed verdicts and the gate, and write difference.json.
+
+    Args:
+        trained: the parts that B trained on, or None if they may be any of these.
+    """
+    differences = {split: _compare(a[split], b[split]) for split in a}
+    first, second = ({split: judged for split, (_, judged) in own.items() if judged} for own in (a, b))
+    if first and second:
+        predictions = [prediction for own in second.values() for prediction in own.predictions]
+        defective = np.array([prediction.defective for prediction in predictions], bool)
+        before, after = ([v for split in own.values() for v in split.verdicts] for own in (first, second))
+        unseen = ~(trained or Seen()).among([prediction.record for prediction in predictions])
+        changes = changed_verdicts(first, second)
+        decision = gate(before, after, defective, unseen, max_extra_stops)
+    else:
+        changes, decision = [], Gate(False, [f"{'A' if second else 'B'} gives no verdicts to compare."])
+    if trained is None:
+        objections = [] if decision.no_worse else decision.reasons
+        decision = Gate(
+            False, [*objections, "B may have trained on these images: give --data that is new to it."]
+        )
+    figures = {split: {name: asdict(d) for name, d in own.items()} for split, own in differences.items()}
+    names = {letter: str(path) for letter, (path, _) in zip("ab", evaluated.models, strict=True)}
+    content = {"format_version": FORMAT_VERSION, **names, **figures, "gate": asdict(decision)}
+    write_json(RunFolder(evaluated.folder).difference, content, indent=1)
+    return replace(evaluated, differences=differences, changes=changes, gate=decision)
+
+
+def _log_comparison(evaluated: Evaluated) -> None:
+    for split, own in evaluated.differences.items():
+        header = [f"on {split}", *DIFFERENCE_HEADER[1:]]
+        logger.info("\n" + tabulate(difference_rows(own), header, disable_numparse=True))
+    if counts := Counter(str(change.kind) for change in evaluated.changes):
+        logger.info("\n" + tabulate(counts.items(), ["changed verdicts", "images"]))
+    if escapes := [change.record.name for change in evaluated.changes if change.kind is ChangeKind.ESCAPES]:
+        more = f" and {len(escapes) - _NAMED} more" * (len(escapes) > _NAMED)
+        logger.info(f"\nDefective images that only B passes: {', '.join(escapes[:_NAMED])}{more}.")
+    if evaluated.gate:
+        logger.info("\n" + " ".join(evaluated.gate.sentences))

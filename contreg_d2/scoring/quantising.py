@@ -14,7 +14,7 @@ from contreg_d2.config.loading import config_from_text
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.calibration import with_review_band
-from contreg_d2.evaluation.splits import JudgedSplit
+from contreg_d2.evaluation.parts import JudgedSplit
 from contreg_d2.inference.export import save_onnx
 from contreg_d2.inference.int8 import quantise
 from contreg_d2.inference.predictor import is_onnx

@@ -16,14 +16,20 @@ from torch import nn
 from tqdm import tqdm
 
 from contreg_d2.data.records import Dataset, ImageRecord
-from contreg_d2.evaluation.coco_files import write_coco
-from contreg_d2.evaluation.parts import Prediction
-from contreg_d2.evaluation.results import Results, results_from_json, results_to_json
-from contreg_d2.evaluation.splits import JudgedSplit, MatchedSplit, Thresholds, split_scores, unleaked_scores
+from contreg_d2.evaluation.parts import JudgedSplit, Prediction
+from contreg_d2.evaluation.results import (
+    MatchedSplit,
+    Results,
+    Thresholds,
+    results_from_json,
+    results_to_json,
+    split_scores,
+    unleaked_scores,
+)
 from contreg_d2.evaluation.wording import results_text
 from contreg_d2.modeling.devices import scoring_autocast
 from contreg_d2.runs.folder import SCORED_SPLITS, RunFolder
-from contreg_d2.runs.scores import write_findings
+from contreg_d2.runs.scores import write_coco, write_findings
 from contreg_d2.runtime import pipeline as runtime
 from contreg_d2.runtime.acceptance import AcceptanceRule, Observation
 from contreg_d2.runtime.detections import Detections

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.bootstrap import METRIC_IOUS
+from contreg_d2.evaluation.paired import METRIC_IOUS
 
 MAX_RUNS = 10_000
 

@@ -14,9 +14,9 @@ from contreg_d2.config.defaults import default_config
 from contreg_d2.config.stored import portable_config
 from contreg_d2.config.upgrade import upgraded, version_of
 from contreg_d2.errors import UserError
-from contreg_d2.files import require_version, write_json
+from contreg_d2.files import read_json, require_version, write_json
 from contreg_d2.plugins import require_plugins
-from contreg_d2.runs.folder import RunFolder, SavedData, read_json
+from contreg_d2.runs.folder import RunFolder, SavedData
 from contreg_d2.schema.keys import CONFIG_VERSION
 from contreg_d2.schema.values import flatten, with_values
 

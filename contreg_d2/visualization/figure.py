@@ -14,7 +14,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Rectangle
 
 from contreg_d2.files import replacing
-from contreg_d2.report.svg import make_printable
+from contreg_d2.report.plots import make_printable
 
 from .probe import KINDS, View
 

@@ -19,9 +19,8 @@ from contreg_d2.data.sampling.resizing import rescale
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.examples import worst_false_alarms, worst_misses
 from contreg_d2.evaluation.matching import UNMATCHED, Matcher
-from contreg_d2.evaluation.operating_point import WITHOUT_HITS
-from contreg_d2.evaluation.parts import Prediction
-from contreg_d2.evaluation.splits import JudgedSplit
+from contreg_d2.evaluation.parts import JudgedSplit, Prediction
+from contreg_d2.evaluation.precision import WITHOUT_HITS
 from contreg_d2.inference import Detections
 from contreg_d2.inference.pipeline import description_of, restore_model
 from contreg_d2.modeling.wrapper import offered_maps, recording

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from contreg_d2.data.records import Category, ImageRecord
-from contreg_d2.evaluation.parts import Prediction
-from contreg_d2.evaluation.splits import JudgedSplit
+from contreg_d2.evaluation.parts import JudgedSplit, Prediction
 from contreg_d2.runtime.acceptance import Observation
 from contreg_d2.runtime.detections import Detections
 

@@ -12,7 +12,7 @@ from contreg_d2.evaluation.calibration import (
     parts_needed,
     with_review_band,
 )
-from contreg_d2.evaluation.splits import MatchedSplit
+from contreg_d2.evaluation.results import MatchedSplit
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from tests.evaluation.made_up import CATEGORIES, NAMES, defective, good, judged, of_part, predicted, square
 

@@ -14,8 +14,8 @@ from pycocotools.cocoeval import COCOeval
 
 from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.records import Category, ImageRecord
-from contreg_d2.evaluation.coco_files import write_coco
-from contreg_d2.evaluation.splits import MatchedSplit
+from contreg_d2.evaluation.results import MatchedSplit
+from contreg_d2.runs.scores import write_coco
 from contreg_d2.runtime.detections import Detections
 from tests.report.fabricated import plain_figures
 from tests.tiny import read_json

@@ -1,5 +1,4 @@
-from contreg_d2.evaluation.examples import worst_false_alarms, worst_misses
-from contreg_d2.evaluation.suspects import suspect_labels
+from contreg_d2.evaluation.examples import suspect_labels, worst_false_alarms, worst_misses
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from tests.evaluation.made_up import NAMES, defective, good, judged, predicted, square
 

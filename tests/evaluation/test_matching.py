@@ -2,12 +2,10 @@ import numpy as np
 import pytest
 from pycocotools import mask
 
-from contreg_d2.evaluation.average_precision import average_precision
-from contreg_d2.evaluation.bootstrap import draw_images, image_groups, resampled_ap
-from contreg_d2.evaluation.coco_files import read_coco
-from contreg_d2.evaluation.matching import Matcher
-from contreg_d2.evaluation.overlaps import Boxes, centred_in, nearby, paired_iou
-from contreg_d2.runs.finished import Run
+from contreg_d2.evaluation.matching import Boxes, Matcher, centred_in, nearby, paired_iou
+from contreg_d2.evaluation.paired import draw_images, resampled_ap
+from contreg_d2.evaluation.precision import average_precision
+from contreg_d2.runs.finished import Run, read_coco
 from tests.report.fabricated import coco_precision, make_detections, make_truth, plain_figures, write_run
 
 
@@ -52,7 +50,12 @@ def test_no_detections_score_zero_and_no_boxes_score_nothing(tmp_path):
     assert np.isnan(nothing_drawn) and all_drawn == 0
 
 
-def test_images_of_a_group_are_drawn_together():
+def test_images_of_a_group_are_drawn_together(tmp_path):
+    def image_groups(names, pattern):
+        truth = make_truth(len(names))
+        truth["images"] = [own | {"file_name": n} for own, n in zip(truth["images"], names, strict=True)]
+        return Run(write_run(tmp_path, truth, [], group=pattern)).parts("test")
+
     groups = image_groups(["x/s1_a.png", "s2_a.png", "y/s1_b.png", "loose.png"], r"^(s\d)_")
     assert groups.tolist() == [0, 1, 0, 2]
     draws = draw_images(groups, seed=0)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.evaluation.splits import MatchedSplit
+from contreg_d2.evaluation.results import MatchedSplit
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.runtime.pipeline import tile_grid
 from contreg_d2.scoring.scorer import detect_split

@@ -8,7 +8,7 @@ from contreg_d2.files import write_json
 from contreg_d2.report.comparison import FRACTION_KEY, Arm, Comparison
 from contreg_d2.report.findings import cautions, findings
 from contreg_d2.report.pages import write_report
-from contreg_d2.report.power import detectable_gain, seeds_needed
+from contreg_d2.report.statistics import detectable_gain, seeds_needed
 from contreg_d2.report.tables import overview_table
 from contreg_d2.runs.finished import Run
 from tests.report.fabricated import make_detections, make_truth, write_run

@@ -3,8 +3,7 @@ import pytest
 from scipy import stats
 
 from contreg_d2.data.dataset.splits import Fold
-from contreg_d2.report.power import best_by_luck, detectable_gain, seeds_needed
-from contreg_d2.report.statistics import judge, standard_error
+from contreg_d2.report.statistics import best_by_luck, detectable_gain, judge, seeds_needed, standard_error
 
 
 def found(gain, seeds, comparisons):
