@@ -9,6 +9,7 @@ example:
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from tabulate import tabulate
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.evaluation.paired import Evaluated, draw_images, resampled_ap
 from contreg_d2.evaluation.parts import JudgedSplit, Prediction
-from contreg_d2.evaluation.results import MatchedSplit, Thresholds, results_to_json, split_scores
+from contreg_d2.evaluation.results import MatchedSplit, Thresholds, split_scores
 from contreg_d2.files import write_json
 from contreg_d2.report.pages import write_evaluation_report
 from contreg_d2.runs.finished import Run
@@ -53,9 +54,9 @@ def score(predictions: list[Prediction], folder: RunFolder) -> None:
     thresholds = Thresholds.choose(matched.matches, 0.95)
     rule = AcceptanceRule(thresholds.best_f1)
     judged = JudgedSplit(predictions, rule, matched.class_names)
-    write_coco(matched.records, matched.found, CATEGORIES, folder.ground_truth("test").parent)
+    write_coco(folder, "test", matched)
     write_findings(folder, {"test": judged}, Pipeline(categories=CATEGORIES, size=64, tiled=False))
-    write_json(folder.results, results_to_json({"test": split_scores(matched, judged, thresholds)}))
+    write_json(folder.results, {"test": asdict(split_scores(matched, judged, thresholds))})
 
 
 def report(folder: RunFolder) -> None:

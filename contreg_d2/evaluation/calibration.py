@@ -147,7 +147,8 @@ def calibrate_rule(
         raise UserError(
             f"no threshold bounds the escape rate at {100 * wanted:g} %: {_unseen(scores, rule, place)}"
         )
-    limit = _between(limit, predictions, moving)
+    # No factor moves a class's threshold of 0. If those alone stop enough parts, the rule stays as it is.
+    limit = _between(limit, predictions, moving) if np.isfinite(limit) else moving.threshold
     if folds:
         basis = (
             f"Cross-validated on {len(scores)} defective parts of {place}, for an escape rate of "

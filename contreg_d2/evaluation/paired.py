@@ -14,7 +14,7 @@ from contreg_d2.runtime.acceptance import Outcome, Verdict
 from contreg_d2.runtime.pipeline import Pipeline
 
 from .matching import IOU_THRESHOLDS, RECALL_LEVELS, Matcher
-from .parts import JudgedSplit
+from .parts import JudgedSplit, part_numbers
 from .results import MatchedSplit, keep_boxes
 
 RESAMPLES = 1000
@@ -102,9 +102,9 @@ class Evaluated:
     pipelines: Sequence[Pipeline] = ()
 
 
-def ap_differences(a: MatchedSplit, b: MatchedSplit, groups: np.ndarray) -> dict[str, Difference]:
-    """AP50 and AP on the classes that both models know, by a bootstrap over the images' `groups`."""
-    shared = set(a.class_names) & set(b.class_names)
+def ap_differences(a: MatchedSplit, b: MatchedSplit) -> dict[str, Difference]:
+    """AP50 and AP on the classes that both models know, by a bootstrap over the parts."""
+    shared, groups = set(a.class_names) & set(b.class_names), part_numbers(r.part for r in a.records)
     matchers = []
     for split in (a, b):
         counted = np.array([name in shared for name in split.class_names])
@@ -123,22 +123,12 @@ def ap_differences(a: MatchedSplit, b: MatchedSplit, groups: np.ndarray) -> dict
 
 
 def rate_differences(a: JudgedSplit, b: JudgedSplit) -> dict[str, Difference]:
-    """The escape, stopped and reject rates, of those that the split has images for.
-
-    The escape and reject rates cover the images that both models could judge.
-    """
-    defective = np.array([prediction.defective for prediction in a.predictions], bool)
-    outcomes = np.array([[verdict.outcome.value for verdict in own.verdicts] for own in (a, b)], str)
-    judged = (outcomes != Outcome.UNREADABLE.value).all(0)
+    """The escape, stopped and reject rates, on the images that they cover for both models, if any."""
     differences = {}
-    for name, chosen, errors in (
-        ("escape_rate", defective & judged, outcomes == Outcome.PASS.value),
-        ("stopped_rate", ~defective, outcomes != Outcome.PASS.value),
-        ("reject_rate", ~defective & judged, outcomes == Outcome.FAIL.value),
-    ):
-        if chosen.any():
-            first, second = errors[:, chosen]
-            differences[name] = paired_rates(first, second, len(np.unique(a.groups[chosen])))
+    for name, (covered, first) in a.errors.items():
+        also_covered, second = b.errors[name]
+        if (chosen := covered & also_covered).any():
+            differences[name] = paired_rates(first[chosen], second[chosen], a.count_parts(chosen))
     return differences
 
 

@@ -1,13 +1,14 @@
 """Rates for whole parts: the defective images that pass, and the good images that are stopped."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
-from scipy.stats import beta, mannwhitneyu
+from scipy.special import betaincinv
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.runtime.acceptance import AcceptanceRule, Observation, Outcome, Verdict
@@ -114,73 +115,93 @@ class Parts:
         return cls(**{**content, **nested})
 
 
-def part_rates(
-    predictions: Sequence[Prediction],
-    verdicts: Sequence[Verdict],
-    rule: AcceptanceRule,
-    class_names: Sequence[str],
-    groups: np.ndarray,
-) -> Parts:
-    """Count the `verdicts` that `rule` gave, one for each prediction.
+@dataclass(frozen=True, eq=False)
+class JudgedSplit:
+    """A split's N images, with its good parts last, under an acceptance rule.
 
-    Args:
-        class_names: what the records' classes index.
-        groups: for each image, a number that it shares with other pictures of the same part.
+    Attributes:
+        class_names: what the records' classes index: the model's, then any that only the data has.
     """
-    defective = np.array([prediction.defective for prediction in predictions], bool)
-    holding, escapes, rejects = Counter[str](), Counter[str](), Counter[str]()
-    for prediction, verdict in zip(predictions, verdicts, strict=True):
-        names = {class_names[label] for label in prediction.record.classes}
-        holding.update(names)
-        escapes.update(names if verdict.passed else ())
-        rejects.update(() if prediction.defective else set(verdict.defects.names))
 
-    judged = np.array([prediction.judged for prediction in predictions], bool)
-    outcomes = np.array([verdict.outcome.value for verdict in verdicts], str)
+    predictions: Sequence[Prediction]
+    rule: AcceptanceRule
+    class_names: Sequence[str]
 
-    def tally(chosen: np.ndarray) -> Tally:
-        counts = {outcome.value: int((outcomes[chosen] == outcome.value).sum()) for outcome in Outcome}
-        return Tally(int(chosen.sum()), len(np.unique(groups[chosen])), counts)
+    @cached_property
+    def verdicts(self) -> list[Verdict]:
+        """For each image, the verdict that `predict` gives."""
+        return [self.rule.judge(prediction.seen) for prediction in self.predictions]
 
-    def share(flags: np.ndarray, among: np.ndarray) -> tuple[float | None, list[float] | None]:
-        return rate(int(flags[among].sum()), int(among.sum()), len(np.unique(groups[among])))
+    @cached_property
+    def errors(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """For each rate, N flags for the images that it covers, and N for the verdicts that it counts."""
+        defective = np.array([prediction.defective for prediction in self.predictions], bool)
+        judged = np.array([prediction.judged for prediction in self.predictions], bool)
+        outcomes = np.array([verdict.outcome.value for verdict in self.verdicts], str)
+        return {
+            "escape_rate": (defective & judged, outcomes == Outcome.PASS.value),
+            "stopped_rate": (~defective, outcomes != Outcome.PASS.value),
+            "reject_rate": (~defective & judged, outcomes == Outcome.FAIL.value),
+        }
 
-    bad, good = defective & judged, ~defective & judged
-    escape_rate, escape_interval = share(outcomes == Outcome.PASS.value, bad)
-    reject_rate, reject_interval = share(outcomes == Outcome.FAIL.value, good)
-    stopped = share(outcomes != Outcome.PASS.value, ~defective)
-    scores, failing = (
-        np.array([own.score(prediction.seen) for prediction in predictions])
-        for own in (rule, replace(rule, review_threshold=None))
-    )
-    return Parts(
-        *(escape_rate, reject_rate, escape_interval, reject_interval, *stopped),
-        auroc(scores[bad], scores[good]),
-        tally(defective),
-        tally(~defective),
-        rule,
-        {name: ClassTally(holding[name], escapes[name], rejects[name]) for name in class_names},
-        _curve(np.sort(failing[bad]), np.sort(failing[good]), rule.threshold),
-    )
+    def count_parts(self, chosen: np.ndarray) -> int:
+        """How many parts the images show that N flags choose."""
+        return _count_parts(prediction.record for prediction in compress(self.predictions, chosen))
+
+    @cached_property
+    def parts(self) -> Parts:
+        """The rates of its verdicts."""
+        holding, escapes, rejects = Counter[str](), Counter[str](), Counter[str]()
+        for prediction, verdict in zip(self.predictions, self.verdicts, strict=True):
+            names = {self.class_names[label] for label in prediction.record.classes}
+            holding.update(names)
+            escapes.update(names if verdict.passed else ())
+            rejects.update(() if prediction.defective else set(verdict.defects.names))
+        rates: dict[str, Any] = {}
+        for name, (covered, wrong) in self.errors.items():
+            figures = rate(int(wrong[covered].sum()), int(covered.sum()), self.count_parts(covered))
+            rates[name], rates[name.replace("rate", "interval")] = figures
+        (bad, _), (all_good, _), (good, _) = self.errors.values()
+        scores, failing = (
+            np.array([rule.score(prediction.seen) for prediction in self.predictions])
+            for rule in (self.rule, replace(self.rule, review_threshold=None))
+        )
+        return Parts(
+            **rates,
+            auroc=auroc(scores[bad], scores[good]),
+            defective=self._tally(~all_good),
+            good=self._tally(all_good),
+            rule=self.rule,
+            per_class={n: ClassTally(holding[n], escapes[n], rejects[n]) for n in self.class_names},
+            curve=_curve(np.sort(failing[bad]), np.sort(failing[good]), self.rule.threshold),
+        )
+
+    def _tally(self, chosen: np.ndarray) -> Tally:
+        counts = Counter(verdict.outcome for verdict in compress(self.verdicts, chosen))
+        return Tally(counts.total(), self.count_parts(chosen), {o.value: counts[o] for o in Outcome})
 
 
-def part_numbers(records: Sequence[ImageRecord]) -> np.ndarray:
-    """For each image, a number from 0 that it shares with the other shots of its part."""
+def part_numbers(parts: Iterable[str]) -> np.ndarray:
+    """From each image's `ImageRecord.part`, a number from 0 that it shares with its part's other shots."""
     numbers: dict[object, int] = {}
     return np.array(
-        [numbers.setdefault(r.part or index, len(numbers)) for index, r in enumerate(records)], int
+        [numbers.setdefault(part or index, len(numbers)) for index, part in enumerate(parts)], int
     )
 
 
-def count_defective_parts(records: Sequence[ImageRecord]) -> int:
+def count_defective_parts(records: Iterable[ImageRecord]) -> int:
     """How many parts the images with a label show."""
-    return len(set(part_numbers([record for record in records if len(record.boxes)]).tolist()))
+    return _count_parts(record for record in records if len(record.boxes))
+
+
+def _count_parts(records: Iterable[ImageRecord]) -> int:
+    return int(part_numbers(record.part for record in records).max(initial=-1)) + 1
 
 
 def part_scores(predictions: Sequence[Prediction], rule: AcceptanceRule) -> np.ndarray:
     """The score of each defective part: that of its shot which comes nearest to passing."""
     bad = [prediction for prediction in predictions if prediction.defective and prediction.judged]
-    numbers = part_numbers([prediction.record for prediction in bad])
+    numbers = part_numbers(prediction.record.part for prediction in bad)
     lowest = np.full(numbers.max(initial=-1) + 1, np.inf)
     np.minimum.at(lowest, numbers, [rule.score(prediction.seen) for prediction in bad])
     return lowest
@@ -194,8 +215,8 @@ def rate(count: int, total: int, parts: int) -> tuple[float | None, list[float] 
     if not total:
         return None, None
     hits, others = parts * count / total, parts * (total - count) / total
-    low = beta.ppf(0.025, hits, others + 1) if hits else 0
-    high = beta.ppf(0.975, hits + 1, others) if others else 1
+    low = betaincinv(hits, others + 1, 0.025) if hits else 0
+    high = betaincinv(hits + 1, others, 0.975) if others else 1
     return 100 * count / total, [100 * float(low), 100 * float(high)]
 
 
@@ -203,9 +224,8 @@ def auroc(defective: np.ndarray, good: np.ndarray) -> float | None:
     """The area under the ROC curve of these scores, from 0 to 100. A tie counts half."""
     if not (len(defective) and len(good)):
         return None
-    return (
-        100 * float(mannwhitneyu(defective, good, method="asymptotic").statistic) / len(defective) / len(good)
-    )
+    below = np.sort(good).searchsorted(defective, "left"), np.sort(good).searchsorted(defective, "right")
+    return 100 * float(np.mean(below)) / len(good)
 
 
 def _curve(bad: np.ndarray, good: np.ndarray, threshold: float) -> list[CurvePoint]:
@@ -223,31 +243,3 @@ def _curve(bad: np.ndarray, good: np.ndarray, threshold: float) -> list[CurvePoi
         )
         for step in np.unique([*steps, threshold]).tolist()
     ]
-
-
-@dataclass(frozen=True, eq=False)
-class JudgedSplit:
-    """A split's images, with its good parts after them, under an acceptance rule.
-
-    Attributes:
-        class_names: the model's classes, then any that only the data has.
-    """
-
-    predictions: Sequence[Prediction]
-    rule: AcceptanceRule
-    class_names: Sequence[str]
-
-    @cached_property
-    def groups(self) -> np.ndarray:
-        """For each image, a number that it shares with the other shots of its part."""
-        return part_numbers([prediction.record for prediction in self.predictions])
-
-    @cached_property
-    def verdicts(self) -> list[Verdict]:
-        """For each image, the verdict that `predict` gives."""
-        return [self.rule.judge(prediction.seen) for prediction in self.predictions]
-
-    @cached_property
-    def parts(self) -> Parts:
-        """The rates of its verdicts."""
-        return part_rates(self.predictions, self.verdicts, self.rule, self.class_names, self.groups)

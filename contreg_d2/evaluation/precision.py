@@ -150,7 +150,7 @@ class Matches:
         needed = math.ceil(recall * sum(matches.true_boxes for matches in self.classes) - 1e-9)
         return self._below(candidates[min(needed, len(candidates)) - 1]) if candidates.size else WITHOUT_HITS
 
-    def precision_recall(self, confidence: float) -> dict[str, float | None]:
+    def precision_recall(self, confidence: float) -> dict[str, Any]:
         """Precision and recall at `confidence`, from 0 to 100, averaged over the classes that have boxes."""
         counts = [(*matches.counts(confidence), matches.true_boxes) for matches in self._with_boxes()]
         precisions = [hits / max(1, hits + alarms) for hits, alarms, _ in counts]

@@ -1,7 +1,7 @@
 """A model's scores on a split, as results.json holds them, and how they come about."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,6 @@ from contreg_d2.runtime.detections import Detections
 from .matching import Matcher
 from .parts import JudgedSplit, Parts
 from .precision import (
-    COCO_CAP,
     AveragePrecision,
     ClassAP,
     Matches,
@@ -72,7 +71,7 @@ class SplitScores(AveragePrecision):
         confidence: the one with the best F1 on val.
         max_detections: how many detections of a class counted in an image; pycocotools' `maxDets`.
         stored_rule: None for a model without a rule.
-        parts: None in a results.json that was written without part rates.
+        parts: None if they are not known.
         without_leaks: None unless the model trained on parts that the split shows.
     """
 
@@ -80,10 +79,10 @@ class SplitScores(AveragePrecision):
     recall: float | None
     confidence: float
     operating_point: OperatingPoint
-    max_detections: int = COCO_CAP
-    stored_rule: RuleScores | None = None
-    parts: Parts | None = None
-    without_leaks: Unleaked | None = None
+    max_detections: int
+    stored_rule: RuleScores | None
+    parts: Parts | None
+    without_leaks: Unleaked | None
 
     def metric(self, name: str) -> float | None:
         """A figure by its key in results.json, such as "AP50"."""
@@ -95,24 +94,14 @@ class SplitScores(AveragePrecision):
         nested = {
             "per_class": {name: ClassAP(**own) for name, own in content["per_class"].items()},
             "operating_point": OperatingPoint(**content["operating_point"]),
-            "stored_rule": content.get("stored_rule") and RuleScores(**content["stored_rule"]),
-            "parts": content.get("parts") and Parts.from_json(content["parts"]),
-            "without_leaks": content.get("without_leaks") and Unleaked(**content["without_leaks"]),
+            "stored_rule": content["stored_rule"] and RuleScores(**content["stored_rule"]),
+            "parts": content["parts"] and Parts.from_json(content["parts"]),
+            "without_leaks": content["without_leaks"] and Unleaked(**content["without_leaks"]),
         }
         return cls(**{**content, **nested})
 
 
 Results = Mapping[str, SplitScores]  # by split
-
-
-def results_to_json(results: Results) -> dict[str, Any]:
-    """The content of results.json."""
-    return {split: asdict(scores) for split, scores in results.items()}
-
-
-def results_from_json(content: Mapping[str, Any]) -> Results:
-    """From the content of results.json."""
-    return {split: SplitScores.from_json(scores) for split, scores in content.items()}
 
 
 class MatchedSplit:
@@ -163,27 +152,29 @@ class Thresholds:
         return cls(matches.best_f1_confidence(), matches.confidence_for_recall(target_recall), target_recall)
 
 
-def split_scores(matched: MatchedSplit, judged: JudgedSplit | None, thresholds: Thresholds) -> SplitScores:
-    """A split's entry in results.json. `judged` is None for a model without a rule."""
-    balanced = matched.matches.precision_recall(thresholds.best_f1)
+def split_scores(
+    matched: MatchedSplit, judged: JudgedSplit | None, thresholds: Thresholds, leaked: Sequence[bool] = ()
+) -> SplitScores:
+    """A split's entry in results.json.
+
+    Args:
+        judged: None for a model without a rule.
+        leaked: for each image, in the order of `judged`, whether the model trained on its part.
+    """
     point = matched.matches.inspection_figures(thresholds.for_recall)
     return SplitScores(
         **vars(matched.average_precision),
-        precision=balanced["precision"],
-        recall=balanced["recall"],
-        confidence=thresholds.best_f1,
+        **matched.matches.precision_recall(thresholds.best_f1),
         operating_point=OperatingPoint(thresholds.target_recall, **point),
         max_detections=matched.cap,
         stored_rule=_rule_scores(matched, judged) if judged else None,
         parts=judged.parts if judged else Parts(),
+        without_leaks=_unleaked_scores(matched, judged, leaked) if any(leaked) else None,
     )
 
 
-def unleaked_scores(matched: MatchedSplit, judged: JudgedSplit | None, leaked: np.ndarray) -> Unleaked | None:
-    """The scores without the images that `leaked` flags, in the order of `judged`. None if it flags none."""
-    if not leaked.any():
-        return None
-    kept = np.flatnonzero(~leaked).tolist()
+def _unleaked_scores(matched: MatchedSplit, judged: JudgedSplit | None, leaked: Sequence[bool]) -> Unleaked:
+    kept = [index for index, flag in enumerate(leaked) if not flag]
     ap, ap50, parts = None, None, Parts()
     if labelled := [index for index in kept if index < len(matched.records)]:
         records, found = [matched.records[i] for i in labelled], [matched.found[i] for i in labelled]
@@ -191,9 +182,7 @@ def unleaked_scores(matched: MatchedSplit, judged: JudgedSplit | None, leaked: n
         ap, ap50 = figures.AP, figures.AP50
     if judged:
         parts = replace(judged, predictions=[judged.predictions[index] for index in kept]).parts
-    return Unleaked(
-        int(leaked.sum()), len(kept), ap, ap50, parts.escape_rate, parts.stopped_rate, parts.auroc
-    )
+    return Unleaked(sum(leaked), len(kept), ap, ap50, parts.escape_rate, parts.stopped_rate, parts.auroc)
 
 
 def keep_boxes(record: ImageRecord, kept: np.ndarray) -> ImageRecord:

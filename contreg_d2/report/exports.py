@@ -13,6 +13,7 @@ from tabulate import tabulate
 
 from contreg_d2.files import replacing, spreadsheet_text
 from contreg_d2.runs.output import Output
+from contreg_d2.runs.upgrade import FORMAT_VERSION, holds_unrecorded_report
 
 from .comparison import Arm, Comparison, settings_text
 from .findings import smallest_gain
@@ -20,7 +21,6 @@ from .plots import printable
 from .statistics import mean_and_spread
 from .tables import METRICS, Table
 
-FORMAT_VERSION = 1
 _REPORT_FILES = (
     "report.html",
     "summary.csv",
@@ -30,16 +30,13 @@ _REPORT_FILES = (
     "gains.svg",
     "gain_against_fraction.svg",
 )
-_RUNS_HEADER = re.compile(rb".*arm,seed,problem,.*format_version\r?\n")
 _GAIN_COLUMNS = "pairs gain seeds_low seeds_high images_low images_high adjusted_p verdict detectable_gain"
 
 
 def report_output(folder: Path) -> Output:
     """The files of a comparison's report in `folder`."""
     output = Output(folder, "report", _REPORT_FILES)
-    runs = folder / "runs.csv"
-    # Without its record, an earlier report is known by its table of runs.
-    if not output.record.exists() and runs.is_file() and _RUNS_HEADER.match(runs.read_bytes()):
+    if not output.record.exists() and holds_unrecorded_report(folder):
         return replace(output, movable=lambda path: True)
     return output
 

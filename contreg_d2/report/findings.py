@@ -53,6 +53,12 @@ def cautions(comparison: Comparison) -> list[str]:
         notes.append(f"The search has no score for {lost} of its candidates.")
     if comparison.split == "val":
         notes.append("There is no test split. Val also chose each run's checkpoint, so its scores run high.")
+    scores = [run.scores[comparison.split] for arm in arms for run in arm.runs.values()]
+    if leaky := sum(own.without_leaks is not None for own in scores):
+        notes.append(
+            f"In {leaky} of {len(scores)} runs, {comparison.split} shows parts that the model trained on, so "
+            "the scores run high. Each run's own report gives its scores without those images."
+        )
     sizes = [groups.max() + 1 for groups in comparison.test_sets.values()]
     fewest = min(sizes, default=_FEW_GROUPS) * max(1, comparison.folds)
     if fewest < _FEW_GROUPS:

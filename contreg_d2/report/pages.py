@@ -3,7 +3,6 @@
 import base64
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from tqdm import tqdm
 
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.paired import RESAMPLES, ChangeKind, Evaluated
-from contreg_d2.evaluation.parts import Parts
 from contreg_d2.evaluation.results import Results
 from contreg_d2.evaluation.wording import (
     DIFFERENCE_HEADER,
@@ -26,14 +24,12 @@ from contreg_d2.evaluation.wording import (
 from contreg_d2.files import replacing, write_csv
 from contreg_d2.runs.finished import Run
 from contreg_d2.runs.folder import RunFolder
-from contreg_d2.runtime.acceptance import Outcome
 
 from . import plots, tables
 from .comparison import Arm, Comparison, condition_text, settings_text
 from .exports import report_output, write_exports, write_text
 from .findings import cautions, findings, sensitivity_table
 from .pictures import draw_change, gallery_cards
-from .tables import ABSENT, Table
 
 _ALONE = {"": {"color": "#0072b2"}}
 _PICTURES_IN_PAGE = 24  # of each kind of change. The page links to the others.
@@ -170,7 +166,7 @@ def _model_section(run: Run) -> dict[str, Any]:
     return {
         "split": split,
         "tables": [*tables.run_tables(run), tables.confusion_table(f"Confusion on {split}", [run], split)],
-        "parts": part_section(run.scores),
+        "parts": _part_section(run.scores),
         "cards": gallery_cards(run.files),
         "labels": run.files.labels,
     }
@@ -218,60 +214,17 @@ def _write_page(folder: Path, template: str, home: Path | None = None, **values:
     return path
 
 
-@dataclass(frozen=True)
-class PartSection:
-    """What a page shows of the part rates. `curve` is an SVG document."""
-
-    findings: list[str]
-    cautions: list[str]
-    rule: list[str]
-    tables: list[Table]
-    curve: str | None
-
-
-def part_section(results: Results) -> PartSection | None:
-    """For the last split, with all splits in the first table. None for results without part rates."""
+def _part_section(results: Results) -> dict[str, Any] | None:
+    """For the last split, with all splits in the first table. None if the part rates are not known."""
     by_split = {split: scores.parts for split, scores in results.items() if scores.parts}
     if not by_split:
         return None
     split, parts = list(by_split.items())[-1]
+    said, notes = part_findings(parts, split), [*part_cautions(parts, split), *leak_findings(results)]
     if parts.rule is None:
-        return PartSection([], part_findings(parts, split), [], [], None)
+        return {"findings": [], "cautions": [*said, *notes], "rule": [], "tables": [], "curve": None}
     rule = [rule_text(parts.rule), *stored_rule_findings(results[split], split)]
-    rows = [
-        [name, str(own.images), str(own.escapes), str(own.rejects) if parts.good.images else ABSENT]
-        for name, own in parts.per_class.items()
-    ]
-    classes = Table(
-        f"By class, on {split}",
-        ["Class", "Images with it", "That pass", "Good images that fail for it"],
-        rows,
-    )
-    tables = [_verdict_table(by_split), classes]
-    cautions = [*part_cautions(parts, split), *leak_findings(results)]
     if not parts.rule.passes_below:
-        cautions.insert(0, rule.pop(0))
-    return PartSection(part_findings(parts, split), cautions, rule, tables, plots.rate_curves(parts))
-
-
-def _verdict_table(by_split: Mapping[str, Parts]) -> Table:
-    rows = []
-    for split, parts in by_split.items():
-        for kind, name, tally, rate, interval in (
-            ("defective", "escape", parts.defective, parts.escape_rate, parts.escape_interval),
-            ("good", "stopped", parts.good, parts.stopped_rate, parts.stopped_interval),
-        ):
-            counts = [str(tally.verdicts[outcome]) for outcome in Outcome]
-            figures = (
-                [f"{name} {rate:.1f} %", "{:.1f} to {:.1f}".format(*interval)] if interval else [ABSENT] * 2
-            )
-            rows.append([split, kind, str(tally.images), *counts, *figures])
-    header = [
-        "Split",
-        "Truth",
-        "Images",
-        *(outcome.capitalize() for outcome in Outcome),
-        "Rate",
-        "95 % interval",
-    ]
-    return Table("Verdicts", header, rows, text_columns=2)
+        notes.insert(0, rule.pop(0))
+    shown = {"tables": tables.part_tables(by_split), "curve": plots.rate_curves(parts)}
+    return {"findings": said, "cautions": notes, "rule": rule, **shown}

@@ -276,14 +276,7 @@ def rate_curves(parts: Parts) -> Figure | None:
     axes[0].set_xlim(left=0)
     if len(lines) == 2:
         axes[1].plot(escapes, rejects, color="#333333", marker=".", ms=3, drawstyle="steps-post")
-        axes[1].plot(
-            parts.escape_rate or 0,
-            parts.stopped_rate or 0,
-            "o",
-            color="#333333",
-            ms=9,
-            mfc="none",
-            clip_on=False,
-        )
+        at_the_rule = parts.escape_rate or 0, parts.stopped_rate or 0
+        axes[1].plot(*at_the_rule, "o", color="#333333", ms=9, mfc="none", clip_on=False)
         axes[1].set(xlabel="Escape rate (%)", ylabel="Stopped rate (%)", xlim=(-2, 102), ylim=(-2, 102))
     return figure

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from contreg_d2.evaluation.parts import Parts
 from contreg_d2.runs.finished import Run
+from contreg_d2.runtime.acceptance import Outcome
 
 from .comparison import (
     FRACTION_KEY,
@@ -66,17 +68,10 @@ def gain_table(comparison: Comparison) -> Table:
         cells += [interval_text(estimate.interval), interval_text(gain.image_interval)]
         cells += ["< 0.001" if p is not None and p < 0.001 else number(p, ".3f"), estimate.verdict]
         rows.append((gain.condition, cells))
+    intervals = [f"95 % over {units}", "95 % over images"]
     return by_condition(
         f"Gain in {comparison.split} {comparison.metric} over {comparison.baseline}",
-        [
-            "Arm",
-            units.capitalize(),
-            "Gain",
-            f"95 % over {units}",
-            "95 % over images",
-            "Adjusted p",
-            "Verdict",
-        ],
+        ["Arm", units.capitalize(), "Gain", *intervals, "Adjusted p", "Verdict"],
         rows,
     )
 
@@ -178,4 +173,27 @@ def run_tables(run: Run) -> list[Table]:
             points,
         ),
         Table("By class", ["Class", *(f"{split} {metric}" for split, metric in cells)], classes),
+    ]
+
+
+def part_tables(by_split: Mapping[str, Parts]) -> list[Table]:
+    """The verdicts on each split, and those on the last by class."""
+    verdicts = []
+    for split, parts in by_split.items():
+        for kind, name, tally, rate, interval in (
+            ("defective", "escape", parts.defective, parts.escape_rate, parts.escape_interval),
+            ("good", "stopped", parts.good, parts.stopped_rate, parts.stopped_interval),
+        ):
+            counts = [str(tally.verdicts[outcome]) for outcome in Outcome]
+            figures = [f"{name} {rate:.1f} %", "{:.1f} to {:.1f}".format(*interval)] if interval else []
+            verdicts.append([split, kind, str(tally.images), *counts, *(figures or [ABSENT] * 2)])
+    outcomes = [outcome.capitalize() for outcome in Outcome]
+    classes = [
+        [name, str(own.images), str(own.escapes), str(own.rejects) if parts.good.images else ABSENT]
+        for name, own in parts.per_class.items()
+    ]
+    class_header = ["Class", "Images with it", "That pass", "Good images that fail for it"]
+    return [
+        Table("Verdicts", ["Split", "Truth", "Images", *outcomes, "Rate", "95 % interval"], verdicts, 2),
+        Table(f"By class, on {split}", class_header, classes),
     ]

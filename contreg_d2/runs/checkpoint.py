@@ -16,14 +16,14 @@ from torch import Tensor
 
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.config.stored import dump_config
-from contreg_d2.config.upgrade import upgraded_training
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing, require_version
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.imaging.frames import FrameSummary
 from contreg_d2.runtime.model_file import read_judging
-from contreg_d2.runtime.upgrade import upgrade_judging
+
+from .upgrade import upgraded_checkpoint
 
 FORMAT_VERSION = 2
 _ENTRIES: dict[str, Any] = {
@@ -121,9 +121,10 @@ def load_checkpoint(path: Path) -> Checkpoint:
             raise UserError(f"{path}: damaged: its entry {key!r} is missing or of the wrong type")
     try:
         categories = [Category(**category) for category in content["categories"]]
-        judging = read_judging(upgrade_judging(content, content["contreg_format_version"]))
-        seen = {role: signatures.numpy() for role, signatures in content.get("seen", {}).items()}
-        if judging["rule"] and "chosen_for" in content and content["chosen_for"] != _digest(content):
+        content = upgraded_checkpoint(content)
+        judging, chosen_for = read_judging(content), content["chosen_for"]
+        seen = {role: signatures.numpy() for role, signatures in content["seen"].items()}
+        if judging["rule"] and chosen_for is not None and chosen_for != _digest(content):
             judging["rule"] = judging["rule"].without_claim("the checkpoint was changed after it was chosen")
     except (TypeError, KeyError, AttributeError, UserError) as error:
         raise UserError(f"{path}: damaged: {error}") from error
@@ -132,7 +133,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
         categories=categories,
         detector=content["model"],
         regularizer=content["regularizer"],
-        training=upgraded_training(content["training"]),
+        training=content["training"],
         seen=seen,
         **judging,
     )

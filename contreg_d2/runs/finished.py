@@ -14,10 +14,12 @@ import yaml
 from contreg_d2.data.dataset.groups import compile_pattern, stated_part
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.matching import Boxes, Matcher
-from contreg_d2.evaluation.results import Results, results_from_json
+from contreg_d2.evaluation.parts import part_numbers
+from contreg_d2.evaluation.results import Results
 from contreg_d2.files import read_json
 
 from .folder import RunFolder, RunSummary
+from .upgrade import scores_of, upgraded_run_config
 
 DETECTOR_LOSS = "detector_loss"
 _SCALE_PREFIX = "embedding_scale/"
@@ -64,25 +66,25 @@ def read_coco(truth: Mapping[str, Any], results: Sequence[Mapping[str, Any]]) ->
 class Run:
     """The scores, curves and matches of a finished run, each read when it is first needed.
 
-    A folder that `contreg evaluate` wrote has `scores`, `results` and `evaluation` only.
+    A folder that `contreg evaluate` wrote has `scores` and `evaluation` only.
 
     Attributes:
         files: the path of each file.
-        results: the content of results.json, which `scores` gives as objects.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.files = folder, RunFolder(folder)
         if not self.files.finished:
             raise UserError(f"{folder}: not a finished run; it has no {self.files.results.name}")
-        self.results: dict[str, dict[str, Any]] = self.files.read_results()
+        if self.files.summary.exists():  # which refuses a newer version, before its scores seem damaged
+            self.files.read_summary()
         self._evaluations: dict[str, Evaluation] = {}
 
     @cached_property
     def scores(self) -> Results:
         """The scores of each split."""
         try:
-            return results_from_json(self.results)
+            return scores_of(self.files.read_results())
         except (LookupError, TypeError, AttributeError) as error:
             raise UserError(f"{self.files.results}: damaged: {error!r}") from error
 
@@ -95,14 +97,14 @@ class Run:
     def config(self) -> dict[str, Any]:
         """The content of config.yaml. As plain values, it can be read without the run's plug-ins."""
         try:
-            return yaml.safe_load(self.files.config.read_bytes())
-        except (ValueError, yaml.YAMLError) as error:
+            return upgraded_run_config(yaml.safe_load(self.files.config.read_bytes()))
+        except (ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
             raise UserError(f"{self.files.config}: damaged: {error}") from error
 
     @property
     def folds(self) -> int:
         """The number of folds in the cross-validation that the run is part of, or 0."""
-        return self.config["DATASETS"].get("FOLDS", 0)
+        return self.config["DATASETS"]["FOLDS"]
 
     @property
     def fold(self) -> int:
@@ -112,7 +114,7 @@ class Run:
     @property
     def timed(self) -> bool:
         """Whether SOLVER.MAX_MINUTES gave the run a time budget."""
-        return bool(self.config.get("SOLVER", {}).get("MAX_MINUTES"))
+        return bool(self.config["SOLVER"]["MAX_MINUTES"])
 
     @cached_property
     def curves(self) -> dict[str, np.ndarray]:
@@ -137,12 +139,8 @@ class Run:
     def parts(self, split: str) -> np.ndarray:
         """A number for each image of `evaluation(split)`, which the shots of one part share."""
         saved, pattern = self.files.saved_parts(), compile_pattern(self.config["DATASETS"]["GROUP_PATTERN"])
-        parts = [
-            saved.get(name) or stated_part(name, pattern) or name
-            for name in self.evaluation(split).image_names
-        ]
-        numbers = {part: number for number, part in enumerate(dict.fromkeys(parts))}
-        return np.array([numbers[part] for part in parts], int)
+        names = self.evaluation(split).image_names
+        return part_numbers(saved.get(name) or stated_part(name, pattern) or name for name in names)
 
     def evaluation(self, split: str) -> Evaluation:
         """A split's detections, matched to its truth."""

@@ -5,27 +5,27 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode
-from filelock import FileLock, Timeout
 
 from contreg_d2.config.loading import config_from_text
 from contreg_d2.config.stored import dump_config
 from contreg_d2.data.dataset.fingerprint import Fingerprint
 from contreg_d2.data.records import Category, Dataset
 from contreg_d2.errors import UserError
-from contreg_d2.files import PARTIAL, read_json, replacing, require_version, write_json
+from contreg_d2.files import PARTIAL, read_json, replacing, write_json
 from contreg_d2.schema.keys import DATA_FOLDERS
 from contreg_d2.schema.values import flatten, value_of
 
 from .checkpoint import load_checkpoint
+from .output import locked
+from .upgrade import read_versioned, write_versioned
 
-FORMAT_VERSION = 1
 SCORED_SPLITS = ("val", "test")
 # These leave the weights as they are, so a resumed run may change them.
 _FREE_KEYS = (
@@ -51,10 +51,10 @@ class RunSummary:
 
     categories: list[Category]
     train_images: int
-    iterations: int = 0
-    best_iteration: int = 0
-    train_seconds: float = 0.0
-    collapsed: list[str] = field(default_factory=list)
+    iterations: int
+    best_iteration: int
+    train_seconds: float
+    collapsed: list[str]
 
 
 class SavedData(NamedTuple):
@@ -92,21 +92,17 @@ class RunFolder:
         return self.path / split / "ground_truth.json"
 
     def detections(self, split: str) -> Path:
-        """The best checkpoint's detections on `split`, as COCO results."""
+        """The best checkpoint's detections on `split`, as COCO results under Detectron2's name."""
         return self.path / split / "coco_instances_results.json"
 
     def verdicts(self, split: str) -> Path:
         """The verdict on each image of `split`."""
         return self.path / split / "verdicts.csv"
 
-    def replaced_files(self) -> list[Path]:
-        """The files that a run writes anew."""
-        described = [self.config, self.splits, self.metrics, self.summary, self.results]
-        reported = [self.report, self.labels, self.examples]
-        scored = [
-            of(split) for split in SCORED_SPLITS for of in (self.ground_truth, self.detections, self.verdicts)
-        ]
-        return [*described, self.best, self.final, *reported, *scored]
+    def score_files(self, splits: Iterable[str]) -> list[Path]:
+        """The files that scoring `splits` writes, less the page."""
+        kinds = (self.ground_truth, self.detections, self.verdicts)
+        return [self.results, self.labels, self.examples, *(of(split) for split in splits for of in kinds)]
 
     @property
     def finished(self) -> bool:
@@ -120,12 +116,7 @@ class RunFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Keep other runs out, and copy the log to log.txt."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.lock).acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"{self.path} is in use by another run") from None
-        with lock:
+        with locked(self.lock, f"{self.path} is in use by another run"):
             logger, log_file = logging.getLogger("contreg_d2"), _LogFile(self.log, encoding="utf-8")
             logger.addHandler(log_file)
             try:
@@ -140,29 +131,27 @@ class RunFolder:
         names = {split: [record.name for record in records] for split, records in dataset.splits.items()}
         parts = {record.name: record.part for record in chain(*dataset.splits.values()) if record.part}
         content = {"fingerprint": asdict(fingerprint) if fingerprint else {}, "splits": names, "parts": parts}
-        write_json(self.splits, {"format_version": FORMAT_VERSION, **content}, indent=1)
+        write_versioned(self.splits, content)
         with replacing(self.config) as stream:
             stream.write(dump_config(cfg).encode())
 
     def finish(self, summary: RunSummary, results: dict[str, Any]) -> None:
         """Write run.json and results.json, and remove the resume points."""
-        write_json(self.summary, {"format_version": FORMAT_VERSION, **asdict(summary)}, indent=1)
+        write_versioned(self.summary, asdict(summary))
         write_json(self.results, results, indent=1)
         self.prune(keep=0)
         self.given.unlink(missing_ok=True)
 
     def read_summary(self) -> RunSummary:
         """The content of run.json."""
-        content = _read_versioned(self.summary)
+        content = read_versioned(self.summary)
         try:
-            known = {part.name: content[part.name] for part in fields(RunSummary) if part.name in content}
-            classes = [Category(category["id"], category["name"]) for category in content["categories"]]
-            return replace(RunSummary(**known), categories=classes)
+            return RunSummary(**content | {"categories": [Category(**own) for own in content["categories"]]})
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.summary}: damaged: {error}") from error
 
     def read_results(self) -> dict[str, Any]:
-        """The content of results.json: the scores of each split."""
+        """The content of results.json as it is stored: the scores of each split."""
         return read_json(self.results)
 
     def read_metrics(self) -> list[dict[str, float]]:
@@ -178,7 +167,7 @@ class RunFolder:
 
     def saved_splits(self) -> dict[str, list[str]] | None:
         """The names of the images in each split, or None if no run has begun here."""
-        return _read_versioned(self.splits)["splits"] if self.splits.exists() else None
+        return read_versioned(self.splits)["splits"] if self.splits.exists() else None
 
     def saved_data(self) -> SavedData:
         """What is needed to read the data again as the run did."""
@@ -189,20 +178,20 @@ class RunFolder:
         if data is None:
             self.given.unlink(missing_ok=True)
         else:
-            write_json(self.given, {"format_version": FORMAT_VERSION, **data._asdict()})
+            write_versioned(self.given, data._asdict(), indent=None)
 
     def given_data(self) -> SavedData:
         """What `give_data` wrote."""
-        content = _read_versioned(self.given) if self.given.exists() else {}
-        return SavedData(content.get("splits"), content.get("fingerprint", {}))
+        content = read_versioned(self.given) if self.given.exists() else {"splits": None, "fingerprint": {}}
+        return SavedData(content["splits"], content["fingerprint"])
 
     def saved_parts(self) -> dict[str, str]:
-        """`ImageRecord.part` by name, where it is not empty and the run stored it."""
-        return _read_versioned(self.splits).get("parts", {}) if self.splits.exists() else {}
+        """`ImageRecord.part` by name, where it is known and not empty."""
+        return read_versioned(self.splits)["parts"] if self.splits.exists() else {}
 
     def saved_fingerprint(self) -> dict[str, str]:
-        """The digests of the data that the run read. Empty if it has not begun, or stored none."""
-        return _read_versioned(self.splits).get("fingerprint", {}) if self.splits.exists() else {}
+        """The digests of the data that the run read. Empty if they are not known."""
+        return read_versioned(self.splits)["fingerprint"] if self.splits.exists() else {}
 
     def data_changes(self, fingerprint: Fingerprint) -> list[str]:
         """The parts of the data, such as "labels", that are known to differ from what the run read."""
@@ -244,14 +233,6 @@ class _LogFile(logging.FileHandler):
             super().handleError(record)
 
 
-def _read_versioned(path: Path) -> dict[str, Any]:
-    content = read_json(path)
-    require_version(
-        content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION, path
-    )
-    return content
-
-
 def refuse_inside_data(output: Path, data: Path) -> None:
     """Refuse an `output` folder whose files would mix with those of the data set in `data`.
 
@@ -278,7 +259,9 @@ def refuse_among_data(output: Path, cfg: CfgNode, folders: Iterable[Path] = ()) 
 
 def refuse_foreign_files(folder: RunFolder) -> None:
     """Refuse a folder that no run made, if it holds a file by the name of one that a run writes."""
-    if taken := [] if _has_begun(folder) else [path for path in folder.replaced_files() if path.exists()]:
+    written = [folder.config, folder.splits, folder.metrics, folder.summary, folder.best, folder.final]
+    written += [folder.report, *folder.score_files(SCORED_SPLITS)]
+    if taken := [] if _has_begun(folder) else [path for path in written if path.exists()]:
         names = ", ".join(str(path.relative_to(folder.path)) for path in taken)
         raise UserError(f"a run in {folder.path} would overwrite your {names}: choose another OUTPUT_DIR")
 

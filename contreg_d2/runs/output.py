@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -67,12 +67,7 @@ class Output:
     @contextmanager
     def _locked(self) -> Iterator[Path]:
         home = self.record.parent
-        home.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(home / "lock").acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"another call is writing to {self.folder}") from None
-        with lock:
+        with locked(home / "lock", f"another call is writing to {self.folder}"):
             shutil.rmtree(home / "work", ignore_errors=True)  # what a killed call left
             try:
                 (home / "work/new").mkdir(parents=True)
@@ -136,6 +131,15 @@ def writing_file(path: Path, movable: bool = False) -> Iterator[Path]:
     """`Output.writing` for one file. Yields the path to write it to."""
     with Output(path.parent, path.name, movable=lambda _: movable).writing() as stage:
         yield stage / path.name
+
+
+def locked(path: Path, refusal: str) -> AbstractContextManager[object]:
+    """Hold the lock file `path`, or raise `refusal` at once if another process does."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise UserError(refusal) from None
 
 
 def _digest(path: Path) -> str:

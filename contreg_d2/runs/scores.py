@@ -1,7 +1,7 @@
-"""The files that scoring leaves beside results.json: verdicts, suspect labels and examples for the report."""
+"""The files that scoring leaves beside results.json: COCO's, verdicts, suspect labels and examples."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,20 +10,18 @@ import numpy as np
 from detectron2.config import CfgNode
 
 from contreg_d2.data.dataset.coco_export import to_coco
-from contreg_d2.data.formats.own_files import is_result
-from contreg_d2.data.records import SPLITS, Category, ImageRecord
+from contreg_d2.data.records import SPLITS
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.examples import Example, Mark, suspect_labels, worst_false_alarms, worst_misses
 from contreg_d2.evaluation.parts import JudgedSplit
-from contreg_d2.files import read_json, require_version, write_csv, write_json
-from contreg_d2.runtime.detections import Detections
+from contreg_d2.evaluation.results import MatchedSplit
+from contreg_d2.files import write_csv, write_json
 from contreg_d2.runtime.pipeline import Pipeline
 
-from .folder import FORMAT_VERSION, RunFolder, refuse_among_data
+from .folder import RunFolder, refuse_among_data
 from .output import Output
+from .upgrade import read_versioned, unrecorded_scores, write_versioned
 
-GROUND_TRUTH = "ground_truth.json"
-DETECTIONS = "coco_instances_results.json"  # Detectron2's name for it
 PICTURES = 12  # of each kind
 _NEIGHBOURS = 20
 
@@ -64,10 +62,10 @@ def scores_output(given: Path, compared: bool = False) -> Output:
     if holds_weights or folder.splits.exists() or folder.summary.exists():
         folder = RunFolder(folder.evaluation)
     output = Output(folder.path, "scores")
-    earlier = set() if output.record.exists() else _unrecorded_scores(folder)
+    earlier = set() if output.record.exists() else unrecorded_scores(folder.path)
     written = [folder.report, folder.difference, folder.changes, *earlier]
     for own in (folder, *(sides(folder) if compared else ())):
-        written += _files_of(own, SPLITS)
+        written += own.score_files(SPLITS)
     names = [path.relative_to(folder.path).as_posix() for path in written]
     return replace(output, patterns=names, movable=earlier.__contains__)
 
@@ -82,26 +80,15 @@ def sides(folder: RunFolder) -> list[RunFolder]:
     return [RunFolder(folder.path / letter) for letter in "AB"]
 
 
-def _files_of(folder: RunFolder, splits: Sequence[str]) -> list[Path]:
-    of_splits = [
-        of(split) for split in splits for of in (folder.detections, folder.verdicts, folder.ground_truth)
+def write_coco(folder: RunFolder, split: str, matched: MatchedSplit) -> None:
+    """Write a split's truth and detections in COCO's JSON, under the data's own ids."""
+    results = [
+        item
+        for record, own in zip(matched.records, matched.found, strict=True)
+        for item in replace(own, categories=matched.categories).to_coco(record.id)
     ]
-    return [folder.results, folder.labels, folder.examples, *of_splits]
-
-
-def _unrecorded_scores(folder: RunFolder) -> set[Path]:
-    """The files of an earlier scoring that has no record. It is known by the mark in its ground truth."""
-    files = []
-    for own in (own for own in (folder, *sides(folder)) if not (own.splits.exists() or own.summary.exists())):
-        if splits := [s for s in SPLITS if _was_scored(own, s)]:
-            files += [*_files_of(own, splits), folder.report, folder.difference]
-            files += [folder.changes, *folder.path.glob(f"changes/{'[0-9]' * 5}.jpg")]
-    return set(files)
-
-
-def _was_scored(folder: RunFolder, split: str) -> bool:
-    truth = folder.ground_truth(split)
-    return folder.detections(split).is_file() and truth.is_file() and is_result(truth)
+    write_json(folder.ground_truth(split), to_coco(matched.records, matched.categories))
+    write_json(folder.detections(split), results)
 
 
 def write_findings(folder: RunFolder, judged: Mapping[str, JudgedSplit], pipeline: Pipeline) -> None:
@@ -124,7 +111,7 @@ def write_findings(folder: RunFolder, judged: Mapping[str, JudgedSplit], pipelin
         for kind in (misses[:PICTURES], false_alarms[:PICTURES], _of_each_problem(suspects))
     ]
     gallery = Gallery(shown[0], shown[1], shown[2], pipeline.intensity_range, pipeline.max_pixels)
-    write_json(folder.examples, {"format_version": FORMAT_VERSION, **asdict(gallery)})
+    write_versioned(folder.examples, asdict(gallery), indent=None)
 
 
 def read_gallery(folder: RunFolder) -> Gallery | None:
@@ -137,9 +124,8 @@ def read_gallery(folder: RunFolder) -> Gallery | None:
         marks["neighbours"] = [Mark(*mark) for mark in content["neighbours"]]
         return Picture(**content | marks)
 
-    content = read_json(folder.examples)
+    content = read_versioned(folder.examples)
     try:
-        require_version(content.pop("format_version"), FORMAT_VERSION, folder.examples)
         kinds = {kind: [*map(picture, content[kind])] for kind in ("misses", "false_alarms", "suspects")}
         return Gallery(**content | kinds)
     except (LookupError, TypeError, AttributeError) as error:
@@ -197,16 +183,3 @@ def _write_suspects(
     write_csv(
         path, ["split", "image", "problem", "weight", "labelled", "detected", "x0", "y0", "x1", "y1"], rows
     )
-
-
-def write_coco(
-    records: list[ImageRecord], found: Sequence[Detections], categories: list[Category], folder: Path
-) -> None:
-    """Write the truth and each image's detections into `folder`, under the ids of `categories`."""
-    results = [
-        item
-        for record, own in zip(records, found, strict=True)
-        for item in replace(own, categories=categories).to_coco(record.id)
-    ]
-    write_json(folder / GROUND_TRUTH, to_coco(records, categories))
-    write_json(folder / DETECTIONS, results)

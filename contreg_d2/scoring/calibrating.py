@@ -33,6 +33,7 @@ from .labelled import (
     choose_splits,
     config_for,
     load_splits,
+    same_folder,
     seen_by,
     signatures_of,
     with_model_classes,
@@ -70,16 +71,11 @@ def calibrate(
     if train_folds and (data or split or not settings.escape_rate):
         raise UserError("--folds needs TEST.RULE.ESCAPE_RATE, and takes neither --data nor --split")
     rule = choose_rule(settings, checkpoint.threshold, None, names)
-    if (
-        settings.per_class
-        or settings.escape_rate
-        or data
-        or (_has_data(cfg) and not settings.review_threshold)
-    ):
-        rule = _Calibration(weights, checkpoint, cfg, settings, split).fit(rule, train_folds)
+    needs_data = settings.per_class or settings.escape_rate or data
+    if needs_data or (_has_data(cfg) and not settings.review_threshold):
+        rule = _fit(rule, settings, weights, checkpoint, cfg, split, train_folds)
     elif not settings.review_threshold:
-        basis = "The model's data was not found, so the rule stops what the one before it did."
-        rule = replace(rule, review_threshold=earlier.passes_below, basis=basis)
+        rule = _stopping_like(rule, earlier)
     logger.info(f"\n{rule_text(rule)}")
     stored = with_values(checkpoint.cfg, dict(flatten(cfg.TEST.RULE, "TEST.RULE.")))
     save_checkpoint(replace(checkpoint, cfg=stored, rule=rule, training={}), output)
@@ -90,66 +86,75 @@ def _has_data(cfg: CfgNode) -> bool:
     return bool(cfg.DATASETS.PATH) and Path(cfg.DATASETS.PATH).expanduser().is_dir()
 
 
-class _Calibration:
-    """A model, with the labelled images that its rule is fitted to."""
+def _stopping_like(rule: AcceptanceRule, earlier: AcceptanceRule) -> AcceptanceRule:
+    """`rule`, with a review band from the lowest score at which only `earlier` would stop a part."""
+    by_class = earlier.class_thresholds.items()
+    raised = [then for name, then in by_class if rule.class_thresholds.get(name, rule.threshold) > then]
+    basis = "The model's data was not found, so the rule stops what the one before it did"
+    basis += ", but for detections that are now too small." if rule.min_size > earlier.min_size else "."
+    return replace(rule, review_threshold=min([earlier.passes_below, *raised]), basis=basis)
 
-    def __init__(
-        self, weights: Path, checkpoint: Checkpoint, cfg: CfgNode, settings: RuleSettings, split: str | None
-    ) -> None:
-        self.weights, self.cfg, self.settings = weights, cfg, settings
-        dataset = load_splits(cfg, checkpoint.cfg, weights, pool=split == ALL)
-        self.dataset = with_model_classes(dataset, checkpoint.categories, weights)
-        present = choose_splits(self.dataset, [split] if split else None, ["val", "test"])
-        self.split = present[-1] if settings.escape_rate else present[0]
-        self.trained, self.chose = _seen_in_its_run(weights, checkpoint, self.dataset)
 
-    def fit(
-        self, rule: AcceptanceRule, train_folds: Callable[[CfgNode], list[Path]] | None
-    ) -> AcceptanceRule:
-        """Choose the thresholds of single classes, on val if there is one, and fit the rule to the parts."""
-        settings, dataset, split = self.settings, self.dataset, self.split
-        place = dataset.root.name if train_folds else f"the {split} split of {dataset.root.name}"
-        records = [*dataset.splits["val"], *dataset.splits["test"]] if train_folds else dataset.splits[split]
-        unseen = self._unseen(records, place)
-        if settings.escape_rate:
-            counted = [*chain(*dataset.splits.values())] if train_folds else unseen
-            require_parts(count_defective_parts(counted), settings.escape_rate, place)
-        uses = ["chose the checkpoint"] if self.chose.among(unseen).any() else []
-        if settings.per_class:
-            source = "val" if dataset.splits["val"] else split
-            matched, _ = _scorer(self.weights, rule).score(dataset, source)
-            rule = choose_rule(settings, rule.threshold, matched.matches, matched.class_names)
-            uses += ["chose the thresholds of the classes"] * (source == split)
-        predictions = _scorer(self.weights, rule).predict([*unseen, *dataset.good.get(split, [])])
-        if settings.escape_rate:
-            folds = [self._held_out(fold, rule) for fold in train_folds(self.cfg)] if train_folds else []
-            rule = calibrate_rule(rule, settings, predictions, place, " and ".join(uses), folds)
-        elif not settings.review_threshold:
-            rule = with_review_band(rule, predictions, place)
-        parts = JudgedSplit(predictions, rule, [category.name for category in dataset.categories]).parts
-        where = "val and test" if train_folds else split
-        logger.info("\n" + "\n".join([*part_findings(parts, where), *part_cautions(parts, where)]))
-        return rule
+def _fit(
+    rule: AcceptanceRule,
+    settings: RuleSettings,
+    weights: Path,
+    checkpoint: Checkpoint,
+    cfg: CfgNode,
+    wanted: str | None,
+    train_folds: Callable[[CfgNode], list[Path]] | None,
+) -> AcceptanceRule:
+    """Choose the thresholds of single classes, on val if there is one, and fit the rule to the parts."""
+    dataset = load_splits(cfg, checkpoint.cfg, weights, pool=wanted == ALL)
+    dataset = with_model_classes(dataset, checkpoint.categories, weights)
+    present = choose_splits(dataset, [wanted] if wanted else None, ["val", "test"])
+    split = present[-1] if settings.escape_rate else present[0]
+    trained, chose = _seen_in_its_run(weights, checkpoint, dataset)
+    place = dataset.root.name if train_folds else f"the {split} split of {dataset.root.name}"
+    records = [*dataset.splits["val"], *dataset.splits["test"]] if train_folds else dataset.splits[split]
+    unseen = _unseen(records, trained, weights, place)
+    if settings.escape_rate:
+        counted = chain(*dataset.splits.values()) if train_folds else unseen
+        require_parts(count_defective_parts(counted), settings.escape_rate, place)
+    uses = ["chose the checkpoint"] if chose.among(unseen).any() else []
+    if settings.per_class:
+        source = "val" if dataset.splits["val"] else split
+        own = [*compress(dataset.splits[source], ~trained.among(dataset.splits[source]))]
+        matched, _ = _scorer(weights, rule).score(replace(dataset, splits={source: own}, good={}), source)
+        rule = choose_rule(settings, rule.threshold, matched.matches, matched.class_names)
+        uses += ["chose the thresholds of the classes"] * (source == split)
+    predictions = _scorer(weights, rule).predict([*unseen, *dataset.good.get(split, [])])
+    if settings.escape_rate:
+        folds = [_held_out(fold, rule) for fold in train_folds(cfg)] if train_folds else []
+        rule = calibrate_rule(rule, settings, predictions, place, " and ".join(uses), folds)
+    elif not settings.review_threshold:
+        rule = with_review_band(rule, predictions, place)
+    parts = JudgedSplit(predictions, rule, [category.name for category in dataset.categories]).parts
+    where = "val and test" if train_folds else split
+    logger.info("\n" + "\n".join([*part_findings(parts, where), *part_cautions(parts, where)]))
+    return rule
 
-    def _unseen(self, records: Sequence[ImageRecord], place: str) -> list[ImageRecord]:
-        leaked = self.trained.among(records)
-        unseen = list(compress(records, ~leaked))
-        if leaked.any():
-            text = (
-                f"{self.weights} trained on the parts in {leaked.sum()} of the {len(records)} images of "
-                f"{place}, such as {records[int(leaked.argmax())].name}"
-            )
-            if not count_defective_parts(unseen):
-                raise UserError(f"{text}. No defective part is left to choose a rule on; give other --data")
-            logger.warning(f"{text}. They are left out.")
-        return unseen
 
-    def _held_out(self, fold: Path, rule: AcceptanceRule) -> list[Prediction]:
-        """The predictions of a fold's model on its defective test images."""
-        checkpoint = load_checkpoint(fold)
-        test = load_splits(checkpoint.cfg, checkpoint.cfg, fold).splits["test"]
-        seen = Seen(signatures=checkpoint.seen["train"]).among(test)  # by a model that it started from
-        return _scorer(fold, rule).predict([each for each in compress(test, ~seen) if len(each.boxes)])
+def _unseen(records: Sequence[ImageRecord], trained: Seen, weights: Path, place: str) -> list[ImageRecord]:
+    leaked = trained.among(records)
+    unseen = list(compress(records, ~leaked))
+    if leaked.any():
+        text = (
+            f"{weights} trained on the parts in {leaked.sum()} of the {len(records)} images of "
+            f"{place}, such as {records[int(leaked.argmax())].name}"
+        )
+        if not count_defective_parts(unseen):
+            raise UserError(f"{text}. No defective part is left to choose a rule on; give other --data")
+        logger.warning(f"{text}. They are left out.")
+    return unseen
+
+
+def _held_out(fold: Path, rule: AcceptanceRule) -> list[Prediction]:
+    """The predictions of a fold's model on its defective test images."""
+    checkpoint = load_checkpoint(fold)
+    test = load_splits(checkpoint.cfg, checkpoint.cfg, fold, quiet=True).splits["test"]
+    seen = Seen(signatures=checkpoint.seen["train"]).among(test)  # by a model that it started from
+    return _scorer(fold, rule).predict([each for each in compress(test, ~seen) if len(each.boxes)])
 
 
 def _scorer(weights: Path, rule: AcceptanceRule) -> Scorer:
@@ -160,15 +165,22 @@ def _scorer(weights: Path, rule: AcceptanceRule) -> Scorer:
 
 def _seen_in_its_run(weights: Path, checkpoint: Checkpoint, dataset: Dataset) -> tuple[Seen, Seen]:
     """What trained the model, and what chose it. If it keeps no signatures, its own data gives them."""
-    stored, signatures = checkpoint.cfg, checkpoint.seen
+    stored, signatures = checkpoint.cfg, dict(checkpoint.seen)
     if not signatures and _has_data(stored):
-        own = load_splits(stored, stored, weights)
-        splits = {role: seen_by(weights, stored, {}, own, role) for role in ("train", "val")}
-        signatures = {role: signatures_of(seen.records) for role, seen in splits.items() if seen}
+        own = load_splits(stored, stored, weights, quiet=True)
+        for role in ("train", "val"):
+            seen = seen_by(weights, stored, {}, own, role)
+            if seen.unsure and same_folder(dataset.root, own.root):
+                raise UserError(
+                    f"{weights} trained on {dataset.root}, and nothing tells on which images: put its run's "
+                    "splits.json beside it, or give other --data"
+                )
+            # Then any of them may have been, and none may come back as a copy.
+            signatures[role] = signatures_of(chain(*own.splits.values()) if seen.unsure else seen.records)
     trained, chose = (seen_by(weights, stored, signatures, dataset, role) for role in ("train", "val"))
-    if trained is None and dataset.root.resolve() == Path(stored.DATASETS.PATH).expanduser().resolve():
-        raise UserError(
-            f"{weights} trained on {dataset.root}, and nothing tells on which images: put its run's "
-            "splits.json beside it, or give other --data"
+    if not (signatures or trained.records):
+        logger.warning(
+            f"{weights} keeps no record of its training images, and its data was not found. The rule holds "
+            "only if it trained on none of these parts."
         )
-    return trained or Seen(), chose or Seen()
+    return trained, chose

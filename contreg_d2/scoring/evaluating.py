@@ -20,7 +20,6 @@ from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.paired import (
     ChangeKind,
-    Difference,
     Evaluated,
     Gate,
     ap_differences,
@@ -28,16 +27,16 @@ from contreg_d2.evaluation.paired import (
     gate,
     rate_differences,
 )
-from contreg_d2.evaluation.parts import part_numbers
 from contreg_d2.evaluation.precision import WITHOUT_HITS
-from contreg_d2.evaluation.results import Thresholds, results_to_json
-from contreg_d2.evaluation.wording import DIFFERENCE_HEADER, difference_rows, results_text
+from contreg_d2.evaluation.results import Thresholds
+from contreg_d2.evaluation.wording import DIFFERENCE_HEADER, difference_rows
 from contreg_d2.files import write_json
 from contreg_d2.inference import Predictor
 from contreg_d2.inference.pipeline import description_of, restore_model
-from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint
-from contreg_d2.runs.folder import FORMAT_VERSION, SCORED_SPLITS, RunFolder
+from contreg_d2.runs.checkpoint import load_checkpoint
+from contreg_d2.runs.folder import SCORED_SPLITS, RunFolder
 from contreg_d2.runs.scores import refuse_scoring_among_data, scores_output, sides
+from contreg_d2.runs.upgrade import write_versioned
 from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.schema.values import flatten
 
@@ -58,6 +57,10 @@ from .scorer import ScoredSplit, Scorer, log_results, score_dataset
 logger = logging.getLogger(__name__)
 
 _MOVE_SCORES = ("MODEL.", "INPUT.", "TEST.AMP", "TEST.DETECTIONS_PER_IMAGE")
+_UNSURE = (
+    "{} trained on this folder, and lacks its run's splits.json to tell on which images. "
+    "So its scores may run high."
+)
 _NAMED = 10  # of the defective images that now pass
 
 
@@ -73,8 +76,12 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
         output.clear()
     checkpoint = load_checkpoint(weights)
     stored = checkpoint.cfg
-    dataset = data_for(checkpoint, weights, ["MODEL.DEVICE", "auto", *overrides])
-    cfg = checkpoint.cfg
+    cfg = checkpoint.cfg = config_for(stored, None, ["MODEL.DEVICE", "auto", *overrides])
+    # Unlike `load_splits`, this splits other data too, since the confidences are chosen on its val.
+    run, same_data = RunFolder(weights.parent), same_folder(cfg.DATASETS.PATH, stored.DATASETS.PATH)
+    dataset = load_data(cfg, run.saved_splits() if same_data else None, run.saved_fingerprint())
+    dataset = with_unseen_good(dataset, cfg.DATASETS.GOOD, stored.DATASETS.GOOD)
+    dataset = with_model_classes(dataset, checkpoint.categories, weights)
     if stored.TEST.RULE != cfg.TEST.RULE:
         raise UserError("scoring uses the rule that is stored in the model; `contreg calibrate` changes it")
     before = dict(flatten(stored))
@@ -87,7 +94,9 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
     if checkpoint.rule and changed:
         checkpoint.rule = checkpoint.rule.without_claim(f"it was chosen with another {changed[0]}")
     inspector = Inspector.around(restore_model(checkpoint, weights), description_of(checkpoint), weights)
-    trained = seen_by(weights, stored, checkpoint.seen, dataset) or Seen()
+    trained = seen_by(weights, stored, checkpoint.seen, dataset)
+    if trained.unsure:
+        logger.warning(_UNSURE.format(weights))
     with output.writing() if comm.is_main_process() else nullcontext(output.folder) as folder:
         results = score_dataset(inspector, dataset, folder, cfg.TEST, trained)
         if comm.is_main_process():
@@ -95,20 +104,6 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
     log_results(results)
     logger.info(f"Written to {output.folder}.")
     return results
-
-
-def data_for(checkpoint: Checkpoint, weights: Path, overrides: Sequence[Any]) -> Dataset:
-    """Give the checkpoint a config with `overrides`, and load its data, in the run's own splits if it can.
-
-    The model's classes come first in the result, in the model's order.
-    """
-    stored = checkpoint.cfg
-    cfg = checkpoint.cfg = config_for(stored, None, overrides)
-    same_data = same_folder(cfg.DATASETS.PATH, stored.DATASETS.PATH)
-    run = RunFolder(weights.parent)
-    dataset = load_data(cfg, run.saved_splits() if same_data else None, run.saved_fingerprint())
-    dataset = with_unseen_good(dataset, cfg.DATASETS.GOOD, stored.DATASETS.GOOD)
-    return with_model_classes(dataset, checkpoint.categories, weights)
 
 
 def evaluate_models(
@@ -148,35 +143,22 @@ def evaluate_models(
     dataset = load_splits(cfg, stored[0], weights[0], pool=ALL in (splits or ()))
     chosen = choose_splits(dataset, splits, SCORED_SPLITS)
     views = [
-        with_model_classes(dataset, own.categories, path)
-        for own, path in zip(predictors, weights, strict=True)
+        with_model_classes(dataset, p.categories, path) for p, path in zip(predictors, weights, strict=True)
     ]
-    trained: list[Seen | None] = []
-    cautions = []
-    for path, predictor, config, view in zip(weights, predictors, stored, views, strict=True):
-        seen = seen_by(path, config, predictor.seen, view)
-        if unknown := [category.name for category in view.categories[len(predictor.categories) :]]:
-            cautions.append(unknown_classes_text(unknown, path))
-        if seen is None and same_folder(dataset.root, config.DATASETS.PATH):
-            cautions.append(
-                f"{path} trained on this folder, and lacks its run's splits.json to tell on which images. "
-                "So its scores may run high."
-            )
-            logger.warning(cautions[-1])
-            trained.append(None)
-        else:
-            trained.append(seen or Seen())
-
     with destination.writing() as stage:
-        scored, models = [], _places(weights, stage)
-        for index, (path, place) in enumerate(models):
+        scored, cautions, models = [], [], _places(weights, stage)
+        for (path, place), predictor, config, view in zip(models, predictors, stored, views, strict=True):
             logger.info(f"\n{f'{place.name}: ' * (place != stage)}{path}")
-            model = predictors[index], stored[index], views[index]
-            scored.append(_score(*model, chosen, trained[index] or Seen(), RunFolder(place)))
+            if unknown := [category.name for category in view.categories[len(predictor.categories) :]]:
+                cautions.append(unknown_classes_text(unknown, path))
+            if (trained := seen_by(path, config, predictor.seen, view)).unsure:
+                cautions.append(_UNSURE.format(path))
+                logger.warning(cautions[-1])
+            scored.append(_score(predictor, config, view, chosen, trained, RunFolder(place)))
         pipelines = [predictor.pipeline for predictor in predictors]
         evaluated = Evaluated(dataset.root, stage, models, {}, cautions, pipelines=pipelines)
         if len(scored) == 2:
-            evaluated = _compared(evaluated, scored[0], scored[1], trained[1], max_extra_stops)
+            evaluated = _compared(evaluated, scored[0], scored[1], trained, max_extra_stops)
         report(evaluated)
     _log_comparison(evaluated)
     return replace(evaluated, folder=destination.folder, models=_places(weights, destination.folder))
@@ -198,48 +180,44 @@ def _score(
         WITHOUT_HITS if t is None else t for t in (predictor.threshold, predictor.recall_threshold)
     )
     results = scorer.write(folder, scored, Thresholds(best_f1, for_recall, cfg.TEST.TARGET_RECALL), trained)
-    write_json(folder.results, results_to_json(results), indent=1)
-    logger.info(results_text(results))
+    write_json(folder.results, results, indent=1)
+    log_results(results)
     return scored
-
-
-def _compare(a: ScoredSplit, b: ScoredSplit) -> dict[str, Difference]:
-    groups = part_numbers(a[0].records)
-    return ap_differences(a[0], b[0], groups) | (rate_differences(a[1], b[1]) if a[1] and b[1] else {})
 
 
 def _compared(
     evaluated: Evaluated,
     a: dict[str, ScoredSplit],
     b: dict[str, ScoredSplit],
-    trained: Seen | None,
+    trained: Seen,
     max_extra_stops: float,
 ) -> Evaluated:
     """Add the differences, the changed verdicts and the gate, and write difference.json.
 
     Args:
-        trained: the parts that B trained on, or None if they may be any of these.
+        trained: the parts that B trained on.
     """
-    differences = {split: _compare(a[split], b[split]) for split in a}
+    differences = {split: ap_differences(a[split][0], b[split][0]) for split in a}
     first, second = ({split: judged for split, (_, judged) in own.items() if judged} for own in (a, b))
     if first and second:
+        for split, own in differences.items():
+            own.update(rate_differences(first[split], second[split]))
         predictions = [prediction for own in second.values() for prediction in own.predictions]
         defective = np.array([prediction.defective for prediction in predictions], bool)
         before, after = ([v for split in own.values() for v in split.verdicts] for own in (first, second))
-        unseen = ~(trained or Seen()).among([prediction.record for prediction in predictions])
+        unseen = ~trained.among([prediction.record for prediction in predictions])
         changes = changed_verdicts(first, second)
         decision = gate(before, after, defective, unseen, max_extra_stops)
     else:
         changes, decision = [], Gate(False, [f"{'A' if second else 'B'} gives no verdicts to compare."])
-    if trained is None:
+    if trained.unsure:
         objections = [] if decision.no_worse else decision.reasons
         decision = Gate(
             False, [*objections, "B may have trained on these images: give --data that is new to it."]
         )
     figures = {split: {name: asdict(d) for name, d in own.items()} for split, own in differences.items()}
     names = {letter: str(path) for letter, (path, _) in zip("ab", evaluated.models, strict=True)}
-    content = {"format_version": FORMAT_VERSION, **names, **figures, "gate": asdict(decision)}
-    write_json(RunFolder(evaluated.folder).difference, content, indent=1)
+    write_versioned(RunFolder(evaluated.folder).difference, {**names, **figures, "gate": asdict(decision)})
     return replace(evaluated, differences=differences, changes=changes, gate=decision)
 
 

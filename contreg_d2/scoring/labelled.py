@@ -15,6 +15,7 @@ from contreg_d2.config.defaults import default_config
 from contreg_d2.data.dataset.coco_export import with_unique_ids
 from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.dataset.likeness import find_alike
+from contreg_d2.data.dataset.splits import OWN
 from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runs.folder import RunFolder
@@ -28,10 +29,15 @@ ALL = "all"
 
 @dataclass(frozen=True)
 class Seen:
-    """The parts that a model has seen: those of the data set's `records`, and any that match `signatures`."""
+    """The parts that a model has seen: those of the data set's `records`, and any that match `signatures`.
+
+    Attributes:
+        unsure: the model trained on this very folder, and nothing tells on which images.
+    """
 
     records: Sequence[ImageRecord] = ()
     signatures: np.ndarray | None = None
+    unsure: bool = False
 
     def among(self, records: Sequence[ImageRecord]) -> np.ndarray:
         """For each record, whether it shows such a part."""
@@ -55,27 +61,22 @@ def seen_by(
     signatures: Mapping[str, np.ndarray],
     dataset: Dataset,
     role: str = "train",
-) -> Seen | None:
-    """What the model `weights` may have seen of `dataset`, as its split `role`. None if nothing tells.
+) -> Seen:
+    """What the model `weights` may have seen of `dataset`, as its split `role`.
 
     Args:
         stored: the model's own config.
         signatures: `Checkpoint.seen`, or nothing.
     """
-    saved, in_place = (
-        RunFolder(weights.parent).saved_splits(),
-        same_folder(dataset.root, stored.DATASETS.PATH),
-    )
-    records: list[ImageRecord] = []
+    saved = RunFolder(weights.parent).saved_splits()
+    in_place = same_folder(dataset.root, stored.DATASETS.PATH)
     # A camera's counter gives new images the old names, so names count elsewhere only for want of better.
     if saved and (in_place or not signatures):
         names = set(saved.get(role, ()))
-        records = [record for record in chain(*dataset.splits.values()) if record.name in names]
-    elif not signatures:
-        if not (in_place and dataset.split_origin.startswith("the folder's own") and dataset.splits["train"]):
-            return None
-        records = dataset.splits[role]
-    return Seen(records, signatures.get(role))
+        return Seen([r for r in chain(*dataset.splits.values()) if r.name in names], signatures.get(role))
+    if in_place and dataset.split_origin.startswith(OWN) and dataset.splits["train"]:
+        return Seen(dataset.splits[role], signatures.get(role))
+    return Seen((), signatures.get(role), unsure=in_place and not signatures)
 
 
 def config_for(stored: CfgNode, data: Path | None, overrides: Sequence[Any]) -> CfgNode:
@@ -91,7 +92,9 @@ def config_for(stored: CfgNode, data: Path | None, overrides: Sequence[Any]) -> 
     return cfg
 
 
-def load_splits(cfg: CfgNode, stored: CfgNode, weights: Path, pool: bool = False) -> Dataset:
+def load_splits(
+    cfg: CfgNode, stored: CfgNode, weights: Path, pool: bool = False, quiet: bool = False
+) -> Dataset:
     """The data that `cfg` names, split so that train holds what the model `weights` may have trained on.
 
     The model's own data, moved or not, gets the splits of its run. Other data keeps the splits that its
@@ -99,9 +102,11 @@ def load_splits(cfg: CfgNode, stored: CfgNode, weights: Path, pool: bool = False
 
     Args:
         stored: the model's own config.
+        quiet: log nothing of the data.
     """
     run, in_place = RunFolder(weights.parent), same_folder(cfg.DATASETS.PATH, stored.DATASETS.PATH)
-    dataset = load_data(cfg, None, run.saved_fingerprint())
+    dataset = load_data(cfg, None, run.saved_fingerprint(), quiet=quiet)
+    tell = logger.debug if quiet else logger.info
     records = {record.name: record for record in chain(*dataset.splits.values())}
     saved, splits = run.saved_splits() or {}, dataset.splits
     known = records | {record.name: record for record in dataset.doubted}
@@ -113,16 +118,12 @@ def load_splits(cfg: CfgNode, stored: CfgNode, weights: Path, pool: bool = False
             as_in_run = dataset.splits
         splits = as_in_run
         if not in_place:
-            logger.info("These seem to be the images of the model's run, so its splits are used.")
+            tell("These seem to be the images of the model's run, so its splits are used.")
         if new := len(records.keys() - chain(*saved.values())):
-            logger.info(
-                f"{new} images that the model's run did not have are left out; --split {ALL} takes all."
-            )
+            tell(f"{new} images that the model's run did not have are left out; --split {ALL} takes all.")
     elif pool or (dataset.split_origin.startswith("made") and not in_place):
         splits = {"train": [], "val": [], "test": sorted(records.values(), key=lambda record: record.name)}
-        logger.info(
-            f"All {len(records)} images count as test. The model should have trained on none of them."
-        )
+        tell(f"All {len(records)} images count as test. The model should have trained on none of them.")
     splits = {split: with_unique_ids(own) for split, own in splits.items()}
     return with_unseen_good(replace(dataset, splits=splits), cfg.DATASETS.GOOD, stored.DATASETS.GOOD)
 

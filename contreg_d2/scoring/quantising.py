@@ -89,7 +89,7 @@ def write_int8(source: Path, output: Path, weights: Path, data: Path | None, max
         model = quantise(source, inputs, Path(scratch))
         save_onnx(model, metadata, trial)
         trained = seen_by(weights, stored, load_checkpoint(weights).seen if is_checkpoint else {}, dataset)
-        check, lowered = _compare(original, Inspector(trial), dataset, split, trained or Seen())
+        check, lowered = _compare(original, Inspector(trial), dataset, split, trained)
     if not check.float_ap > max_ap_loss:
         raise UserError(f"{check} So low an AP could not show a loss, and nothing was written.")
     if check.float_ap - check.int8_ap > max_ap_loss:
@@ -142,7 +142,8 @@ def _compare(
         banded = with_review_band(renewed, unseen, f"the {split} split, in INT8")
         if banded.passes_below:
             limit = min(banded.review_threshold or 1, renewed.review_threshold or 1)
-            renewed = replace(banded, review_threshold=limit)
+            basis = renewed.basis if trained.unsure else banded.basis  # it may have trained on these images
+            renewed = replace(banded, review_threshold=limit, basis=basis)
     after = replace(after, rule=renewed)
     changed = sum(a.outcome != b.outcome for a, b in zip(before.verdicts, after.verdicts, strict=True))
     escapes, rejects = zip(_errors(before), _errors(after), strict=True)

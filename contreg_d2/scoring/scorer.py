@@ -1,11 +1,12 @@
 """Running a detector over labelled images, shared among the ranks, and scoring what it finds."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,17 +20,14 @@ from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.evaluation.parts import JudgedSplit, Prediction
 from contreg_d2.evaluation.results import (
     MatchedSplit,
-    Results,
     Thresholds,
-    results_from_json,
-    results_to_json,
     split_scores,
-    unleaked_scores,
 )
 from contreg_d2.evaluation.wording import results_text
 from contreg_d2.modeling.devices import scoring_autocast
 from contreg_d2.runs.folder import SCORED_SPLITS, RunFolder
 from contreg_d2.runs.scores import write_coco, write_findings
+from contreg_d2.runs.upgrade import scores_of
 from contreg_d2.runtime import pipeline as runtime
 from contreg_d2.runtime.acceptance import AcceptanceRule, Observation
 from contreg_d2.runtime.detections import Detections
@@ -40,7 +38,6 @@ from .labelled import Seen
 logger = logging.getLogger(__name__)
 
 ScoredSplit = tuple[MatchedSplit, JudgedSplit | None]
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -83,26 +80,23 @@ class Scorer:
 
     def write(
         self, folder: RunFolder, scored: Mapping[str, ScoredSplit], thresholds: Thresholds, trained: Seen
-    ) -> Results:
-        """The scores of each split. The first rank writes the files that go with results.json.
+    ) -> dict[str, Any]:
+        """The content of results.json, which is left to write. The first rank writes the files beside it.
 
         Args:
             trained: the parts that the model trained on.
         """
         if comm.is_main_process():
             for split, (matched, _) in scored.items():
-                write_coco(
-                    matched.records, matched.found, matched.categories, folder.ground_truth(split).parent
-                )
+                write_coco(folder, split, matched)
             if judged_splits := {split: judged for split, (_, judged) in scored.items() if judged}:
                 write_findings(folder, judged_splits, self.inspector.pipeline)
         results = {}
         for split, (matched, judged) in scored.items():
-            leaked = trained.among(
-                [each.record for each in judged.predictions] if judged else matched.records
+            records = [each.record for each in judged.predictions] if judged else matched.records
+            results[split] = asdict(
+                split_scores(matched, judged, thresholds, trained.among(records).tolist())
             )
-            scores = split_scores(matched, judged, thresholds)
-            results[split] = replace(scores, without_leaks=unleaked_scores(matched, judged, leaked))
         return results
 
     def _observe(
@@ -120,7 +114,8 @@ def detect_split(
 ) -> list[Detections]:
     """The detections in each record, on the first rank. The others get an empty list."""
     images = ((index, pipeline.read(records[index].path)) for index in own_share(len(records)))
-    return _in_order(comm.gather(detect_images(detector, pipeline, images, amp)))
+    found = ChainMap(*comm.gather(detect_images(detector, pipeline, images, amp)))
+    return [found[index] for index in sorted(found)]
 
 
 def detect_images(
@@ -155,12 +150,12 @@ def score_dataset(
         if dataset.splits[split]
     }
     thresholds = Thresholds.choose(scored["val"][0].matches, keys.TARGET_RECALL)
-    return results_to_json(scorer.write(RunFolder(folder), scored, thresholds, trained))
+    return scorer.write(RunFolder(folder), scored, thresholds, trained)
 
 
 def log_results(results: dict[str, Any]) -> None:
     """Log the content of results.json as tables and sentences."""
-    logger.info(results_text(results_from_json(results)))
+    logger.info(results_text(scores_of(results)))
 
 
 def own_share(count: int, job: str = "evaluating") -> Iterator[int]:
@@ -168,11 +163,6 @@ def own_share(count: int, job: str = "evaluating") -> Iterator[int]:
     share = range(comm.get_rank(), count, comm.get_world_size())
     hidden = None if comm.is_main_process() else True
     yield from tqdm(share, desc=job, unit="image", delay=2, leave=False, disable=hidden)
-
-
-def _in_order(shares: list[dict[int, _Item]]) -> list[_Item]:
-    everything = {index: item for share in shares for index, item in share.items()}
-    return [everything[index] for index in sorted(everything)]
 
 
 @contextmanager

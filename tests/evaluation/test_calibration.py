@@ -133,3 +133,10 @@ def test_each_class_gets_its_own_best_f1_unless_the_user_names_one():
     assert chosen.class_thresholds == pytest.approx({"pit": 0.7995, "scratch": 0.1995})
     named = choose_rule(RuleSettings(per_class=True, class_thresholds={"pit": 0.3}), 0.4, matches, NAMES[:2])
     assert named.class_thresholds == pytest.approx({"pit": 0.3, "scratch": 0.1995})
+
+
+def test_a_class_threshold_of_zero_survives_a_bound():
+    predictions = [defective(0.3)] * 59
+    rule = calibrated(predictions, AcceptanceRule(0.5, {"pit": 0}), escape_rate=0.05)
+    assert (rule.threshold, rule.class_thresholds) == (0.5, {"pit": 0})
+    assert judged(predictions, rule).parts.escape_rate == 0

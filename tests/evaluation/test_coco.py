@@ -15,6 +15,7 @@ from pycocotools.cocoeval import COCOeval
 from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.evaluation.results import MatchedSplit
+from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import write_coco
 from contreg_d2.runtime.detections import Detections
 from tests.report.fabricated import plain_figures
@@ -38,7 +39,7 @@ def score(records, detections, folder, cap=None):
         for boxes, scores, labels in detections
     ]
     matched = MatchedSplit(records, found, CATEGORIES, cap)
-    write_coco(matched.records, matched.found, CATEGORIES, folder)
+    write_coco(RunFolder(folder), "", matched)
     return asdict(matched.average_precision), matched.matches
 
 

@@ -20,7 +20,7 @@ from contreg_d2.engine import evaluate, train
 from contreg_d2.inference import Predictor
 from contreg_d2.report import write_run_report
 from contreg_d2.schema.values import flatten
-from tests.tiny import logged, read_json
+from tests.tiny import contents, logged, read_json
 
 HERE = Path(__file__).parent
 RELEASES = FIRST, LAST = "6a64689", "2ae794a"
@@ -117,6 +117,33 @@ def test_a_finished_run_is_left_alone_reported_and_scored_alike(stored):
         assert again["test"][metric] == pytest.approx(results["test"][metric], abs=1e-3)
 
 
+@of_the_last_release
+def test_the_stopped_rate_of_a_finished_run_follows_from_its_tallies(stored):
+    results = read_json(stored / "finished/results.json")
+    verdicts = {"pass": 5, "review": 1, "fail": 1, "unreadable": 1}
+    results["test"]["parts"]["good"] = {"images": 8, "distinct": 8, "verdicts": verdicts}
+    (stored / "finished/results.json").write_text(json.dumps(results))
+    before = contents(stored / "finished")
+    page = write_run_report(Path("finished")).read_text()
+    assert "Stopped rate on test: 37.5 % (95 % interval 8.5 to 75.5)" in page and "stopped 37.5 %" in page
+    assert before.items() <= contents(stored / "finished").items()
+
+
+@of_the_last_release
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("finished/splits.json", "train --config-file finished/config.yaml --resume"),
+        ("study/runs/mc/seed0/run.json", "ablate --config-file study.yaml --report-only"),
+        ("study/runs/mc/seed0.json", "ablate --config-file study.yaml --report-only"),
+    ],
+)
+def test_a_newer_run_or_study_is_refused_in_one_line(stored, capsys, name, command):
+    Path(name).write_text(json.dumps(read_json(stored / name) | {"format_version": 3}))
+    assert main(command.split()) == 1
+    assert capsys.readouterr().err == f"error: {name}: format 3 needs a newer contreg_d2\n"
+
+
 def test_a_run_resumes_under_the_command_that_started_it(stored):
     overrides = ["DATASETS.PATH", "data", "OUTPUT_DIR", "finished"]
     assert train(load_config("config.yaml", overrides), resume=True)["test"]["AP50"] > 0
@@ -153,6 +180,7 @@ def test_a_study_trains_only_its_last_run_and_on_the_split_of_the_others(stored)
     assert trained == stored / "study/runs/mc/seed1"
     own, others = (read_json(run / "splits.json")["splits"] for run in (trained, trained.with_name("seed0")))
     assert own == others
+    assert {read_json(trained / name)["format_version"] for name in ("run.json", "splits.json")} == {2}
     assert_same_losses(trained, read_json(stored / "study_losses.json"))
 
 

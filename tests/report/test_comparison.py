@@ -158,3 +158,12 @@ def test_images_are_drawn_by_the_parts_that_a_run_stored(arm):
     stored = {"format_version": 1, "splits": {"test": names}, "parts": dict.fromkeys(names[:5], names[0])}
     write_json(new.runs[0].files.splits, stored)
     assert parts(base, new) == [0, 0, 0, 0, 0, *range(1, 8)]
+
+
+def test_runs_whose_test_split_leaks_are_counted_in_a_caution(arm):
+    arms = [arm("base", {0: 30, 1: 31}), arm("new", {0: 31, 1: 33})]
+    files = arms[1].runs[0].files
+    results, figures = files.read_results(), ("AP", "AP50", "escape_rate", "stopped_rate", "auroc")
+    results["test"]["without_leaks"] = {"leaked": 2, "images": 10, **dict.fromkeys(figures)}
+    write_json(files.results, results)
+    assert any("In 1 of 4 runs, test shows parts" in note for note in cautions(Comparison("", arms, "base")))

@@ -11,12 +11,14 @@ import torch
 from PIL import Image
 
 from contreg_d2.commands import main
+from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.synthetic import write_surface_dataset
 from contreg_d2.engine import evaluate
 from contreg_d2.inference import Predictor
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
-from contreg_d2.runtime import Inspector
+from contreg_d2.runtime import AcceptanceRule, Inspector
+from contreg_d2.schema.values import with_values
 from tests.tiny import StopAt, read_json, tiny_run
 
 HALF = ("TEST.RULE.ESCAPE_RATE", 0.5)
@@ -206,3 +208,58 @@ def test_a_claim_ends_with_other_weights_or_another_input(weights, tmp_path):
     assert [Predictor(tmp_path / f"{name}.pth").rule.claims for name in ("same", "rounded")] == [True, False]
     rule = evaluate(weights, tmp_path / "out", ["INPUT.SIZE", 96])["test"]["parts"]["rule"]
     assert "another INPUT.SIZE" in rule["basis"]
+
+
+def without_signatures(weights, path, data):
+    """A copy that lies away from its run, and knows only that it trained on some of `data`."""
+    checkpoint = load_checkpoint(weights)
+    cfg = with_values(checkpoint.cfg, {"DATASETS.PATH": data})
+    save_checkpoint(replace(checkpoint, cfg=cfg, seen={}), path)
+    return path
+
+
+def test_a_model_that_cannot_tell_its_training_images_trusts_none_of_its_folder(
+    weights, surfaces, fresh, tmp_path, capsys, caplog
+):
+    own = shoot(defective(surfaces, "train"), tmp_path / "own")
+    model, line = without_signatures(weights, tmp_path / "model.pth", own), tmp_path / "line.pth"
+    assert calibrate(model, line, *HALF) == 1
+    assert "nothing tells on which images" in capsys.readouterr().err
+    copy = shutil.copytree(own, tmp_path / "copy")
+    assert calibrate(model, line, "--data", copy, *HALF) == 1
+    printed = capsys.readouterr()
+    assert "trained on the parts" in printed.err and printed.out.count("Data: ") == 1
+    evaluate(model, tmp_path / "out")
+    assert "its scores may run high" in caplog.text
+    shutil.rmtree(own)
+    assert calibrate(model, line, "--data", shoot(fresh, tmp_path / "new"), *HALF) == 0
+    assert "only if it trained on none of these parts" in caplog.text
+
+
+def test_training_images_do_not_set_the_thresholds_of_classes(weights, surfaces, tmp_path):
+    def class_thresholds(*splits):
+        records = [record for split in splits for record in defective(surfaces, split)]
+        folder = tmp_path / str(len(splits))
+        folder.mkdir()
+        for record in records:
+            shutil.copy(record.path, folder)
+        named = [replace(r, id=n, name=r.path.name) for n, r in enumerate(records)]
+        (folder / "labels.json").write_text(json.dumps(to_coco(named, load_dataset(surfaces).categories)))
+        assert calibrate(weights, tmp_path / "a.pth", "--data", folder, "TEST.RULE.PER_CLASS", True) == 0
+        return load_checkpoint(tmp_path / "a.pth").rule.class_thresholds
+
+    assert class_thresholds("test", "train") == pytest.approx(class_thresholds("test"), abs=1e-5) != {}
+
+
+def test_away_from_its_run_a_model_still_knows_its_good_training_images(weights, surfaces, tmp_path):
+    flags = ["--weights", shutil.copy(weights, tmp_path), "--split", "train", "--output", tmp_path / "out"]
+    assert main(["evaluate", *map(str, flags)]) == 0
+    scores = read_json(tmp_path / "out/results.json")["train"]
+    assert scores["parts"]["good"]["images"] > 0 == scores["without_leaks"]["images"]
+
+
+def test_without_data_a_new_rule_stops_what_a_class_threshold_stopped(weights, tmp_path):
+    model = without_signatures(weights, tmp_path / "model.pth", tmp_path / "gone")
+    save_checkpoint(replace(load_checkpoint(model), rule=AcceptanceRule(0.5, {"pit": 0.01})), model)
+    assert calibrate(model, tmp_path / "a.pth", "TEST.RULE.THRESHOLD", 0.9) == 0
+    assert load_checkpoint(tmp_path / "a.pth").rule.passes_below == 0.01
