@@ -36,6 +36,16 @@ _PICTURES_IN_PAGE = 24  # of each kind of change. The page links to the others.
 _CHANGE_COLUMNS = (
     "split image truth change verdict_a verdict_b top_score_a top_score_b error_a error_b picture"
 )
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(
+    base64=lambda text: base64.b64encode(text.encode()).decode(), number=tables.number, settings=settings_text
+)
 
 
 def write_run_report(run_dir: Path) -> Path:
@@ -121,7 +131,7 @@ def _write_report(comparison: Comparison, folder: Path, home: Path) -> None:
     _write_page(
         folder,
         "comparison.html",
-        home,
+        relative=lambda path: Path(os.path.relpath(path, home)).as_posix(),  # where the page will lie
         title=comparison.title,
         comparison=comparison,
         findings=findings(comparison),
@@ -194,23 +204,9 @@ def _curve_plots(arms: list[Arm], split: str, metric: str, styles: plots.Styles)
     }
 
 
-def _write_page(folder: Path, template: str, home: Path | None = None, **values: Any) -> Path:
-    """Write report.html into `folder`, with links that work from `home`, if it is to move there."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        base64=lambda text: base64.b64encode(text.encode()).decode(),
-        relative=lambda path: Path(os.path.relpath(path, home or folder)).as_posix(),
-        number=tables.number,
-        settings=settings_text,
-    )
+def _write_page(folder: Path, template: str, **values: Any) -> Path:
     path = RunFolder(folder).report
-    write_text(path, environment.get_template(template).render(values))
+    write_text(path, _TEMPLATES.get_template(template).render(values))
     return path
 
 

@@ -138,7 +138,9 @@ def test_a_fine_tuned_model_remembers_what_its_start_trained_on(weights, surface
 
 
 def test_cross_validation_counts_the_training_parts_too(weights, surfaces, tmp_path, capsys):
-    line, wanted = tmp_path / "line.pth", (HALF[0], 0.3)
+    line, wanted, checkpoint = tmp_path / "line.pth", (HALF[0], 0.3), load_checkpoint(weights)
+    weights = tmp_path / "short.pth"  # whose folds take few steps
+    save_checkpoint(replace(checkpoint, cfg=with_values(checkpoint.cfg, {"SOLVER.MAX_ITER": 10})), weights)
     assert calibrate(weights, line, *wanted) == 1
     assert "--folds" in capsys.readouterr().err
     assert calibrate(weights, line, "--folds", 3, *wanted) == 0
