@@ -45,10 +45,9 @@ def run(args: argparse.Namespace) -> int:
     from contreg_d2.report.exports import report_output
     from contreg_d2.report.findings import cautions, findings
     from contreg_d2.report.pages import write_report
-    from contreg_d2.study.executors import LocalExecutor, SlurmExecutor
+    from contreg_d2.study.executors import LocalExecutor, SlurmExecutor, parse_slurm_options
     from contreg_d2.study.plan import Plan
     from contreg_d2.study.running import gather, list_runs, train_all
-    from contreg_d2.study.slurm_options import parse_slurm_options
     from contreg_d2.study.spec import load_study
 
     parameters = parse_slurm_options(args.slurm_option)

@@ -4,11 +4,13 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
 
+from contreg_d2.config.defaults import default_config
 from contreg_d2.config.loading import find_config, load_as_of
 from contreg_d2.config.stored import portable_config
 from contreg_d2.errors import UserError
@@ -16,10 +18,8 @@ from contreg_d2.report.comparison import Condition, settings_text
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.schema.keys import DATA_FOLDERS
 
-from .checks import require_network
-from .data import StudyData
-from .design import ArmSpec, Grid, Study, is_placeholder
-from .jobs import Folders, Job, Request, as_request, first_version
+from .jobs import Folders, Job, Request, StudyData, as_request, first_version
+from .spec import ArmSpec, Grid, Study, is_placeholder
 
 _MAX_NAME_BYTES = 120
 
@@ -61,7 +61,7 @@ class Plan:
     def __init__(self, study: Study) -> None:
         self.study = study
         self.data = StudyData(study.output_dir)
-        self._folders = Folders(self.data.changes)
+        self._folders = Folders(self.data)
         self._version = first_version(study.output_dir)  # under other defaults, new runs would be no pairs
         self._jobs: dict[PlannedArm, dict[int, Job]] = {}
         self.arms = [
@@ -129,8 +129,24 @@ class Plan:
             else:
                 overrides += [key, value]
         cfg = load_as_of(self._version, find_config(config, study.path.parent), overrides)
-        require_network(cfg)
+        _require_network(cfg)
         return cfg
+
+
+def _require_network(cfg: CfgNode) -> None:
+    """Refuse a MODEL.TIMM.NAME that timm does not know. A name on a hub is known only once it is loaded."""
+    name = cfg.MODEL.TIMM.NAME
+    if "timm" not in cfg.MODEL.BACKBONE.NAME or ":" in name or name == _usual_network():
+        return
+    import timm  # takes seconds
+
+    if not timm.is_model(name) or ("." in name and name not in timm.list_pretrained(name)):
+        raise UserError(f"MODEL.TIMM.NAME: timm has no network {name}")
+
+
+@cache
+def _usual_network() -> str:
+    return default_config().MODEL.TIMM.NAME
 
 
 def _points(grid: Grid) -> Iterator[dict[str, Any]]:

@@ -4,14 +4,15 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-
-from filelock import FileLock, Timeout
+from pathlib import Path
 
 from contreg_d2.errors import UserError
+from contreg_d2.modeling.weights.hub import is_hub_name
 from contreg_d2.report.comparison import Arm, Comparison, Trial
 from contreg_d2.runs.finished import Run
+from contreg_d2.runs.output import locked
+from contreg_d2.schema.keys import DATA_FOLDERS
 
-from .checks import require_files
 from .executors import Executor
 from .jobs import Job
 from .plan import Plan, PlannedArm
@@ -37,16 +38,12 @@ def train_all(plan: Plan, executor: Executor) -> int:
         raise UserError(f"{plan.study.path}: name the data by adding DATASETS.PATH FOLDER to the command")
     _require_files(plan)
     folder = plan.study.output_dir
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / "study.lock", timeout=0):
-            failures = _execute("Search", plan, plan.trials, executor)
-            # Seed by seed, so that a study that is cut short has whole pairs.
-            arms = [plan.reported_jobs(arm) for arm in plan.arms]
-            jobs = [by_seed[seed] for seed in plan.study.seeds for by_seed in arms if by_seed]
-            return failures + _execute("Study", plan, jobs, executor)
-    except Timeout:
-        raise UserError(f"{folder}: another call is running a study here") from None
+    with locked(folder / "study.lock", f"{folder}: another call is running a study here"):
+        failures = _execute("Search", plan, plan.trials, executor)
+        # Seed by seed, so that a study that is cut short has whole pairs.
+        arms = [plan.reported_jobs(arm) for arm in plan.arms]
+        jobs = [by_seed[seed] for seed in plan.study.seeds for by_seed in arms if by_seed]
+        return failures + _execute("Study", plan, jobs, executor)
 
 
 def gather(plan: Plan) -> Comparison:
@@ -58,15 +55,20 @@ def gather(plan: Plan) -> Comparison:
 
 
 def _require_files(plan: Plan) -> None:
-    """Refuse an arm that has runs left, and lacks what they would read."""
+    """Refuse an arm that has runs left, and lacks what they would read. Weights on a hub are not checked."""
     for arm in plan.arms:
         # The reported runs of a search cannot be asked for before it is over.
         jobs = [job for candidate in arm.candidates for job in candidate.trials]
         if all(job.finished for job in jobs):
             jobs = list(plan.reported_jobs(arm).values())
-        for job in jobs:
-            if not job.finished:
-                require_files(job.request)
+        for request in (job.request for job in jobs if not job.finished):
+            for key in filter(request.get, DATA_FOLDERS):
+                if not Path(request[key]).is_dir():
+                    raise UserError(f"{key} {request[key]}: no such folder")
+            source = request["MODEL.WEIGHTS"]
+            # A bare word may mean something to a plug-in's detector.
+            if ("." in source or "/" in source) and not is_hub_name(source) and not Path(source).exists():
+                raise UserError(f"MODEL.WEIGHTS {source}: no such file")
 
 
 def _execute(stage: str, plan: Plan, jobs: Sequence[Job], executor: Executor) -> int:

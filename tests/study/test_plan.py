@@ -28,7 +28,10 @@ def plan_of(folder, text, *overrides):
 
 
 @pytest.mark.parametrize("path", sorted(STUDIES.glob("*.yaml")), ids=lambda path: path.stem)
-def test_each_shipped_study_plans_a_folder_for_each_run(path, tmp_path):
+def test_each_shipped_study_plans_a_folder_for_each_run(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("labelled", "good"):  # the data that good_parts.yaml names
+        (tmp_path / "output/tiles" / name).mkdir(parents=True)
     *runs, _ = list_runs(Plan(load_study(path, ["OUTPUT_DIR", str(tmp_path / "study")])))
     assert len(set(runs)) == len(runs) >= 6
     assert not (tmp_path / "study").exists()

@@ -28,9 +28,13 @@ register_hook(lambda cfg: Path(cfg.OUTPUT_DIR, cfg.MARK).touch())
 
 
 def test_arms_pair_a_failure_stops_nothing_and_a_second_call_continues(surfaces, tmp_path, capsys):
-    command = ["ablate", "--config-file", write_study(tmp_path, surfaces, ARMS)]
-    assert main([*command, "--jobs", "2"]) == 1
-    runs = tmp_path / "runs"
+    (tmp_path / "marking.py").write_text(PLUGIN)
+    command, runs = ["ablate", "--config-file", write_study(tmp_path, surfaces, ARMS)], tmp_path / "runs"
+    process = start_command(*command, "--jobs", 2, "--plugin", "marking", cwd=tmp_path)
+    output = process.communicate()[0]
+    assert process.returncode == 1, output
+    # The plug-in reaches the workers. It is unused, so the calls below find the same runs without it.
+    assert (runs / "baseline/seed3/mark").is_file()
     assert same_tensors(final_weights(runs / "baseline/seed3"), final_weights(runs / "idle/seed3"))
     assert "means object queries" in (tmp_path / "report.html").read_text()
     with (tmp_path / "summary.csv").open(encoding="utf-8-sig") as stream:
@@ -41,18 +45,8 @@ def test_arms_pair_a_failure_stops_nothing_and_a_second_call_continues(surfaces,
 
     write_study(tmp_path, surfaces, {name: ARMS[name] for name in ("baseline", "idle")})
     logs = {path: path.read_bytes() for path in runs.glob("*/*.log")}
-    assert main(command) == 0
+    assert main(command) == main([*command, "--report-only"]) == 0
     assert logs == {path: path.read_bytes() for path in runs.glob("*/*.log")}
-
-
-def test_a_plug_in_reaches_the_workers_and_an_unused_one_changes_no_run(surfaces, tmp_path):
-    (tmp_path / "marking.py").write_text(PLUGIN)
-    command = ["ablate", "--config-file", write_study(tmp_path, surfaces, {"baseline": ARMS["baseline"]})]
-    process = start_command(*command, "--plugin", "marking", cwd=tmp_path)
-    output = process.communicate()[0]
-    assert process.returncode == 0, output
-    assert (tmp_path / "runs/baseline/seed3/mark").is_file()
-    assert main([*command, "--report-only"]) == 0
 
 
 def in_this_process(jobs):
