@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, BinaryIO
 from contreg_d2.errors import UserError
 
 PARTIAL = ".contreg-{}.partial"  # a file while it is being written
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 @contextmanager
@@ -94,3 +96,14 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path}: not valid JSON: {error}") from error
+
+
+def printable(text: str) -> str:
+    """`text` with U+FFFD in place of each character that XML, HTML or UTF-8 forbids."""
+    return _UNPRINTABLE.sub("\ufffd", text)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write `printable(text)` as UTF-8, whole or not at all."""
+    with replacing(path) as stream:
+        stream.write(printable(text).encode())

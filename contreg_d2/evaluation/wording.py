@@ -148,7 +148,8 @@ def _recall_text(results: Results, split: str) -> str:
 
 
 def _rate_text(rate: float | None, interval: list[float] | None) -> str:
-    return "{:.1f} % (95 % interval {:.1f} to {:.1f}).".format(rate, *interval) if interval else "unknown."
+    assert rate is not None and interval is not None
+    return f"{rate:.1f} % (95 % interval {interval[0]:.1f} to {interval[1]:.1f})."
 
 
 def _by_class(counts: dict[str, int]) -> str:

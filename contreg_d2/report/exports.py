@@ -11,13 +11,12 @@ from typing import Any
 
 from tabulate import tabulate
 
-from contreg_d2.files import replacing, spreadsheet_text
+from contreg_d2.files import spreadsheet_text, write_text
 from contreg_d2.runs.output import Output
 from contreg_d2.runs.upgrade import FORMAT_VERSION, holds_unrecorded_report
 
 from .comparison import Arm, Comparison, settings_text
 from .findings import smallest_gain
-from .plots import printable
 from .statistics import mean_and_spread
 from .tables import METRICS, Table
 
@@ -39,12 +38,6 @@ def report_output(folder: Path) -> Output:
     if not output.record.exists() and holds_unrecorded_report(folder):
         return replace(output, movable=lambda path: True)
     return output
-
-
-def write_text(path: Path, text: str) -> None:
-    """Write `printable(text)` as UTF-8, whole or not at all."""
-    with replacing(path) as stream:
-        stream.write(printable(text).encode())
 
 
 def write_exports(comparison: Comparison, tables: Sequence[Table], folder: Path, home: Path) -> None:

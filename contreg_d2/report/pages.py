@@ -21,13 +21,13 @@ from contreg_d2.evaluation.wording import (
     rule_text,
     stored_rule_findings,
 )
-from contreg_d2.files import replacing, write_csv
+from contreg_d2.files import replacing, write_csv, write_text
 from contreg_d2.runs.finished import Run
 from contreg_d2.runs.folder import RunFolder
 
 from . import plots, tables
 from .comparison import Arm, Comparison, condition_text, settings_text
-from .exports import report_output, write_exports, write_text
+from .exports import report_output, write_exports
 from .findings import cautions, findings, sensitivity_table
 from .pictures import draw_change, gallery_cards
 

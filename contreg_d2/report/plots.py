@@ -1,7 +1,6 @@
 """The report's plots. Each returns an SVG document, or None if there is nothing to plot."""
 
 import io
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
@@ -17,11 +16,11 @@ from matplotlib.ticker import FormatStrFormatter, MaxNLocator, NullLocator
 
 from contreg_d2.evaluation.matching import RECALL_LEVELS
 from contreg_d2.evaluation.parts import Parts
+from contreg_d2.files import printable
 from contreg_d2.runs.finished import DETECTOR_LOSS
 
 from .comparison import FRACTION_KEY, Arm, Comparison, Condition, Gain, condition_text, without_fraction
 
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 WIDTH = 10.0  # inches
 _STYLE: Any = {
     "text.parse_math": False,
@@ -48,11 +47,6 @@ _MAX_POINTS = 100
 _COLOURS = ("#333333", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294")
 _ESCAPE, _REJECT = "#d55e00", "#0072b2"
 _DASHES = ("-", "--", ":", "-.")
-
-
-def printable(text: str) -> str:
-    """`text` with U+FFFD in place of each character that XML, HTML or UTF-8 forbids."""
-    return _UNPRINTABLE.sub("\ufffd", text)
 
 
 def make_printable(figure: Figure) -> None:

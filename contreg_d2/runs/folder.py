@@ -146,7 +146,7 @@ class RunFolder:
         """The content of run.json."""
         content = read_versioned(self.summary)
         try:
-            return RunSummary(**content | {"categories": [Category(**own) for own in content["categories"]]})
+            return RunSummary([Category(**own) for own in content.pop("categories")], **content)
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.summary}: damaged: {error}") from error
 

@@ -126,8 +126,9 @@ def read_gallery(folder: RunFolder) -> Gallery | None:
 
     content = read_versioned(folder.examples)
     try:
-        kinds = {kind: [*map(picture, content[kind])] for kind in ("misses", "false_alarms", "suspects")}
-        return Gallery(**content | kinds)
+        for kind in ("misses", "false_alarms", "suspects"):
+            content[kind] = [*map(picture, content[kind])]
+        return Gallery(**content)
     except (LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{folder.examples}: damaged: {error}") from error
 

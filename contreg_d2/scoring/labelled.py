@@ -44,7 +44,7 @@ class Seen:
         parts = {record.part or record.path for record in self.records}
         if self.signatures is not None:
             signed = [record for record in records if record.signature is not None]
-            alike = find_alike([record.signature for record in signed], self.signatures) >= 0
+            alike = find_alike([r.signature for r in signed if r.signature is not None], self.signatures) >= 0
             parts |= {record.part or record.path for record in compress(signed, alike)}
         return np.array([(record.part or record.path) in parts for record in records], bool)
 
