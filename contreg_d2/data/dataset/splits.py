@@ -6,9 +6,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple, TypeVar
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from contreg_d2.data.dataset.groups import by_part, note_leaks, with_parts
 from contreg_d2.data.findings import Findings
@@ -24,6 +27,7 @@ Place = TypeVar("Place", str, int)  # a split or a fold
 OWN = "the folder's own"
 _FIFTHS = ("train", "train", "train", "val", "test")
 _QUARTERS = ("train", "train", "train", "val")
+_BURST = 5  # the most parts in a burst, and the longest pause within it, in steps between two shots
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,30})([^0-9]*)", re.DOTALL)
 
 
@@ -212,7 +216,7 @@ def _with_defects(parts: list[Part]) -> tuple[set[int], list[set[int]]]:
 def _places(parts: list[Part], slots: Sequence[Place], needs: list[_Need]) -> list[Place]:
     """One of `slots` for each part. Parts are moved to meet each need that breaks no earlier one."""
     keys = [_key(part[0].part or part[0].name) for part in parts]
-    places = [slots[_slot(key, len(slots))] for key in keys]
+    places = [slots[_slot(keys[first], len(slots))] for first in _first_of_burst(parts)]
     counts: list[int] = []  # for each need so far, the parts that meet it
 
     def move(index: int, place: Place) -> bool:
@@ -235,6 +239,26 @@ def _places(parts: list[Part], slots: Sequence[Place], needs: list[_Need]) -> li
                 if counts[-1] < need.least and places[index] not in need.places:
                     any(move(index, place) for place in sorted(need.places))
     return places
+
+
+def _first_of_burst(parts: list[Part]) -> list[int]:
+    """For each part, the index of the first that was shot in the same moment. They may be sides of one part.
+
+    That shows only where names end in a clock or a free-running counter, so that a part's shots are many
+    numbers apart. A long chain of parts is a line at work, and no burst.
+    """
+    stems = ([_LAST_NUMBER.fullmatch(stem(record.name)) for record in part] for part in parts)
+    times = [sorted(int(match[2]) for match in own if match) for own in stems]
+    steps = [median(b - a for a, b in pairwise(own)) if len(own) > 2 else 0 for own in times]
+    bursts = DisjointSet(range(len(parts)))
+    shots = sorted((time, index) for index, own in enumerate(times) for time in own)
+    for (before, first), (after, second) in pairwise(shots):
+        step = max(steps[first], steps[second])
+        if step > _BURST and 0 < after - before <= _BURST * step:
+            bursts.merge(first, second)
+    short = (own for own in bursts.subsets() if len(own) <= _BURST)
+    firsts = {index: min(own, key=times.__getitem__) for own in short for index in own}
+    return [firsts.get(index, index) for index in range(len(parts))]
 
 
 def _key(name: str) -> str:

@@ -239,3 +239,18 @@ def test_saved_splits_outlast_new_images_but_not_lost_ones(tmp_path):
     (tmp_path / "images/1.png").unlink()
     (tmp_path / "labels/1.xml").unlink()
     assert "images/1.png: is in the run's saved test split" in refusal(tmp_path, saved_splits=saved)
+
+
+@pytest.mark.parametrize(
+    ("step", "period", "together"), [(20, 1000, True), (20, 100, False), (1, 1000, False)]
+)
+def test_sides_that_a_clock_shows_to_be_shot_in_one_moment_share_a_split(step, period, together):
+    records = [
+        replace(record(f"at{period * part + step * (2 * shot + side)}.png"), part=f"{part}{'ab'[side]}")
+        for part in range(40)
+        for side in range(2)
+        for shot in range(3)
+    ]
+    splits = {each.part: split for split, own in deal(records).items() for each in own}
+    assert all(splits[f"{part}a"] == splits[f"{part}b"] for part in range(40)) == together
+    assert min(Counter(splits.values()).values()) >= 8
