@@ -21,8 +21,7 @@ import numpy as np
 from tabulate import tabulate
 
 from contreg_d2.commands import main as contreg
-from contreg_d2.data.dataset.coco_export import to_coco
-from contreg_d2.data.records import Category, ImageRecord
+from contreg_d2.data.records import Category, ImageRecord, to_coco
 from contreg_d2.evaluation.precision import average_precision
 from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runs.finished import read_coco

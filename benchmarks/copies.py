@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from contreg_d2.data.dataset.coco_export import to_coco
-from contreg_d2.data.records import Dataset, ImageRecord
+from contreg_d2.data.records import Dataset, ImageRecord, to_coco
 from contreg_d2.files import write_json
 
 

@@ -62,12 +62,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Print the description, and write the contact sheet and any COCO file."""
-    from contreg_d2.data.dataset.advice import advise
-    from contreg_d2.data.dataset.coco_export import to_coco
+    from contreg_d2.data.dataset.advice import advise, measure_intensity_range
     from contreg_d2.data.dataset.folder import load_dataset
-    from contreg_d2.data.dataset.intensity import measure_intensity_range
-    from contreg_d2.data.dataset.preview import preview
-    from contreg_d2.data.dataset.summary import describe, every_image
+    from contreg_d2.data.dataset.summary import describe, every_image, preview
+    from contreg_d2.data.records import to_coco
     from contreg_d2.runs.output import writing_file
     from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 
 from detectron2.config import CfgNode
 
+from contreg_d2.data.dataset.bare import with_good_parts, with_unlabelled
 from contreg_d2.data.dataset.catalog import load_registered
 from contreg_d2.data.dataset.folder import load_dataset
-from contreg_d2.data.dataset.good import with_good_parts
-from contreg_d2.data.dataset.unlabelled import with_unlabelled
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS

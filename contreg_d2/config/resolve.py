@@ -7,8 +7,7 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY
 
-from contreg_d2.data.dataset.advice import Advice, advise, direction_tells_classes
-from contreg_d2.data.dataset.intensity import measure_intensity_range
+from contreg_d2.data.dataset.advice import Advice, advise, direction_tells_classes, measure_intensity_range
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.weights.hub import with_commits

@@ -1,12 +1,9 @@
 """Continuity regularisation (arXiv 2608.17362). Needs torch and nothing else."""
 
-from .attach import AttachedRegularizer
 from .methods.differencing import differencing_loss
-from .registry import ContinuityMethod, register_method
-from .regularizer import ContinuityRegularizer
-from .settings import ContinuitySettings
-from .terms import Term
-from .weights import region_weights
+from .registry import ContinuityMethod, ContinuitySettings, register_method
+from .regularizer import AttachedRegularizer, ContinuityRegularizer
+from .terms import Term, region_weights
 
 __all__ = [
     "AttachedRegularizer",

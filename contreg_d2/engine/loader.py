@@ -16,8 +16,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from contreg_d2.data.records import ImageRecord
-from contreg_d2.data.sampling.cache import ImageCache
-from contreg_d2.data.sampling.stream import Augmentation, SampleSource, TrainingStream, epoch_sources
+from contreg_d2.data.sampling.stream import (
+    Augmentation,
+    ImageCache,
+    SampleSource,
+    TrainingStream,
+    epoch_sources,
+)
 from contreg_d2.files import naming_errors
 from contreg_d2.inference.pipeline import Pipeline
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.continuity.regularizer import TeacherView
-from contreg_d2.data.sampling.resizing import rescale
+from contreg_d2.data.sampling.augment import rescale
 from contreg_d2.errors import UserError
 from contreg_d2.schema.keys import class_counts, continuity_settings, registered_detector
 from contreg_d2.schema.values import one_of, require, with_values

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
-from contreg_d2.data.dataset.coco_export import to_coco
-from contreg_d2.data.records import SPLITS
+from contreg_d2.data.records import SPLITS, to_coco
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.examples import Example, Mark, suspect_labels, worst_false_alarms, worst_misses
 from contreg_d2.evaluation.parts import JudgedSplit

@@ -14,7 +14,7 @@ from typing import Any
 from contreg_d2.config.defaults import default_config
 from contreg_d2.config.stored import portable_config
 from contreg_d2.config.upgrade import upgraded, upgraded_training
-from contreg_d2.data.formats.own_files import is_result
+from contreg_d2.data.formats.tree import is_result
 from contreg_d2.data.records import SPLITS
 from contreg_d2.evaluation.parts import rate
 from contreg_d2.evaluation.results import Results, SplitScores

@@ -7,7 +7,7 @@ from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
 
 from contreg_d2.continuity import ContinuitySettings
-from contreg_d2.continuity.settings import default_settings
+from contreg_d2.continuity.registry import default_settings
 from contreg_d2.data.dataset.splits import Fold
 from contreg_d2.data.formats import format_names
 from contreg_d2.data.options import ReadOptions

@@ -12,11 +12,10 @@ from detectron2.config import CfgNode
 
 from contreg_d2.config.datasets import load_data
 from contreg_d2.config.defaults import default_config
-from contreg_d2.data.dataset.coco_export import with_unique_ids
 from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.dataset.likeness import find_alike
 from contreg_d2.data.dataset.splits import OWN
-from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord
+from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord, with_unique_ids
 from contreg_d2.errors import UserError
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.schema.keys import validate

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
 from contreg_d2.continuity.regularizer import SourceResult
 from contreg_d2.data.records import Category, Dataset, ImageRecord
-from contreg_d2.data.sampling.resizing import rescale
+from contreg_d2.data.sampling.augment import rescale
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.examples import worst_false_alarms, worst_misses
 from contreg_d2.evaluation.matching import UNMATCHED, Matcher

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from contreg_d2.continuity import region_weights
-from contreg_d2.continuity.weights import border_share, edge_excess
+from contreg_d2.continuity.terms import border_share, edge_excess
 from tests.continuity.reference import painted_weights
 
 BOXES = st.tuples(*[st.integers(-6, 30)] * 2, *[st.integers(0, 20)] * 2).map(

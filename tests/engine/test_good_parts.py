@@ -9,7 +9,7 @@ from PIL import Image
 from contreg_d2.config import load_config
 from contreg_d2.config.datasets import load_data
 from contreg_d2.config.resolve import resolve
-from contreg_d2.data.sampling.cache import ImageCache
+from contreg_d2.data.sampling.stream import ImageCache
 from contreg_d2.engine.loader import build_stream
 from contreg_d2.inference.pipeline import Pipeline
 from tests.tiny import CONFIG, StopAt, final_weights, same_tensors, tiny_overrides, tiny_run

@@ -12,8 +12,7 @@ from detectron2.structures import Boxes, Instances
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from contreg_d2.data.dataset.coco_export import to_coco
-from contreg_d2.data.records import Category, ImageRecord
+from contreg_d2.data.records import Category, ImageRecord, to_coco
 from contreg_d2.evaluation.results import MatchedSplit
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import write_coco

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from contreg_d2.data.dataset.intensity import measure_intensity_range
+from contreg_d2.data.dataset.advice import measure_intensity_range
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.folders import list_files
 from contreg_d2.runtime.imaging import decoding

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from contreg_d2.data.sampling.resizing import rescale
+from contreg_d2.data.sampling.augment import rescale
 from contreg_d2.runtime.imaging.images import resize
 
 

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 
 from contreg_d2.commands import main
-from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.synthetic import write_surface_dataset
+from contreg_d2.data.records import to_coco
 from contreg_d2.engine import evaluate
 from contreg_d2.inference import Predictor
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint

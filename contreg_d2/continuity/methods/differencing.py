@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from contreg_d2.continuity.registry import ContinuityMethod, register_method
-from contreg_d2.continuity.settings import require_not_negative
+from contreg_d2.continuity.registry import ContinuityMethod, register_method, require_not_negative
 from contreg_d2.continuity.terms import RowOrder, Term, all_valid, distance
 
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from contreg_d2.continuity.registry import TaughtMethod, register_method
-from contreg_d2.continuity.settings import ContinuitySettings, require
+from contreg_d2.continuity.registry import ContinuitySettings, TaughtMethod, register_method, require
 from contreg_d2.continuity.terms import Term, distance
 
 from .multi_continuity import MaskedPredictor

@@ -6,8 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from contreg_d2.continuity.registry import ContinuityMethod, register_method
-from contreg_d2.continuity.settings import ContinuitySettings, require, require_not_negative
+from contreg_d2.continuity.registry import (
+    ContinuityMethod,
+    ContinuitySettings,
+    register_method,
+    require,
+    require_not_negative,
+)
 from contreg_d2.continuity.terms import RowOrder, Term, distance
 
 

@@ -1,4 +1,4 @@
-"""Settings that follow from the sizes of images and boxes."""
+"""Settings that follow from the data: from the sizes of images and boxes, and from the depth of pixels."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from contreg_d2.data.records import ImageRecord
+from contreg_d2.runtime.imaging.decoding import decode, read_header
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS, own_range, with_width
 
 _SHORTER_SIDE = 14  # pixels that nine boxes in ten should keep
 _SHORTER_SIDE_IN_A_CLASS = 4  # likewise within each class, so that a rare thin kind does not vanish
@@ -18,6 +20,7 @@ _LARGEST_WHOLE = 512  # where the other choice is tiles at a given scale
 _SCALE_STEPS = 16
 _ELONGATED = 1.5  # the ratio of sides from which a box has a direction
 _FEWEST_QUERIES = 20
+_MEASURED_IMAGES = 64
 
 
 @dataclass(frozen=True)
@@ -140,3 +143,15 @@ def _most_in_a_tile(boxes: np.ndarray, side: int) -> int:
             touched = np.arange(1, len(tops) + 1) - np.searchsorted(bottoms, tops, side="right")
             most = max(most, int(touched.max()))
     return most
+
+
+def measure_intensity_range(
+    records: list[ImageRecord], max_pixels: int = DEFAULT_MAX_PIXELS
+) -> tuple[float, float] | None:
+    """One window that spans the images deeper than 8 bits, or None if there are none."""
+    deep = sorted(record.path for record in records if read_header(record.path, max_pixels).deep)
+    if not deep:
+        return None
+    chosen = np.linspace(0, len(deep) - 1, min(len(deep), _MEASURED_IMAGES)).round().astype(int)
+    lows, highs = zip(*(own_range(decode(deep[index], max_pixels)) for index in chosen), strict=True)
+    return with_width(min(lows), max(highs))

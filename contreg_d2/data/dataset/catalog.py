@@ -13,7 +13,7 @@ from contreg_d2.data.dataset.fingerprint import file_digest
 from contreg_d2.data.dataset.groups import note_leaks, with_parts
 from contreg_d2.data.dataset.likeness import signature
 from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.coco_boxes import read_geometry
+from contreg_d2.data.formats.coco import read_geometry
 from contreg_d2.data.records import Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.imaging.decoding import decode

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from contreg_d2.data.dataset.likeness import signature
 from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.labels import Entry
+from contreg_d2.data.formats.registry import Entry
 from contreg_d2.runtime.imaging.decoding import ORIENTATIONS, BadImage, Header, decode, read_header, row_bands
 
 _MOST_THREADS = 8

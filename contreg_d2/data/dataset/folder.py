@@ -8,20 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
+from contreg_d2.data.dataset.bare import with_good_parts
 from contreg_d2.data.dataset.checks import Scan, fit_boxes, fit_outlines, scan_images
-from contreg_d2.data.dataset.coco_export import with_unique_ids
 from contreg_d2.data.dataset.evidence import sift_good
-from contreg_d2.data.dataset.good import with_good_parts
 from contreg_d2.data.dataset.groups import compile_pattern
 from contreg_d2.data.dataset.own_splits import entries_with_splits
 from contreg_d2.data.dataset.splits import Fold, Stated, split_records
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats import read_labels
-from contreg_d2.data.formats.labels import Entry
 from contreg_d2.data.formats.names import in_good_folder
+from contreg_d2.data.formats.registry import Entry
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.options import ReadOptions
-from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord
+from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord, with_unique_ids
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from contreg_d2.data.dataset.evidence import entries_with_evidence
 from contreg_d2.data.findings import Findings, Malformed
-from contreg_d2.data.formats.labels import Entry, Labels
 from contreg_d2.data.formats.names import folders, in_good_folder, split_named, split_of_folder, stem
+from contreg_d2.data.formats.registry import Entry, Labels
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import SPLITS
 

@@ -5,10 +5,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from contreg_d2.data.records import SPLITS, Category, ImageRecord
+from contreg_d2.data.records import SPLITS, Category, ImageRecord, to_coco
 from contreg_d2.files import write_json
-
-from .coco_export import to_coco
 
 CATEGORIES = [Category(1, "scratch"), Category(2, "pit"), Category(3, "stain")]
 

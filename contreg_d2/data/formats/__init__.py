@@ -4,9 +4,10 @@ import importlib
 import pkgutil
 
 from contreg_d2.data.findings import Findings, Malformed
-from contreg_d2.data.formats.labels import Box, Entry, Labels, categories_by_name
-from contreg_d2.data.formats.registry import format_names, read_labels, register_format
-from contreg_d2.data.formats.tree import Tree
+
+from .registry import Entry, Labels, categories_by_name, format_names, read_labels, register_format
+from .shapes import Box
+from .tree import Tree
 
 __all__ = [
     "Box",

@@ -7,9 +7,9 @@ from xml.etree.ElementTree import Element
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
-from contreg_d2.data.formats.labels import Box, Entry, Labels, categories_by_name
 from contreg_d2.data.formats.names import says_good, split_named, split_of_folder, stem
-from contreg_d2.data.formats.registry import register_format
+from contreg_d2.data.formats.registry import Entry, Labels, categories_by_name, register_format
+from contreg_d2.data.formats.shapes import Box
 from contreg_d2.data.formats.tree import Tree
 
 _MAX_BYTES = 256 * 2**20

@@ -8,11 +8,10 @@ from typing import Any
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
-from contreg_d2.data.formats.labels import Box, Entry, Labels, extent
 from contreg_d2.data.formats.names import says_good
-from contreg_d2.data.formats.own_files import MODEL_LABELLED
-from contreg_d2.data.formats.registry import read_each, register_format
-from contreg_d2.data.formats.tree import Tree
+from contreg_d2.data.formats.registry import Entry, Labels, read_each, register_format
+from contreg_d2.data.formats.shapes import Box, extent
+from contreg_d2.data.formats.tree import MODEL_LABELLED, Tree
 from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 
 _NOT_CLASSES = ("__ignore__", "_background_")

@@ -17,10 +17,9 @@ from PIL.PngImagePlugin import PngImageFile
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
-from contreg_d2.data.formats.labels import Box, Entry, Labels, around_centre, categories_by_name
 from contreg_d2.data.formats.names import folded, says_good, split_named, split_of_folder, stem
-from contreg_d2.data.formats.regions import above_half, find_regions
-from contreg_d2.data.formats.registry import register_format
+from contreg_d2.data.formats.registry import Entry, Labels, categories_by_name, register_format
+from contreg_d2.data.formats.shapes import Box, above_half, around_centre, find_regions
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 

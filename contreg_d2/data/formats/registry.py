@@ -1,21 +1,93 @@
-"""What a label format is, the table of those that are known, and which of them a folder is read in."""
+"""What a label format returns, the table of those that are known, and which of them a folder is read in."""
 
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+import numpy as np
+
 from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.labels import Entry, Labels, categories_by_name
-from contreg_d2.data.formats.own_files import ACCEPT_KEY
-from contreg_d2.data.formats.tree import Tree
+from contreg_d2.data.formats.names import natural
+from contreg_d2.data.formats.shapes import Box
+from contreg_d2.data.formats.tree import ACCEPT_KEY, Tree
+from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.plugins import load_plugins
 
+_KEY = "DATASETS.FORMAT (--format)"
+
+
+@dataclass
+class Entry:
+    """One image and its boxes. Paths are POSIX and relative to the data set's folder.
+
+    Attributes:
+        image: as `Tree.image_for` or `Tree.image_named` gives it.
+        source: the label file; empty if the image has none.
+        boxes: its defects. With none, the image counts as free of defects.
+        stated_size: the width and height that the label states, to be checked against the image.
+        normalised: whether coordinates are shares of the width and height.
+        id: the user's id for the image.
+        split: "train", "val" or "test", if the label says.
+        doubt: why having no boxes would not show the image to be good, such as "their task was skipped".
+            If it has none, it is left out with this reason.
+        incomplete: whether `boxes` lacks a defect, so that `doubt` holds even if there are some.
+    """
+
+    image: str
+    source: str
+    boxes: list[Box] = field(default_factory=list)
+    stated_size: tuple[int, int] | None = None
+    normalised: bool = False
+    id: int | str | None = None
+    split: str | None = None
+    doubt: str = ""
+    incomplete: bool = False
+
+    def covers(self, marks: Iterable[tuple[float, float] | None]) -> bool:
+        """Whether each point x, y lies in a box. None, for a shape of a kind that is not read, does not."""
+        boxes = np.sort(np.reshape([box.corners for box in self.boxes], (-1, 2, 2)), 1)
+        return all(mark and ((boxes[:, 0] <= mark) & (boxes[:, 1] >= mark)).all(1).any() for mark in marks)
+
+    def leave_out_unless_covered(self, marks: Iterable[tuple[float, float] | None]) -> None:
+        """For a format that lists every image: never train a mark without a box as good surface."""
+        if not self.covers(marks):
+            self.doubt = "they have a point outside every box, or a shape of unknown kind"
+            self.incomplete = True
+
+
+@dataclass
+class Labels:
+    """All that a reader found in a folder.
+
+    Attributes:
+        entries: one for each labelled image.
+        categories: the classes. `categories_by_name` numbers them for a format that has no ids.
+        split_sources: for each split, the folders and list files that hold its images.
+        lists_every_image: whether the format names images without boxes too, so that an image which it
+            does not name was never looked at.
+        other_files: files that were read as labels but are no entry's `source`.
+        other_formats: the files of other formats in the folder, by format. `read_labels` fills it in.
+    """
+
+    entries: list[Entry]
+    categories: list[Category]
+    split_sources: dict[str, list[str]] = field(default_factory=dict)
+    lists_every_image: bool = False
+    other_files: list[str] = field(default_factory=list)
+    other_formats: dict[str, list[str]] = field(default_factory=dict)
+
+
+def categories_by_name(entries: Iterable[Entry]) -> list[Category]:
+    """Classes for a format that has only names: in natural order, numbered from 1."""
+    names = sorted({box.name for entry in entries for box in entry.boxes}, key=natural)
+    return [Category(index, name) for index, name in enumerate(names, 1)]
+
+
 Recognise = Callable[[Tree], list[str]]
 Read = Callable[[Tree, list[str], Findings], Labels]
-_KEY = "DATASETS.FORMAT (--format)"
 
 
 @dataclass(frozen=True)

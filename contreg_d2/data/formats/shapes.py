@@ -1,17 +1,69 @@
-"""The shapes that labelling tools draw, each as a `Box` with its outline. Angles are clockwise radians."""
+"""What labelling tools draw or paint, as boxes with their outlines. Angles are clockwise radians."""
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
 
 from contreg_d2.data.findings import Malformed
-from contreg_d2.data.formats.labels import Box, Corners, around_centre, around_rotated, extent
-from contreg_d2.data.formats.regions import trace
 
+Corners = tuple[float, float, float, float]
 _ELLIPSE_POINTS = 32
+NOISE = 8  # of 255: what compression leaves on the background
+FAINT = 31  # of 255: a patch no brighter is no defect beside a bright one
+_LEAST_FAINT_AREA = 16  # pixels; a smaller faint patch is a stray touch of the brush
+
+
+@dataclass(frozen=True)
+class Box:
+    """One defect, as its label states it.
+
+    Attributes:
+        corners: x0, y0, x1, y1 in pixels, or in shares of the image if its entry is `normalised`.
+        name: its class.
+        crowd: COCO's `iscrowd`, a region that is neither a target nor a false alarm.
+        outline: its polygons, if it has any: each K×2 points (x, y), in the units of `corners`.
+    """
+
+    corners: Corners
+    name: str
+    crowd: bool = False
+    outline: Sequence[np.ndarray] = field(default=(), compare=False)
+
+
+def extent(coordinates: Sequence[float]) -> Corners:
+    """The box around x0, y0, x1, y1, ..."""
+    if not coordinates or len(coordinates) % 2:
+        raise Malformed(f"an outline needs x, y pairs, but has {len(coordinates)} numbers")
+    xs, ys = coordinates[0::2], coordinates[1::2]
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def around_rotated(corners: Corners, radians: float) -> Corners:
+    """The upright box around a box that is turned about its centre."""
+    if not radians:
+        return corners
+    x0, y0, x1, y1 = corners
+    cos, sin = abs(math.cos(radians)), abs(math.sin(radians))
+    width, height = abs(x1 - x0), abs(y1 - y0)
+    return around_centre((x0 + x1) / 2, (y0 + y1) / 2, width * cos + height * sin, width * sin + height * cos)
+
+
+def around_centre(x: float, y: float, width: float, height: float) -> Corners:
+    """The corners of a box with this centre and size."""
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
+def look_like_corners(numbers: np.ndarray, telling: np.ndarray) -> bool:
+    """Whether N×4 numbers, which should each be a place and a size, are pairs of corners instead.
+
+    Args:
+        telling: N bools, true where something speaks for corners, as when the box would leave the image.
+    """
+    return bool(len(numbers) and (numbers[:, 2:] > numbers[:, :2]).all() and telling.mean() >= 0.2)
 
 
 def polygon(coordinates: Sequence[float], name: str) -> Box:
@@ -87,3 +139,73 @@ def _vertices(corners: Corners) -> np.ndarray:
 def _turned(points: np.ndarray, radians: float) -> np.ndarray:
     centre, cos, sin = points.mean(0), math.cos(radians), math.sin(radians)
     return centre + (points - centre) @ [[cos, sin], [-sin, cos]]
+
+
+@dataclass(frozen=True)
+class Region:
+    """The pixels of one defect.
+
+    Attributes:
+        corners: the box around them: x0, y0, x1, y1.
+        area: their number.
+        outline: a K×2 polygon around each connected part.
+    """
+
+    corners: Corners
+    area: int
+    outline: list[np.ndarray]
+
+
+def find_regions(marked: np.ndarray, max_gap: int) -> list[Region]:
+    """The 8-connected regions of H×W bools. Those with at most `max_gap` pixels between them are one."""
+    import cv2
+
+    left, top, width, height = cv2.boundingRect(marked.view(np.uint8))
+    if not width:
+        return []
+    marked = marked[top : top + height, left : left + width]
+    reach = np.ones((min(max_gap, height) + 1, min(max_gap, width) + 1), np.uint8)
+    _, numbers, extents, _ = cv2.connectedComponentsWithStats(cv2.dilate(marked.astype(np.uint8), reach))
+    regions = []
+    for number, (x, y, across, down, _) in enumerate(extents.tolist()[1:], 1):
+        window = np.s_[y : y + down, x : x + across]
+        own = marked[window] & (numbers[window] == number)
+        outline = trace(own, left + x, top + y)
+        points = np.concatenate(outline)
+        (x0, y0), (x1, y1) = points.min(0).tolist(), points.max(0).tolist()
+        regions.append(Region((x0, y0, x1, y1), int(own.sum()), outline))
+    return sorted(regions, key=lambda region: (region.corners[1], region.corners[0]))
+
+
+def above_half(strength: np.ndarray) -> np.ndarray:
+    """H×W bools from soft levels of 0 to 255.
+
+    Each patch is cut at half its own peak, so that a faint defect is not lost beside a bright one.
+    """
+    from scipy import ndimage
+
+    if 0 < (top := int(strength.max())) <= FAINT:
+        strength = strength.astype(np.int16) * 255 // top
+    patches, _ = ndimage.label(strength > NOISE, np.ones((3, 3)))
+    inside, bright = np.zeros(strength.shape, bool), strength.max() / 2
+    for number, window in enumerate(ndimage.find_objects(patches), 1):
+        own = np.where(patches[window] == number, strength[window], 0)
+        core = own > (peak := own.max()) / 2
+        if peak > bright or (peak > FAINT and core.sum() >= _LEAST_FAINT_AREA):
+            inside[window] |= core
+    return inside
+
+
+def trace(marked: np.ndarray, left: float = 0, top: float = 0) -> list[np.ndarray]:
+    """K×2 polygons along the outer edges of the true pixels of an H×W array that lies at `left`, `top`."""
+    import cv2
+
+    marked = np.ascontiguousarray(marked, np.uint8)
+    x, y, width, height = cv2.boundingRect(marked)
+    if not width:
+        return []
+    # OpenCV goes through pixel centres. At twice the size, each of those is next to one pixel corner.
+    doubled = marked[y : y + height, x : x + width].repeat(2, 0).repeat(2, 1)
+    contours, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    polygons = [(contour[:, 0] + 1) // 2 + np.array([left + x, top + y], np.float64) for contour in contours]
+    return [points[(points != np.roll(points, 1, 0)).any(1)] for points in polygons]

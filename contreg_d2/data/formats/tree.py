@@ -1,8 +1,9 @@
-"""The files of a data set, and which image a label means."""
+"""The files of a data set, without those that this program wrote, and which image a label means."""
 
 import hashlib
 import os
 import posixpath
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Container, Iterable
@@ -21,11 +22,16 @@ from contreg_d2.data.formats.names import (
     split_of_folder,
     stem,
 )
-from contreg_d2.data.formats.own_files import is_prelabel, is_result
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.folders import list_files
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS, IMAGE_SUFFIXES
+
+MODEL_LABELLED = "model-labelled"
+ACCEPT_KEY = "DATASETS.ACCEPT_PRELABELS True (--accept-prelabels)"
+_PRELABEL_FOLDER = "model_labelled"
+_PRELABEL_MARK = re.compile(rb'"model-labelled"\s*:\s*true|<annotation>\s*model-labelled\s*<')
+_PREDICTIONS_MARK = re.compile(rb'"info"\s*:\s*\{\s*"format_version"\s*:\s*\d+\s*,\s*"(threshold|rule)"')
 
 
 class Tree:
@@ -185,3 +191,20 @@ def _closest(candidates: list[str], source: str, stated: str, split: str | None)
     if closeness(first) == closeness(second):
         raise Malformed(f"could mean either {first} or {second}; rename or remove one")
     return first
+
+
+def is_prelabel(root: Path, file: str) -> bool:
+    """Whether `file`, in the folder `root`, is a label by a model, by its folder or by the mark inside."""
+    name = file.lower()
+    if name.endswith((".txt", ".xml", ".json")) and _PRELABEL_FOLDER in folders(file):
+        return True
+    return name.endswith((".xml", ".json")) and bool(_PRELABEL_MARK.search(parsing.glimpse(root / file)))
+
+
+def is_result(path: Path) -> bool:
+    """Whether a file holds predictions, or is a run's copy of the truth."""
+    if path.suffix.lower() != ".json":
+        return False
+    text = parsing.glimpse(path)
+    is_copy = path.name == "ground_truth.json" and b"Written by contreg_d2" in text
+    return is_copy or bool(_PREDICTIONS_MARK.search(text))

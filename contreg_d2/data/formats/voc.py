@@ -6,8 +6,8 @@ from xml.etree.ElementTree import Element
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
-from contreg_d2.data.formats.labels import Box, Entry, Labels, around_centre
-from contreg_d2.data.formats.registry import read_each, register_format
+from contreg_d2.data.formats.registry import Entry, Labels, read_each, register_format
+from contreg_d2.data.formats.shapes import Box, around_centre
 from contreg_d2.data.formats.tree import Tree
 
 

@@ -191,3 +191,10 @@ def _any_soft(samples: Sequence[Sample]) -> bool:
 
 def _certainties(sample: Sample) -> np.ndarray:
     return np.ones(len(sample.boxes)) if sample.certainties is None else sample.certainties
+
+
+def rescale(pixels: np.ndarray, scale: float) -> np.ndarray:
+    """A copy of an H×W×C image, `scale` times as large."""
+    height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
+    method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
+    return cv2.resize(pixels, (width, height), interpolation=method).reshape(height, width, -1)

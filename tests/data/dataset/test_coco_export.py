@@ -4,8 +4,7 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from contreg_d2.data.dataset.coco_export import to_coco
-from contreg_d2.data.records import Category
+from contreg_d2.data.records import Category, to_coco
 from tests.data.exports import record
 
 CATEGORIES = [Category(0, "긁힘"), Category(7, "=1+1")]

@@ -7,11 +7,11 @@ import pytest
 from PIL import Image
 
 from contreg_d2.config import load_config
-from contreg_d2.data.dataset.coco_export import to_coco
 from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.synthetic import write_surface_dataset
 from contreg_d2.data.options import ReadOptions
+from contreg_d2.data.records import to_coco
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.scoring.labelled import load_splits
 from tests.data.exports import (

@@ -235,7 +235,7 @@ def test_class_names_that_look_like_typing_slips_are_noted(tmp_path):
 
 
 def test_reading_needs_no_torch():
-    code = "import sys; from contreg_d2.data.dataset import folder, preview; sys.exit('torch' in sys.modules)"
+    code = "import sys; from contreg_d2.data.dataset import folder, summary; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
+from contreg_d2.data.dataset.bare import with_unlabelled
 from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.dataset.folder import load_dataset
-from contreg_d2.data.dataset.unlabelled import with_unlabelled
 from contreg_d2.data.records import SPLITS
 from contreg_d2.errors import UserError
 from tests.data.exports import SHOT_SIZE, Sample, export, record, shot, write_pixels

@@ -9,7 +9,7 @@ from scipy import ndimage
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.formats import Tree
 from contreg_d2.data.formats.masks.pairing import pair_masks
-from contreg_d2.data.formats.regions import find_regions
+from contreg_d2.data.formats.shapes import find_regions
 from contreg_d2.data.options import ReadOptions
 from tests.data.exports import (
     contents,

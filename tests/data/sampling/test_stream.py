@@ -10,8 +10,7 @@ from scipy import ndimage
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.data.sampling.augment import FILL
-from contreg_d2.data.sampling.cache import ImageCache
-from contreg_d2.data.sampling.stream import Augmentation, TrainingStream, epoch_sources
+from contreg_d2.data.sampling.stream import Augmentation, ImageCache, TrainingStream, epoch_sources
 
 SURFACE = 20
 LAYOUTS = [[(6, 4, 26, 14, 0), (50, 22, 62, 44, 1)], [(30, 10, 54, 30, 1)], []]

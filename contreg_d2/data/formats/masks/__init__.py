@@ -8,13 +8,12 @@ import numpy as np
 from tqdm import tqdm
 
 from contreg_d2.data.findings import Findings, Malformed
-from contreg_d2.data.formats.labels import Box, Entry, Labels, categories_by_name
 from contreg_d2.data.formats.masks.classes import MaskFile, name_classes
 from contreg_d2.data.formats.masks.pairing import class_folder, pair_masks
 from contreg_d2.data.formats.masks.pixels import WHITE, edge_colour, read_mask
 from contreg_d2.data.formats.names import in_good_folder
-from contreg_d2.data.formats.regions import find_regions
-from contreg_d2.data.formats.registry import register_format
+from contreg_d2.data.formats.registry import Entry, Labels, categories_by_name, register_format
+from contreg_d2.data.formats.shapes import Box, find_regions
 from contreg_d2.data.formats.tree import Tree
 
 _SAMPLED_MASKS = 16

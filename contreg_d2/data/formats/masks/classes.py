@@ -11,7 +11,7 @@ from contreg_d2.data.formats import parsing
 from contreg_d2.data.formats.masks.pairing import class_folder
 from contreg_d2.data.formats.masks.pixels import COLOURED, LARGEST_INDEX, WHITE, snapped
 from contreg_d2.data.formats.names import says_good, stem
-from contreg_d2.data.formats.regions import Region
+from contreg_d2.data.formats.shapes import Region
 from contreg_d2.data.formats.tree import Tree
 
 _ONE_CLASS = "defect"

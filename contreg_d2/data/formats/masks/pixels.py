@@ -8,7 +8,7 @@ import numpy as np
 from PIL import PngImagePlugin
 
 from contreg_d2.data.findings import Malformed
-from contreg_d2.data.formats.regions import NOISE, above_half
+from contreg_d2.data.formats.shapes import NOISE, above_half
 from contreg_d2.runtime.imaging.decoding import BadImage, decode
 
 COLOURED = 1 << 24  # added to 0xRRGGBB, to tell a colour from a grey level
