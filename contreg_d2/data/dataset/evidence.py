@@ -207,7 +207,7 @@ def _in_long_stretches(entries: Iterable[Entry], shortest: int) -> set[str]:
 
     Tools show images by name or in the order of their file, and a folder may have been dealt to splits since.
     """
-    entries = [entry for entry in entries if entry.boxes or not entry.doubt]
+    entries = [entry for entry in entries if entry.boxes or not (entry.doubt or entry.called_good)]
     misleading = {hint for entry in entries if entry.boxes for hint in hints_of_good(entry.image)}
     marked = {
         entry.image: bool(entry.boxes)

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
-from contreg_d2.data.formats.names import says_good, split_named, split_of_folder, stem
+from contreg_d2.data.formats.names import split_named, split_of_folder, stem
 from contreg_d2.data.formats.registry import Entry, Labels, categories_by_name, register_format
 from contreg_d2.data.formats.shapes import Box
 from contreg_d2.data.formats.tree import Tree
@@ -64,8 +64,8 @@ def _read_image(image: Element, file: str, tree: Tree, findings: Findings) -> En
                 # A skeleton holds its points as children.
                 points = [value for each in element.iter("points") for value in _series(each, "points")]
                 unread += list(zip(points[::2], points[1::2], strict=False)) or [None]
-            elif not says_good(label):
-                entry.doubt = "none of their labels outlines an area"
+            else:
+                entry.add_tags([label])
     entry.boxes = shapes.join_groups(parts)
     entry.leave_out_unless_covered(unread)
     return entry

@@ -8,14 +8,12 @@ from typing import Any
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
-from contreg_d2.data.formats.names import says_good
-from contreg_d2.data.formats.registry import Entry, Labels, read_each, register_format
+from contreg_d2.data.formats.registry import NO_AREA, Entry, Labels, read_each, register_format
 from contreg_d2.data.formats.shapes import Box, extent
 from contreg_d2.data.formats.tree import MODEL_LABELLED, Tree
 from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 
 _NOT_CLASSES = ("__ignore__", "_background_")
-_NO_AREA = "none of their labels outlines an area"
 
 
 def recognise(tree: Tree) -> list[str]:
@@ -32,10 +30,7 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
 
 def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
     content = parsing.mapping(tree.read_json(file), "a LabelMe file")
-    flags = content["flags"] if isinstance(content.get("flags"), dict) else {}
-    raised = [flag for flag, on in flags.items() if on and flag != MODEL_LABELLED]
-    doubt = "" if all(map(says_good, raised)) else _NO_AREA
-    parts, points = [], []
+    parts, points, doubt = [], [], ""
     for index, shape in enumerate(parsing.listed(content.get("shapes"), '"shapes"')):
         with findings.reading(file, part=f"shapes[{index}]"):
             shape = parsing.mapping(shape, "a shape")
@@ -45,13 +40,15 @@ def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
             elif shape.get("shape_type") in ("point", "points"):
                 findings.note("points dropped because they have no extent", file)
                 points += parsing.points(shape.get("points"))
-                doubt = _NO_AREA
+                doubt = NO_AREA
             else:
                 parts.append((_box(shape, name), None if group in (None, "") else str(group)))
     size = parsing.stated_size(content.get("imageWidth"), content.get("imageHeight"))
     entry = Entry(_image(content, file, tree, findings), file, shapes.join_groups(parts), size, doubt=doubt)
-    if parts and not entry.covers(zip(points[::2], points[1::2], strict=True)):
-        raise Malformed("a point outside every shape would be trained as good surface; outline or delete it")
+    flags = content["flags"] if isinstance(content.get("flags"), dict) else {}
+    entry.add_tags(flag for flag, on in flags.items() if on and flag != MODEL_LABELLED)
+    if parts:
+        entry.leave_out_unless_covered(zip(points[::2], points[1::2], strict=True))
     return entry
 
 

@@ -17,7 +17,7 @@ from PIL.PngImagePlugin import PngImageFile
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
-from contreg_d2.data.formats.names import folded, says_good, split_named, split_of_folder, stem
+from contreg_d2.data.formats.names import folded, split_named, split_of_folder, stem
 from contreg_d2.data.formats.registry import Entry, Labels, categories_by_name, register_format
 from contreg_d2.data.formats.shapes import Box, above_half, around_centre, find_regions
 from contreg_d2.data.formats.tree import Tree
@@ -238,9 +238,7 @@ def _fill(entry: Entry, annotations: list[dict[str, Any]], tree: Tree, findings:
                 known = regions.setdefault(str(place), ({}, []))
             known[0].update(place)
             known[1].extend(parsing.class_name(name, "a label") for name in names)
-        choices = value["choices"] if isinstance(value.get("choices"), list) else [value.get("choices")]
-        if not all(isinstance(each, str) and says_good(each) for each in choices):
-            entry.doubt = "none of their labels outlines an area"
+        entry.add_tags(value["choices"] if isinstance(value.get("choices"), list) else [value.get("choices")])
     entry.normalised = entry.stated_size is None
     unread: list[tuple[float, float] | None] = []
     for place, names in regions.values():

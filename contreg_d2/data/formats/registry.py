@@ -9,13 +9,14 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.names import natural
+from contreg_d2.data.formats.names import natural, says_good
 from contreg_d2.data.formats.shapes import Box
 from contreg_d2.data.formats.tree import ACCEPT_KEY, Tree
 from contreg_d2.data.records import Category
 from contreg_d2.errors import UserError
 from contreg_d2.plugins import load_plugins
 
+NO_AREA = "none of their labels outlines an area"
 _KEY = "DATASETS.FORMAT (--format)"
 
 
@@ -34,6 +35,7 @@ class Entry:
         doubt: why having no boxes would not show the image to be good, such as "their task was skipped".
             If it has none, it is left out with this reason.
         incomplete: whether `boxes` lacks a defect, so that `doubt` holds even if there are some.
+        called_good: whether a person gave the whole image a tag such as `OK`.
     """
 
     image: str
@@ -45,15 +47,20 @@ class Entry:
     split: str | None = None
     doubt: str = ""
     incomplete: bool = False
+    called_good: bool = False
 
-    def covers(self, marks: Iterable[tuple[float, float] | None]) -> bool:
-        """Whether each point x, y lies in a box. None, for a shape of a kind that is not read, does not."""
-        boxes = np.sort(np.reshape([box.corners for box in self.boxes], (-1, 2, 2)), 1)
-        return all(mark and ((boxes[:, 0] <= mark) & (boxes[:, 1] >= mark)).all(1).any() for mark in marks)
+    def add_tags(self, tags: Iterable[object]) -> None:
+        """Take in labels of the whole image. Any but `OK` or the like may mean a defect."""
+        for tag in tags:
+            if isinstance(tag, str) and says_good(tag):
+                self.called_good = True
+            else:
+                self.doubt = NO_AREA
 
     def leave_out_unless_covered(self, marks: Iterable[tuple[float, float] | None]) -> None:
-        """For a format that lists every image: never train a mark without a box as good surface."""
-        if not self.covers(marks):
+        """Never train a mark without a box as good surface. Each is x, y, or None for an unread shape."""
+        boxes = np.sort(np.reshape([box.corners for box in self.boxes], (-1, 2, 2)), 1)
+        if not all(mark and ((boxes[:, 0] <= mark) & (boxes[:, 1] >= mark)).all(1).any() for mark in marks):
             self.doubt = "they have a point outside every box, or a shape of unknown kind"
             self.incomplete = True
 

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from contreg_d2.config import load_config
+from contreg_d2.config.datasets import load_data
 from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.dataset.synthetic import write_surface_dataset
@@ -30,6 +31,7 @@ from tests.data.exports import (
     refusal,
     shot,
     split_names,
+    task,
     voc,
     write,
     write_image,
@@ -301,6 +303,25 @@ def test_the_shots_of_one_part_count_once(tmp_path, parts, shots):
     assert fates(load_dataset(tmp_path), samples) == pattern
 
 
+@pytest.mark.parametrize("tool", ["cvat", "labelstudio", "labelme"])
+def test_a_tag_that_says_good_excuses_a_stretch(tmp_path, tool):
+    samples = row(pattern := "x" * 20 + "o" * 10 + "?" * 10)
+    write_images(tmp_path, samples)
+    fate = dict(zip((sample.name for sample in samples), pattern, strict=True))
+    if tool == "cvat":
+        marks = {"x": '<box label="pit" xtl="1" ytl="1" xbr="5" ybr="5"/>', "o": '<tag label="OK"/>', "?": ""}
+        write(tmp_path / "annotations.xml", cvat({f'name="{name}"': marks[fate[name]] for name in fate}))
+    elif tool == "labelstudio":
+        box = {"x": 5, "y": 5, "width": 20, "height": 20, "rectanglelabels": ["pit"]}
+        values = {"x": [box], "o": [{"choices": ["OK"]}], "?": []}
+        write(tmp_path / "export.json", [task(name, *values[fate[name]]) for name in fate])
+    else:
+        for sample in samples:
+            flags = {"OK": fate[sample.name] == "o", "NG": False}
+            write((tmp_path / sample.name).with_suffix(".json"), labelme(sample) | {"flags": flags})
+    assert fates(load_dataset(tmp_path), samples) == pattern
+
+
 def test_files_that_are_called_good_may_come_in_a_row(tmp_path):
     samples = row("x" * 10, "ng_{}.png") + row("o" * 10, "ok_{}.png")
     assert fates(load_dataset(export(tmp_path, "voc", samples)), samples) == "x" * 10 + "o" * 10
@@ -427,3 +448,16 @@ def test_a_model_is_scored_on_the_images_of_its_run(tmp_path):
     found = load_splits(cfg, cfg, tmp_path / "run/model_best.pth")
     assert split_names(found) == split_names(read)
     assert fingerprint(found) == fingerprint(read)
+
+
+def test_a_run_that_has_a_labelme_image_with_a_stray_point_is_resumed_and_scored_on_it(tmp_path):
+    samples = row("x" * 10)
+    read = load_dataset(data := export(tmp_path / "data", "labelme", samples))
+    cfg, run = load_config("quick/baseline.yaml", ["DATASETS.PATH", str(data)]), RunFolder(tmp_path / "run")
+    run.begin(cfg, read, fingerprint(read))
+    label = labelme(samples[0])
+    label["shapes"].append({"label": "pit", "shape_type": "point", "points": [[30, 10]]})
+    write((data / "labels" / samples[0].name).with_suffix(".json"), label)
+    assert fates(load_dataset(data), samples) == "?" + "x" * 9
+    assert fingerprint(load_data(cfg, *run.saved_data())) == fingerprint(read)
+    assert fingerprint(load_splits(cfg, cfg, tmp_path / "run/model_best.pth")) == fingerprint(read)

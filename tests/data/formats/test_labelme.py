@@ -84,4 +84,14 @@ def test_a_point_beside_the_shapes_is_not_trained_as_good_surface(tmp_path):
     box = {"label": "pit", "shape_type": "rectangle", "points": [[14, 9], [5, 2]]}
     inside, outside = ({"label": "pit", "shape_type": "point", "points": [[x, 4]]} for x in (6, 30))
     assert contents(load_dataset(folder(tmp_path, box, inside))) == {"a.png": [("pit", 5, 2, 14, 9)]}
-    assert "a.json: a point outside every shape" in refusal(folder(tmp_path, box, outside))
+    write_image(tmp_path / "b.png")
+    write(tmp_path / "b.json", {"shapes": [box]})
+    dataset = load_dataset(folder(tmp_path, box, outside))
+    assert list(contents(dataset)) == ["b.png"]
+    assert "a.png" in note(dataset, "left out because they have a point outside every box")
+
+
+def test_a_point_shape_without_coordinates_makes_no_good_part(tmp_path):
+    assert "no images to use" in refusal(
+        folder(tmp_path, {"label": "pit", "shape_type": "point", "points": []})
+    )
