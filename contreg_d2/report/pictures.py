@@ -61,22 +61,28 @@ def gallery_cards(folder: RunFolder) -> dict[str, list[Card]]:
 def draw_change(change: Change, pipelines: Sequence[Pipeline]) -> bytes:
     """A JPEG of the image under A and under B, or nothing if neither can read it.
 
-    A large image is cut to the place that stopped the part, or else to a label.
+    A large image is cut to the place that stopped the part, or else to a label. Of a file with several
+    pages, it shows the one that stopped the part.
     """
+    verdicts = (change.a, change.b)
+    page = next(verdict.page for verdict in verdicts if not verdict.passed)
     images: dict[Any, np.ndarray] = {}
     readings = [(own.intensity_range, own.max_pixels) for own in pipelines]
     for reading in dict.fromkeys(readings):
         with suppress(UserError, OSError):
-            images[reading] = read_image(change.record.path, *reading)
+            images[reading] = read_image(change.record.path, *reading, page)
     if not images:
         return b""
-    fallback, labels, verdicts = next(iter(images.values())), change.record.boxes, (change.a, change.b)
-    found = [own for verdict in verdicts for own in (verdict.defects, verdict.doubts) if len(own)]
+    fallback, labels = next(iter(images.values())), change.record.boxes[: 0 if page else None]
+    here = [verdict for verdict in verdicts if verdict.page == page]
+    found = [own for verdict in here for own in (verdict.defects, verdict.doubts) if len(own)]
     places = [*(own.boxes[own.scores.argmax()] for own in found), *labels, [0, 0, *fallback.shape[1::-1]]]
     start, sides = _crop(np.reshape(places[0], (2, 2)), fallback, _SIDE)
     (x0, y0), (x1, y1), panels = start, start + sides, []
     for reading, verdict in zip(readings, verdicts, strict=True):
-        groups = [(labels, _LABEL), (verdict.doubts.boxes, _DOUBT), (verdict.defects.boxes, _DETECTION)]
+        groups = [(labels, _LABEL)]
+        if verdict.page == page:
+            groups += [(verdict.doubts.boxes, _DOUBT), (verdict.defects.boxes, _DETECTION)]
         boxes = np.vstack([own for own, _ in groups]) - np.tile(start, 2)
         colours = [colour for own, colour in groups for _ in own]
         shown = (boxes[:, 2:] > 0).all(1) & (boxes[:, :2] < sides).all(1)
@@ -84,6 +90,7 @@ def draw_change(change: Change, pipelines: Sequence[Pipeline]) -> bytes:
         panels.append(draw_boxes(view, boxes[shown], [""] * shown.sum(), [*compress(colours, shown)], _SIDE))
     whole = tuple(sides) == fallback.shape[1::-1]
     place = "" if whole else f"\nx {x0} to {x1}, y {y0} to {y1}"
+    place += f"\npage {page + 1}" if page else ""
     return _jpeg(contact_sheet(panels, [f"A: {change.a.outcome}{place}", f"B: {change.b.outcome}"], 2))
 
 
