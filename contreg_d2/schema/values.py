@@ -33,7 +33,7 @@ def parse_yaml(text: str | bytes, origin: str | Path) -> dict[str, Any]:
         raise UserError(f"{origin}: larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
     try:
         depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
+        for event in yaml.parse(text, yaml.CSafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise UserError(f"{origin}: nested deeper than the limit of {MAX_DEPTH}")
@@ -52,17 +52,17 @@ def parse_yaml(text: str | bytes, origin: str | Path) -> dict[str, Any]:
     return content
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
+class _UniqueKeyLoader(yaml.CSafeLoader):
     """PyYAML keeps the last of two equal keys, so a second SOLVER block would silently undo the first."""
 
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.YAMLError(f"{key.value} appears again on line {key.start_mark.line + 1}")
                 seen.add(key.value)
-        return node
+        return super().construct_mapping(node, deep)
 
 
 # No key holds a date, and a folder may well be named like one.
