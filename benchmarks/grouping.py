@@ -21,11 +21,11 @@ import numpy as np
 from tabulate import tabulate
 
 from contreg_d2.data.dataset.folder import load_dataset
-from contreg_d2.data.dataset.likeness import file_signature, group_alike, signature
+from contreg_d2.data.dataset.likeness import group_alike, signature
 from contreg_d2.data.dataset.splits import deal
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
+from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES, read_image
 
 DRAWS = 200
 
@@ -57,7 +57,11 @@ def measure(folder: Path) -> dict[str, object]:
     except UserError:  # no boxes, and so no splits
         records, files = [], sorted(file for file in folder.rglob("*") if file.suffix in IMAGE_SUFFIXES)
         parts = dict(
-            zip(map(str, files), map(str, group_alike(list(map(file_signature, files)))), strict=True)
+            zip(
+                map(str, files),
+                map(str, group_alike([signature(read_image(file)) for file in files])),
+                strict=True,
+            )
         )
     truth, sizes = true_parts(folder, list(parts)), Counter(parts.values())
     pieces = len({(part, truth[name]) for name, part in parts.items()})

@@ -94,6 +94,7 @@ class ContinuitySettings:
 
     The fields below hold for every method. A method's own options, such as `alpha1` of "diff", are given
     and read in the same way. docs/method.md describes each. An impossible value raises a `ValueError`.
+    In upper case, they are the keys under MODEL.CONTINUITY.
     """
 
     method: str = "diff"

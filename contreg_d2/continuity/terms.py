@@ -31,11 +31,6 @@ def distance(a: Tensor, b: Tensor, discrepancy: str) -> Tensor:
     raise ValueError(f"discrepancy must be one of {', '.join(DISCREPANCIES)}, not {discrepancy!r}")
 
 
-def all_valid(z: Tensor) -> Tensor:
-    """The B×h×w padding mask of a B×D×h×w map that has no padding."""
-    return torch.ones_like(z[:, 0], dtype=torch.bool)
-
-
 class RowOrder:
     """Reads the valid cells of each map row by row, skipping padding, and puts results back."""
 

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from contreg_d2.continuity.registry import ContinuityMethod, register_method, require_not_negative
-from contreg_d2.continuity.terms import RowOrder, Term, all_valid, distance
+from contreg_d2.continuity.terms import RowOrder, Term, distance
 
 
 @register_method("diff")
@@ -49,7 +50,8 @@ def differencing_loss(
         valid: the B×h×w padding mask, false on padding.
         discrepancy: δ, "l1" or "cosine".
     """
-    terms = differencing_terms(z, weights, all_valid(z) if valid is None else valid, discrepancy)
+    valid = torch.ones_like(z[:, 0], dtype=torch.bool) if valid is None else valid
+    terms = differencing_terms(z, weights, valid, discrepancy)
     return alpha1 * terms["first"].aggregate() + alpha2 * terms["second"].aggregate()
 
 

@@ -21,37 +21,27 @@ class _Smoothing(ContinuityMethod):
 
 @register_method("tv")
 class TotalVariation(_Smoothing):
-    """Total variation; see `total_variation_terms`."""
+    """Total variation: δ from each cell to its left neighbour, and to the one above."""
 
     def forward(self, z: Tensor, weights: Tensor, valid: Tensor) -> dict[str, Term]:
-        return total_variation_terms(z, weights, valid, self.settings.discrepancy)
+        z, discrepancy = z.where(valid[:, None], 0), self.settings.discrepancy
+        (left, _, above, _), (has_left, _, has_above, _) = _neighbours(z), _neighbours(valid)
+        return {
+            "horizontal": Term(distance(z, left, discrepancy), weights * (valid & has_left)),
+            "vertical": Term(distance(z, above, discrepancy), weights * (valid & has_above)),
+        }
 
 
 @register_method("laplacian")
 class Laplacian(_Smoothing):
-    """Laplacian smoothing; see `laplacian_terms`."""
+    """L1 of the four-neighbour Laplacian, at the cells that have all four."""
 
     def forward(self, z: Tensor, weights: Tensor, valid: Tensor) -> dict[str, Term]:
-        return laplacian_terms(z, weights, valid)
-
-
-def total_variation_terms(z: Tensor, weights: Tensor, valid: Tensor, discrepancy: str) -> dict[str, Term]:
-    """δ from each cell to its left neighbour, and to the one above."""
-    z = z.where(valid[:, None], 0)
-    (left, _, above, _), (has_left, _, has_above, _) = _neighbours(z), _neighbours(valid)
-    return {
-        "horizontal": Term(distance(z, left, discrepancy), weights * (valid & has_left)),
-        "vertical": Term(distance(z, above, discrepancy), weights * (valid & has_above)),
-    }
-
-
-def laplacian_terms(z: Tensor, weights: Tensor, valid: Tensor) -> dict[str, Term]:
-    """L1 of the four-neighbour Laplacian, at the cells that have all four."""
-    z = z.where(valid[:, None], 0)
-    left, right, above, below = _neighbours(z)
-    for has_neighbour in _neighbours(valid):
-        valid = valid & has_neighbour
-    return {"laplacian": Term((left + right + above + below - 4 * z).abs().mean(1), weights * valid)}
+        z = z.where(valid[:, None], 0)
+        left, right, above, below = _neighbours(z)
+        for has_neighbour in _neighbours(valid):
+            valid = valid & has_neighbour
+        return {"laplacian": Term((left + right + above + below - 4 * z).abs().mean(1), weights * valid)}
 
 
 def _neighbours(cells: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -1,4 +1,8 @@
-"""The folders of images without labels that go beside the labelled data: good parts and unlabelled images."""
+"""The folders of images without labels that go beside the labelled data: good parts and unlabelled images.
+
+Both are sifted by names and bytes first, and then by content. A run keeps the images that it began with, but
+saves only their digest. So if the first step alone gives that `saved_digest`, its result stands.
+"""
 
 import hashlib
 import posixpath
@@ -12,30 +16,32 @@ import numpy as np
 from tqdm import tqdm
 
 from contreg_d2.data.dataset.checks import scan_images
-from contreg_d2.data.dataset.evidence import (
-    MOST_SHOTS,
-    copies_of_defective,
-    doubts_by_other_formats,
-    showing_defects,
-)
+from contreg_d2.data.dataset.evidence import doubts_by_other_formats
 from contreg_d2.data.dataset.fingerprint import file_digest, sample_digest, samples_digest
-from contreg_d2.data.dataset.groups import by_part, compile_pattern, group_key, with_parts
-from contreg_d2.data.dataset.likeness import find_alike
-from contreg_d2.data.dataset.splits import Fold
+from contreg_d2.data.dataset.groups import (
+    MOST_SHOTS,
+    by_part,
+    compile_pattern,
+    copies_of_defective,
+    find_twins,
+    group_key,
+    most_of_one_part,
+    showing_defects,
+    with_parts,
+)
+from contreg_d2.data.dataset.splits import FIFTHS, Fold
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.masks.pairing import pair_masks
 from contreg_d2.data.formats.names import apart_from_good, named_not_good, natural
-from contreg_d2.data.formats.registry import FORMAT_REGISTRY
+from contreg_d2.data.formats.registry import recognised_files
 from contreg_d2.data.formats.tree import Tree
-from contreg_d2.data.records import SPLITS, Dataset, ImageRecord, signatures
+from contreg_d2.data.records import SPLITS, Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.imaging.decoding import BadImage, read_header
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 
 _GOOD, _UNLABELLED = "DATASETS.GOOD", "DATASETS.UNLABELLED"
-_FIFTHS = ("train", "train", "train", "val", "test")
 _SAME_PART, _KNOWN = "val or test shows the same part", "they are labelled, or good parts"
-_LONGEST_FILM = 40
 _NO_BOXES = np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0, bool)
 
 
@@ -63,13 +69,10 @@ class BareFolder:
                 self.findings.note(f"images of {key} left out because they are named like masks", name)
                 continue
             try:
-                header = read_header(root / name, max_pixels)
+                header = read_header(file := root / name, max_pixels)
+                self.records.append(ImageRecord(number, file, name, header.width, header.height, *_NO_BOXES))
             except BadImage as error:
                 self.findings.problem(name, error.cause)
-                continue
-            self.records.append(
-                ImageRecord(number, root / name, name, header.width, header.height, *_NO_BOXES)
-            )
         self.findings.raise_problems(root)
 
     def leave_out(self, names: Iterable[str], reason: str) -> None:
@@ -94,9 +97,7 @@ class BareFolder:
     ) -> dict[str, ImageRecord]:
         """For each decoded image, or those named in `among`, a record of `known` that shows the same part."""
         own = [record for record in self.records if among is None or record.name in among]
-        known = [record for record in known if record.signature is not None]
-        twins = find_alike(signatures(own), signatures(known), copies_only)
-        return {each.name: known[twin] for each, twin in zip(own, twins.tolist(), strict=True) if twin >= 0}
+        return {image.name: twin for image, twin in find_twins(own, known, copies_only).items()}
 
     def copies(self, known: Sequence[ImageRecord]) -> dict[str, ImageRecord]:
         """For each decoded image that is one of `known`, perhaps saved again or resized, that record."""
@@ -115,7 +116,7 @@ class BareFolder:
 
     def without_designs(self, twins: dict[str, ImageRecord]) -> dict[str, ImageRecord]:
         """`twins`, from `alike`, without matches that take in too much of the folder to be one part."""
-        kept = _few(twins, max(_LONGEST_FILM, len(self.records) / 5))
+        kept = _few(twins, most_of_one_part(len(self.records)))
         for name in filterfalse(kept.__contains__, twins):
             kind = "too alike to tell their parts apart, which DATASETS.GROUP_PATTERN can name"
             self.findings.note(f"images of {self.key} {kind}", name)
@@ -128,10 +129,8 @@ class BareFolder:
             sizes.add(record.path.stat().st_size)
             by_sample[sample_digest(record.path)].append(record)
         twins = {}
-        for record in self.records:
-            likely = (
-                by_sample.get(sample_digest(record.path), ()) if record.path.stat().st_size in sizes else ()
-            )
+        for record in (record for record in self.records if record.path.stat().st_size in sizes):
+            likely = by_sample.get(sample_digest(record.path), ())
             if twin := next((t for t in likely if file_digest(t.path) == file_digest(record.path)), None):
                 twins[record.name] = twin
         return twins
@@ -161,9 +160,6 @@ def with_good_parts(
     A part that the labelled data has too goes to the same split as there. Any other is dealt 6:2:2 by a hash
     of its group under `group_pattern`, or else of its first shot's name, so new parts move no old ones.
     With a `fold`, the hash deals the parts to folds instead, which take turns as the labelled ones do.
-
-    Args:
-        saved_digest: `Fingerprint.good` of a run. If names alone give that, the run keeps what they give.
     """
     folder, pattern = BareFolder(path, _GOOD, max_pixels), compile_pattern(group_pattern)
     split_of = {record: split for split, records in dataset.splits.items() for record in records}
@@ -216,8 +212,8 @@ def _sift(folder: BareFolder, dataset: Dataset) -> dict[str, ImageRecord]:
     names, tree = [record.name for record in folder.records], folder.tree
     folder.leave_out(named_not_good(names, classes, mostly_good=True), "their names speak against them")
     folder.leave_out(apart_from_good(names), "their folder lies beside one that is called good")
-    formats = {name: files for name, format in FORMAT_REGISTRY.items() if (files := format.recognise(tree))}
-    folder.leave_out(set(doubts_by_other_formats(tree, formats)[0]), "their labels speak against them")
+    labelled_otherwise, _ = doubts_by_other_formats(tree, recognised_files(tree))
+    folder.leave_out(labelled_otherwise.keys(), "their labels speak against them")
     folder.decode()
     folder.leave_out(folder.copies(labelled), "the labelled data has them too")
     alike = folder.alike(labelled)
@@ -227,7 +223,7 @@ def _sift(folder: BareFolder, dataset: Dataset) -> dict[str, ImageRecord]:
 
 def _dealt(key: object, fold: Fold | None) -> str:
     number = int.from_bytes(hashlib.sha256(ascii(key).encode()).digest())
-    return fold.split_of(number) if fold else _FIFTHS[number % len(_FIFTHS)]
+    return fold.split_of(number) if fold else FIFTHS[number % len(FIFTHS)]
 
 
 def with_unlabelled(
@@ -240,14 +236,12 @@ def with_unlabelled(
     """`dataset` with the images below the folder `path` as its `unlabelled`.
 
     A copy of a labelled image or of a good part is left out, and so is a picture of a part in val or test.
-
-    Args:
-        saved_digest: `Fingerprint.unlabelled` of a run. If names and bytes alone give that, it keeps those.
     """
     folder, pattern = BareFolder(path, _UNLABELLED, max_pixels), compile_pattern(group_pattern)
     for file in filter(folder.tree.has_image_for, folder.tree.ending(".txt", ".xml", ".json")):
         folder.findings.note(f"label files in {_UNLABELLED} that are not read", file)
-    scored, trained = held_out(dataset), [*dataset.splits["train"], *dataset.good.get("train", ())]
+    trained, val, test = ([*dataset.splits[split], *dataset.good.get(split, ())] for split in SPLITS)
+    scored = val + test
     groups = {group_key(record.name, pattern) for record in scored} - {None}
     folder.leave_out(folder.same_files(scored), "val or test has them too")
     folder.leave_out([r.name for r in folder.records if group_key(r.name, pattern) in groups], _SAME_PART)
@@ -260,12 +254,3 @@ def with_unlabelled(
     if not folder.records:
         raise UserError(f"{_UNLABELLED}: no image of {path} is left to learn from: {'; '.join(notes)}")
     return replace(dataset, unlabelled=folder.records, notes=dataset.notes + notes)
-
-
-def held_out(dataset: Dataset) -> list[ImageRecord]:
-    """The images that a run is scored on, good parts included."""
-    return [
-        record
-        for split in ("val", "test")
-        for record in (*dataset.splits[split], *dataset.good.get(split, ()))
-    ]

@@ -1,8 +1,9 @@
-"""Decoding every image once, and fitting its boxes to it."""
+"""From labels to records: decoding every image once, and fitting its boxes to it."""
 
 import hashlib
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -13,8 +14,11 @@ import numpy as np
 from tqdm import tqdm
 
 from contreg_d2.data.dataset.likeness import signature
+from contreg_d2.data.dataset.splits import Stated
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.registry import Entry
+from contreg_d2.data.formats.tree import Tree
+from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.runtime.imaging.decoding import ORIENTATIONS, BadImage, Header, decode, read_header, row_bands
 
 _MOST_THREADS = 8
@@ -74,7 +78,40 @@ def scan_images(
     return scans
 
 
-def fit_boxes(entry: Entry, scan: Scan, findings: Findings) -> tuple[np.ndarray, np.ndarray]:
+def make_records(
+    tree: Tree, entries: list[Entry], scans: dict[str, Scan], categories: list[Category], findings: Findings
+) -> Stated:
+    """A record for each entry whose image was decoded, under the entry's split."""
+    labels = {category.name: index for index, category in enumerate(categories)}
+    numbers = {name: number for number, name in enumerate(scans, 1)}
+    sources: dict[tuple[str, str | None], str] = {}
+    stated: Stated = defaultdict(list)
+    for entry in entries:
+        if (entry.image, entry.split) in sources:
+            both = " and ".join(dict.fromkeys([sources[entry.image, entry.split], entry.source]))
+            findings.problem(entry.image, f"is labelled twice, in {both}; keep one")
+        sources[entry.image, entry.split] = entry.source
+        if (scan := scans.get(entry.image)) is None:
+            continue
+        boxes, kept = _fit_boxes(entry, scan, findings)
+        record = ImageRecord(
+            id=numbers[entry.image] if entry.id is None else entry.id,
+            path=tree.embedded.get(entry.image, tree.root / entry.image),
+            name=entry.image,
+            width=scan.width,
+            height=scan.height,
+            boxes=boxes,
+            # A name is unknown only where the file that lists the classes is itself a problem.
+            classes=np.array([labels.get(entry.boxes[index].name, -1) for index in kept], np.int64),
+            crowd=np.array([entry.boxes[index].crowd for index in kept], bool),
+            outlines=_fit_outlines(entry, scan, kept),
+            signature=scan.signature,
+        )
+        stated[entry.split].append(record)
+    return stated
+
+
+def _fit_boxes(entry: Entry, scan: Scan, findings: Findings) -> tuple[np.ndarray, np.ndarray]:
     """N×4 pixel corners inside the upright image, and the N indices into `entry.boxes` that they are of."""
     boxes = np.array([box.corners for box in entry.boxes], np.float64).reshape(-1, 4)
     limits = np.array([scan.width, scan.height] * 2, np.float64)
@@ -100,19 +137,14 @@ def fit_boxes(entry: Entry, scan: Scan, findings: Findings) -> tuple[np.ndarray,
     return clipped[kept], np.flatnonzero(kept)
 
 
-def fit_outlines(entry: Entry, scan: Scan, kept: np.ndarray) -> list[list[np.ndarray]] | None:
-    """The polygons of the boxes that `fit_boxes` kept, in the upright image's pixels, or None."""
+def _fit_outlines(entry: Entry, scan: Scan, kept: np.ndarray) -> list[list[np.ndarray]] | None:
+    """The polygons of the boxes that `_fit_boxes` kept, in the upright image's pixels, or None."""
     if not any(entry.boxes[index].outline for index in kept):
         return None
     scale = np.array([scan.width, scan.height] if entry.normalised else [1, 1], np.float64)
     unturned = entry.stated_size not in (None, (scan.width, scan.height))
-    return [
-        [
-            _turned(points * scale, scan) if unturned else points * scale
-            for points in entry.boxes[index].outline
-        ]
-        for index in kept
-    ]
+    outlines = [[points * scale for points in entry.boxes[index].outline] for index in kept]
+    return [[_turned(points, scan) for points in own] for own in outlines] if unturned else outlines
 
 
 def _turned(points: np.ndarray, scan: Scan) -> np.ndarray:

@@ -9,14 +9,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
 from itertools import groupby
 
-import cv2
-import numpy as np
-
-from contreg_d2.data.dataset.groups import compile_pattern, group_key
-from contreg_d2.data.dataset.likeness import find_alike, group_alike
+from contreg_d2.data.dataset.groups import MOST_SHOTS, compile_pattern, copies_of_defective, group_key
+from contreg_d2.data.dataset.likeness import group_alike
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats import parsing, yolo
 from contreg_d2.data.formats.names import (
@@ -35,14 +31,13 @@ from contreg_d2.data.formats.names import (
 from contreg_d2.data.formats.registry import FORMAT_REGISTRY, Entry, Labels
 from contreg_d2.data.formats.tree import ACCEPT_KEY, Tree
 from contreg_d2.data.records import ImageRecord, signatures
-from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES, read_image
+from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 
 _REMEDY = "(if they are good, set DATASETS.ACCEPT_EMPTY True, or --accept-empty)"
+_HELD_OUT = {"val", "test"}
 _SHORTEST_STRETCH = 5
 _BY_CHANCE = 0.005  # how often a shuffled folder may give a stretch that is called long
 _USUAL_STRETCHES = 8  # so many others show how long they are in this folder
-MOST_SHOTS = 8  # of one part; more alike images are a film, or parts of one design
-_COMPARED_SIDE = 2048
 _LABEL_SUFFIXES = (".txt", ".xml", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _NOT_LABELS = re.compile(
     r"(readme|licen[cs]e).*|notes\.\w+|(requirements|classes|class_names|labelmap|labels|names)\.txt"
@@ -56,34 +51,37 @@ def entries_with_evidence(
     labels: Labels,
     members: Mapping[str, Sequence[str | None]],
     findings: Findings,
-    keep: Collection[str] = (),
-    apart: Collection[str] = (),
+    keep: Collection[str],
+    apart: Collection[str],
 ) -> list[Entry]:
     """The reader's entries and one for each unlabelled image, without the images that are in doubt.
 
     Args:
         members: the splits of each image that the folder's lists or data.yaml name.
         keep: the images of a run's saved splits, which stay even so, because the run must go on as it began.
-        apart: images that another input supplies, and that are used here only if they have a label.
+        apart: images that another input supplies, and that are used here only if they have a label or are
+            in val or test.
     """
-    used = {file for entry in labels.entries for file in (entry.source, entry.image)}.union(
-        labels.other_files
-    )
-    unused = note_unused(tree, labels, used, findings)
+    used = {*labels.other_files, *(file for entry in labels.entries for file in (entry.source, entry.image))}
+    apart = {
+        image
+        for image in apart
+        if image not in keep
+        and _HELD_OUT.isdisjoint(members.get(image, [split_of_folder(image, strict=True)]))
+    }
+    unused = _note_unused(tree, labels, used, findings)
     unlabelled = sorted(set(tree.images).difference(used, apart, *labels.other_formats.values()))
     doubts = _doubts_by_split(unlabelled, labels, members) | _doubts_by_place(unlabelled, labels)
     if candidates := [image for image in unlabelled if image not in doubts]:
         by_format, damaged = doubts_by_other_formats(tree, labels.other_formats)
         candidates = [image for image in candidates if not in_good_folder(image)]
-        doubts |= doubts_by_unused_files(candidates, unused, damaged, tree, labels) | by_format
+        doubts |= _doubts_by_unused_files(candidates, unused, damaged, tree, labels) | by_format
     entries = []
     for entry in labels.entries + [Entry(image, "", doubt=doubts.get(image, "")) for image in unlabelled]:
         # An image that the annotation file has lost is no longer what the run read.
         kept = keep if entry.source or not labels.lists_every_image else ()
         if entry.boxes or not entry.doubt or _stays(entry.image, entry.doubt, kept, findings):
             entries.append(entry)
-    if any(entry.split for entry in entries):
-        return [e if e.source else replace(e, split=split_of_folder(e.image, strict=True)) for e in entries]
     return entries
 
 
@@ -269,52 +267,7 @@ def _chance_to_miss(targets: int, total: int, draws: int) -> float:
     return math.prod(1 - targets / (total - drawn) for drawn in range(draws))
 
 
-def copies_of_defective(
-    images: Sequence[ImageRecord], known: Iterable[ImageRecord], max_pixels: int
-) -> dict[str, ImageRecord]:
-    """For each of `images` that is a copy of one of `known` with boxes, by name, that record."""
-    boxed = [record for record in known if len(record.boxes)]
-    twins = find_alike(signatures(images), signatures(boxed), copies_only=True)
-    pairs = {image: boxed[twin] for image, twin in zip(images, twins.tolist(), strict=True) if twin >= 0}
-    return showing_defects(pairs, max_pixels)
-
-
-def showing_defects(twins: Mapping[ImageRecord, ImageRecord], max_pixels: int) -> dict[str, ImageRecord]:
-    """By name, the twins of those images that do not plainly lack their twin's defects."""
-    found: dict[str, ImageRecord] = {}
-    for twin, pairs in groupby(sorted(twins.items(), key=lambda pair: pair[1].name), lambda pair: pair[1]):
-        shows_defect = _defect_test(twin, max_pixels)
-        found |= {image.name: twin for image, _ in pairs if shows_defect(image)}
-    return found
-
-
-def _defect_test(boxed: ImageRecord, max_pixels: int) -> Callable[[ImageRecord], bool]:
-    """Whether an image agrees with this one in a box as well as elsewhere. Signatures miss small defects."""
-
-    def grey(record: ImageRecord) -> np.ndarray:
-        pixels = read_image(record.path, None, max_pixels)
-        return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if pixels.shape[2] == 3 else pixels
-
-    original = grey(boxed)
-
-    def shows_defect(other: ImageRecord) -> bool:
-        scale = min(1, other.width / boxed.width, _COMPARED_SIDE / max(boxed.width, boxed.height))
-        size = math.ceil(boxed.width * scale), math.ceil(boxed.height * scale)
-        first, second = (
-            cv2.resize(each, size, interpolation=cv2.INTER_AREA) for each in (original, grey(other))
-        )
-        gain = cv2.mean(first)[0] / max(cv2.mean(second)[0], 1)
-        # Blurred, against the ripples of JPEG.
-        difference = np.abs(cv2.GaussianBlur(first - np.float32(gain) * second, (0, 0), 1))
-        limit = 3 * np.median(difference[::4, ::4]) + 2
-        corners = np.hstack([np.floor(boxed.boxes[:, :2] * scale), np.ceil(boxed.boxes[:, 2:] * scale)])
-        inside = (difference[y0:y1, x0:x1] for x0, y0, x1, y1 in corners.astype(int))
-        return any(np.sqrt(np.mean(each**2)) <= limit for each in inside)
-
-    return shows_defect
-
-
-def note_unused(tree: Tree, labels: Labels, used: set[str], findings: Findings) -> list[str]:
+def _note_unused(tree: Tree, labels: Labels, used: set[str], findings: Findings) -> list[str]:
     """Name the files that were not read. Returns those of no known format."""
     for file in tree.own_outputs:
         findings.note("files skipped because this program wrote them", file)
@@ -351,7 +304,7 @@ def doubts_by_other_formats(tree: Tree, formats: Mapping[str, list[str]]) -> tup
     return doubts, [file for files in formats.values() for file in files if file not in judged]
 
 
-def doubts_by_unused_files(
+def _doubts_by_unused_files(
     images: list[str], unused: list[str], damaged: list[str], tree: Tree, labels: Labels
 ) -> dict[str, str]:
     """The reason to doubt each of the unlabelled `images` whose label may be a file that was not read."""

@@ -1,19 +1,15 @@
 """A folder, as a labelling tool saved it, to a checked and split `Dataset`."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
 from contreg_d2.data.dataset.bare import with_good_parts
-from contreg_d2.data.dataset.checks import Scan, fit_boxes, fit_outlines, scan_images
-from contreg_d2.data.dataset.evidence import sift_good
+from contreg_d2.data.dataset.checks import make_records, scan_images
+from contreg_d2.data.dataset.evidence import entries_with_evidence, sift_good
 from contreg_d2.data.dataset.groups import compile_pattern
-from contreg_d2.data.dataset.own_splits import entries_with_splits
-from contreg_d2.data.dataset.splits import Fold, Stated, split_records
+from contreg_d2.data.dataset.splits import Fold, listed_splits, split_records, with_own_splits
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats import read_labels
 from contreg_d2.data.formats.names import in_good_folder
@@ -47,7 +43,7 @@ def load_dataset(
         options: the readers' settings.
         good: a folder of defect-free parts, for `Dataset.good`.
         fold: a turn of cross-validation, which takes the place of the folder's own splits.
-        good_digest: `saved_digest` of `with_good_parts`.
+        good_digest: `Fingerprint.good` of the run that saved the splits.
     """
     root = Path(path).expanduser().absolute()
     if not root.is_dir():
@@ -59,10 +55,12 @@ def load_dataset(
     format, labels = read_labels(tree, format, findings)
     saved = {name for names in (saved_splits or {}).values() for name in names}
     apart = tree.images_within(good) if good else []
-    entries = entries_with_splits(tree, labels, labels.lists_every_image, findings, saved, apart)
+    listed = listed_splits(tree, labels, findings)
+    entries = entries_with_evidence(tree, labels, listed, findings, saved, apart)
+    entries = with_own_splits(entries, listed, findings)
     _settle_crowds(entries, tree.options.crowd_as_targets, findings)
     scans = scan_images(root, sorted({entry.image for entry in entries}), max_pixels, findings, tree.embedded)
-    stated = _make_records(tree, entries, scans, labels.categories, findings)
+    stated = make_records(tree, entries, scans, labels.categories, findings)
     findings.raise_problems(root)
     evidence, doubted = sift_good(chain(*stated.values()), entries, tree, findings, saved, group_pattern)
     for record in doubted:
@@ -84,51 +82,13 @@ def load_dataset(
         fold=fold,
     )
     splits = {split: _in_final_order(assigned[split], findings) for split in SPLITS}
-    defect_free = {r.name: evidence[r.name] for r in chain(*splits.values()) if r.name in evidence}
+    free = {r.name: evidence[r.name] for r in chain(*splits.values()) if r.name in evidence}
     _note_gaps(splits, labels.categories, findings)
+    notes = findings.notes()
     dataset = Dataset(
-        root,
-        format,
-        labels.categories,
-        splits,
-        findings.notes(),
-        origin,
-        defect_free=defect_free,
-        doubted=doubted,
+        root, format, labels.categories, splits, notes, origin, defect_free=free, doubted=doubted
     )
     return with_good_parts(dataset, good, group_pattern, max_pixels, fold, good_digest) if good else dataset
-
-
-def _make_records(
-    tree: Tree, entries: list[Entry], scans: dict[str, Scan], categories: list[Category], findings: Findings
-) -> Stated:
-    labels = {category.name: index for index, category in enumerate(categories)}
-    numbers = {name: number for number, name in enumerate(scans, 1)}
-    sources: dict[tuple[str, str | None], str] = {}
-    stated: Stated = defaultdict(list)
-    for entry in entries:
-        if (entry.image, entry.split) in sources:
-            both = " and ".join(dict.fromkeys([sources[entry.image, entry.split], entry.source]))
-            findings.problem(entry.image, f"is labelled twice, in {both}; keep one")
-        sources[entry.image, entry.split] = entry.source
-        if (scan := scans.get(entry.image)) is None:
-            continue
-        boxes, kept = fit_boxes(entry, scan, findings)
-        record = ImageRecord(
-            id=numbers[entry.image] if entry.id is None else entry.id,
-            path=tree.embedded.get(entry.image, tree.root / entry.image),
-            name=entry.image,
-            width=scan.width,
-            height=scan.height,
-            boxes=boxes,
-            # A name is unknown only where the file that lists the classes is itself a problem.
-            classes=np.array([labels.get(entry.boxes[index].name, -1) for index in kept], np.int64),
-            crowd=np.array([entry.boxes[index].crowd for index in kept], bool),
-            outlines=fit_outlines(entry, scan, kept),
-            signature=scan.signature,
-        )
-        stated[entry.split].append(record)
-    return stated
 
 
 def _settle_crowds(entries: list[Entry], as_targets: bool, findings: Findings) -> None:

@@ -1,29 +1,32 @@
-"""Images that must share a split, because they show the same thing."""
+"""Which records show the same thing: the shots of one part, which must share a split, and copies."""
 
+import math
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import TypeVar
 
+import cv2
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from contreg_d2.data.dataset.likeness import group_alike
+from contreg_d2.data.dataset.likeness import find_alike, group_alike
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats.names import natural, stem
-from contreg_d2.data.records import ImageRecord
+from contreg_d2.data.records import ImageRecord, signatures
 from contreg_d2.errors import UserError
+from contreg_d2.runtime.imaging.images import read_image
 
 _KEY = "DATASETS.GROUP_PATTERN (--group-pattern)"
 _ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-f]{32}\.\w+$")
-_MOST_SHOTS = 40  # that content alone may join, or a fifth of all images if that is more
+MOST_SHOTS = 8  # of one part; more alike images are a film, or parts of one design
+_LONGEST_FILM = 40
+_COMPARED_SIDE = 2048
 _SAME_PLACE = 0.05  # of an image's side
 
-# A kind of duplicate -> image name -> a key that duplicates of that kind share
-Duplicates = dict[str, Mapping[str, Hashable]]
 Key = TypeVar("Key")
 
 
@@ -48,27 +51,9 @@ def stated_part(name: str, pattern: re.Pattern[str] | None) -> str:
     return match[1] if (match := _ROBOFLOW_COPY.search(name)) else ""
 
 
-def find_duplicates(
-    digests: Mapping[str, bytes], pattern: re.Pattern[str] | None, findings: Findings
-) -> Duplicates:
-    """Exact and near duplicates: identical pixels, Roboflow's copies, and the groups of `pattern`.
-
-    Args:
-        digests: a digest of the pixels for each image name.
-    """
-    originals = {name: match[1] for name in digests if (match := _ROBOFLOW_COPY.search(name))}
-    duplicates: Duplicates = {"identical images": digests, "Roboflow copies of one image": originals}
-    if pattern:
-        keys = {}
-        for name in digests:
-            if group_key(name, pattern) is not None:
-                keys[name] = stated_part(name, pattern)
-            else:
-                findings.note("images that the group pattern does not match, each a group of its own", name)
-        if not keys:
-            raise UserError(f"{_KEY} {pattern.pattern!r} matches no file name, such as {next(iter(digests))}")
-        duplicates["images of one group"] = keys
-    return duplicates
+def most_of_one_part(images: int) -> float:
+    """How many of a folder's `images` content alone may take for one part."""
+    return max(_LONGEST_FILM, images / 5)
 
 
 def with_parts(
@@ -86,8 +71,13 @@ def with_parts(
     every = {record.name: record for records in splits.values() for record in records}
     names, pattern = sorted(every, key=natural), compile_pattern(group_pattern)
     sets = DisjointSet(names)
-    by_name = find_duplicates(digests, pattern, findings).values()
-    for keys in (_alike([every[name] for name in names], findings), *by_name):
+    originals = {name: match[1] for name in names if (match := _ROBOFLOW_COPY.search(name))}
+    groups = {name: stated_part(name, pattern) for name in digests if group_key(name, pattern) is not None}
+    if pattern and not groups:
+        raise UserError(f"{_KEY} {pattern.pattern!r} matches no file name, such as {next(iter(digests))}")
+    for name in (name for name in digests if pattern and name not in groups):
+        findings.note("images that the group pattern does not match, each a group of its own", name)
+    for keys in (_alike([every[name] for name in names], findings), digests, originals, groups):
         first_with: dict[Hashable, str] = {}
         for name in filter(keys.__contains__, names):
             sets.merge(name, first_with.setdefault(keys[name], name))
@@ -109,8 +99,8 @@ def _alike(records: list[ImageRecord], findings: Findings) -> dict[str, Hashable
     serials = [natural("".join(re.findall(r"\d+", stem(record.name))[-1:])) for record in records]
     orders = range(len(records)), sorted(range(len(records)), key=serials.__getitem__)
     suspects = dict.fromkeys(pair for order in orders for pair in pairwise(order))
-    numbers = group_alike([record.signature for record in records if record.signature is not None], suspects)
-    crowded = np.bincount(numbers) > max(_MOST_SHOTS, len(records) / 5)
+    numbers = group_alike(signatures(records), suspects)
+    crowded = np.bincount(numbers) > most_of_one_part(len(records))
     places: dict[int, list[np.ndarray]] = defaultdict(list)
     keys: dict[str, Hashable] = {}
     for record, number in zip(records, numbers.tolist(), strict=True):
@@ -145,3 +135,55 @@ def note_leaks(splits: Mapping[str, list[ImageRecord]], findings: Findings) -> N
         if len(place) > 1:
             example = " = ".join(f"{name} in {split}" for split, name in place.items())
             findings.note("parts with shots in more than one split, which inflates scores", example)
+
+
+def find_twins(
+    images: Sequence[ImageRecord], known: Iterable[ImageRecord], copies_only: bool = False
+) -> dict[ImageRecord, ImageRecord]:
+    """For each of `images` that has one, a record of `known` that shows the same part. See `find_alike`."""
+    decoded = [record for record in known if record.signature is not None]
+    twins = find_alike(signatures(images), signatures(decoded), copies_only).tolist()
+    return {image: decoded[twin] for image, twin in zip(images, twins, strict=True) if twin >= 0}
+
+
+def copies_of_defective(
+    images: Sequence[ImageRecord], known: Iterable[ImageRecord], max_pixels: int
+) -> dict[str, ImageRecord]:
+    """For each of `images` that is a copy of one of `known` with boxes, by name, that record."""
+    boxed = [record for record in known if len(record.boxes)]
+    return showing_defects(find_twins(images, boxed, copies_only=True), max_pixels)
+
+
+def showing_defects(twins: Mapping[ImageRecord, ImageRecord], max_pixels: int) -> dict[str, ImageRecord]:
+    """By name, the twins of those images that do not plainly lack their twin's defects."""
+    found: dict[str, ImageRecord] = {}
+    for twin, pairs in groupby(sorted(twins.items(), key=lambda pair: pair[1].name), lambda pair: pair[1]):
+        shows_defect = _defect_test(twin, max_pixels)
+        found |= {image.name: twin for image, _ in pairs if shows_defect(image)}
+    return found
+
+
+def _defect_test(boxed: ImageRecord, max_pixels: int) -> Callable[[ImageRecord], bool]:
+    """Whether an image agrees with this one in a box as well as elsewhere. Signatures miss small defects."""
+
+    def grey(record: ImageRecord) -> np.ndarray:
+        pixels = read_image(record.path, None, max_pixels)
+        return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if pixels.shape[2] == 3 else pixels
+
+    original = grey(boxed)
+
+    def shows_defect(other: ImageRecord) -> bool:
+        scale = min(1, other.width / boxed.width, _COMPARED_SIDE / max(boxed.width, boxed.height))
+        size = math.ceil(boxed.width * scale), math.ceil(boxed.height * scale)
+        first, second = (
+            cv2.resize(each, size, interpolation=cv2.INTER_AREA) for each in (original, grey(other))
+        )
+        gain = cv2.mean(first)[0] / max(cv2.mean(second)[0], 1)
+        # Blurred, against the ripples of JPEG.
+        difference = np.abs(cv2.GaussianBlur(first - np.float32(gain) * second, (0, 0), 1))
+        limit = 3 * np.median(difference[::4, ::4]) + 2
+        corners = np.hstack([np.floor(boxed.boxes[:, :2] * scale), np.ceil(boxed.boxes[:, 2:] * scale)])
+        inside = (difference[y0:y1, x0:x1] for x0, y0, x1, y1 in corners.astype(int))
+        return any(np.sqrt(np.mean(each**2)) <= limit for each in inside)
+
+    return shows_defect

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import cv2
@@ -22,7 +21,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import squareform
 from tqdm import tqdm
 
-from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS, read_image, to_uint8
+from contreg_d2.runtime.imaging.images import to_uint8
 
 Signatures = Sequence[np.ndarray] | np.ndarray
 
@@ -51,11 +50,6 @@ def signature(pixels: np.ndarray) -> np.ndarray:
     thumb = _resized(small, (_THUMB, _THUMB)).round().clip(0, 255)
     size = (16 * np.log2(grey.shape)).round().clip(max=255)
     return np.concatenate([thumb.ravel(), np.packbits(_whitened(small, sides) > 0), size]).astype(np.uint8)
-
-
-def file_signature(path: Path, max_pixels: int = DEFAULT_MAX_PIXELS) -> np.ndarray:
-    """The `signature` of an image file."""
-    return signature(read_image(path, max_pixels=max_pixels))
 
 
 def find_alike(signatures: Signatures, known: Signatures, copies_only: bool = False) -> np.ndarray:

@@ -2,10 +2,11 @@
 
 import hashlib
 import os
+import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from pathlib import Path
 from statistics import median
@@ -14,8 +15,18 @@ from typing import Any, NamedTuple, TypeVar
 from scipy.cluster.hierarchy import DisjointSet
 
 from contreg_d2.data.dataset.groups import by_part, note_leaks, with_parts
-from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.names import IMAGE_FOLDERS, in_good_folder, natural, split_named, stem
+from contreg_d2.data.findings import Findings, Malformed
+from contreg_d2.data.formats.names import (
+    IMAGE_FOLDERS,
+    folders,
+    in_good_folder,
+    natural,
+    split_named,
+    split_of_folder,
+    stem,
+)
+from contreg_d2.data.formats.registry import Entry, Labels
+from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import SPLITS, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
@@ -23,9 +34,10 @@ from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 Part = list[ImageRecord]  # its shots
 # Records by the split that the folder puts them in, or None
 Stated = dict[str | None, list[ImageRecord]]
+Listed = dict[str, list[str | None]]  # the splits of each image that a list or data.yaml names
 Place = TypeVar("Place", str, int)  # a split or a fold
 OWN = "the folder's own"
-_FIFTHS = ("train", "train", "train", "val", "test")
+FIFTHS = ("train", "train", "train", "val", "test")
 _QUARTERS = ("train", "train", "train", "val")
 _BURST = 5  # the most parts in a burst, and the longest pause within it, in steps between two shots
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,30})([^0-9]*)", re.DOTALL)
@@ -51,6 +63,73 @@ class Fold:
         return {0: "test", 1: "val"}.get((number - self.index) % self.count, "train")
 
 
+def listed_splits(tree: Tree, labels: Labels, findings: Findings) -> Listed:
+    """What the folder's list files or data.yaml say."""
+    labelled = {entry.image for entry in labels.entries}
+    sources = labels.split_sources or _list_files(tree, {entry.source for entry in labels.entries})
+    held: dict[str, set[str]] = {split: set() for split in (*SPLITS, "trainval")}
+    for split, places in sources.items():
+        for place in places:
+            if place.lower().endswith(".txt"):
+                is_union = split == "train" and "trainval" in stem(place).lower()
+                held["trainval" if is_union else split] |= _read_list(place, split, tree, labelled, findings)
+            else:
+                held[split] |= {image for image in tree.images if image.startswith(posixpath.join(place, ""))}
+    held["train"] = held["train"] or held["trainval"] - held["val"]
+    listed: Listed = defaultdict(list)
+    for split in SPLITS:
+        for image in held[split]:
+            listed[image].append(split)
+    return listed
+
+
+def with_own_splits(entries: list[Entry], listed: Listed, findings: Findings) -> list[Entry]:
+    """The entries, each with the split that a list, its label or its folder states, or twice for two."""
+    if listed:
+        filled = {split for splits in listed.values() for split in splits}
+        # Where data.yaml says `valid` and the folder is `val`, that folder is the split.
+        for entry in (entry for entry in entries if entry.image not in listed):
+            split = split_of_folder(entry.image, strict=True)
+            if split and (split not in filled or (in_good_folder(entry.image) and not entry.source)):
+                findings.note(
+                    f"images that no list or path names, put in {split} by their folder", entry.image
+                )
+                listed[entry.image] = [split]
+        return [replace(entry, split=split) for entry in entries for split in listed.get(entry.image, [None])]
+    if any(entry.split for entry in entries):
+        return [e if e.source else replace(e, split=split_of_folder(e.image, strict=True)) for e in entries]
+    # `pcb_test` beside `pcb_train` is a split, but `salt_spray_test` alone is just a folder.
+    for strict in (False, True):
+        splits = [split_of_folder(e.image, strict) or split_of_folder(e.source, strict) for e in entries]
+        if "train" in splits:
+            break
+    return [replace(entry, split=split) for entry, split in zip(entries, splits, strict=True)]
+
+
+def _list_files(tree: Tree, label_files: set[str]) -> dict[str, list[str]]:
+    sources = defaultdict(list)
+    for file in tree.ending(".txt"):
+        other_voc_task = folders(file)[-2:-1] == ["imagesets"] and folders(file)[-1] != "main"
+        if file not in label_files and not other_voc_task and (split := split_named(stem(file), strict=True)):
+            sources[split].append(file)
+    return sources
+
+
+def _read_list(file: str, split: str, tree: Tree, labelled: set[str], findings: Findings) -> set[str]:
+    images = set()
+    with findings.reading(file):
+        for number, line in tree.read_lines(file):
+            with findings.reading(file, number):
+                # Some lists follow each image with its label file or a flag.
+                spellings = (line.strip('"'), line.split()[0])
+                found = (tree.image_named(spelling, file, split, labelled) for spelling in spellings)
+                if image := next(filter(None, found), None):
+                    images.add(image)
+                elif not line.startswith("#"):
+                    raise Malformed(f"the image {line[:200]} is missing")
+    return images
+
+
 def split_records(
     stated: Stated,
     digests: Mapping[str, bytes],
@@ -72,9 +151,9 @@ def split_records(
     """
     stated = with_parts(stated, digests, group_pattern, findings)
     if saved is not None:
-        splits, origin = restore_splits(stated, saved, root, findings), "saved with the run"
+        splits, origin = _restore(stated, saved, root, findings), "saved with the run"
     else:
-        splits, origin = complete_splits(stated, spare_good, findings)
+        splits, origin = _complete(stated, spare_good, findings)
         if fold:
             if any(stated.keys()):
                 findings.note("cross-validation ignores the folder's own splits")
@@ -85,14 +164,10 @@ def split_records(
     return splits, origin
 
 
-def complete_splits(
+def _complete(
     stated: Stated, spare_good: Container[str], findings: Findings
 ) -> tuple[dict[str, list[ImageRecord]], str]:
-    """The folder's own splits, with those that training needs added, and their origin in words.
-
-    Args:
-        spare_good: the names of good parts that join train if they are in no split.
-    """
+    """The folder's own splits, with those that training needs added, and their origin in words."""
     own = {split: stated[split] for split in SPLITS if split in stated}
     rest = stated.get(None, [])
     if "train" not in own and rest:
@@ -115,7 +190,7 @@ def complete_splits(
     return own | {"train": own.get("train", []) + spare}, origin
 
 
-def restore_splits(
+def _restore(
     stated: Stated, saved: Mapping[str, list[str]], root: Path, findings: Findings
 ) -> dict[str, list[ImageRecord]]:
     """The records of the names in `saved`. A name that the folder `root` has lost is an error."""
@@ -156,7 +231,7 @@ def fold_splits(
     return splits
 
 
-def deal(records: Iterable[ImageRecord], slots: Sequence[str] = _FIFTHS) -> dict[str, list[ImageRecord]]:
+def deal(records: Iterable[ImageRecord], slots: Sequence[str] = FIFTHS) -> dict[str, list[ImageRecord]]:
     """Whole parts to splits, each of which gets its share of `slots`.
 
     A part's name alone decides, so new parts move no old ones. Only where that leaves train without a
@@ -177,13 +252,10 @@ def deal(records: Iterable[ImageRecord], slots: Sequence[str] = _FIFTHS) -> dict
     large = {index for index, part in enumerate(parts) if len(part) >= least}
     needs.append(_Need(large, {"train"}, (len(large) + 1) // 2))
     needs += [_Need(range(len(parts)), {split}) for split in splits]
-    places = _places(parts, slots, needs)
-    return {
-        split: [
-            record for part, place in zip(parts, places, strict=True) if place == split for record in part
-        ]
-        for split in splits
-    }
+    dealt: dict[str, list[ImageRecord]] = {split: [] for split in splits}
+    for part, place in zip(parts, _places(parts, slots, needs), strict=True):
+        dealt[place] += part
+    return dealt
 
 
 class _Need(NamedTuple):
@@ -296,9 +368,8 @@ def _strata(records: list[ImageRecord], seed: int) -> list[list[ImageRecord]]:
     frequency = Counter(label for record in records for label in set(record.classes.tolist()))
     strata = defaultdict(list)
     for record in sorted(records, key=lambda record: _shuffled(record, seed)):
-        strata[min(((frequency[label], label) for label in record.classes.tolist()), default=None)].append(
-            record
-        )
+        rarest = min(((frequency[label], label) for label in record.classes.tolist()), default=None)
+        strata[rarest].append(record)
     return list(strata.values())
 
 

@@ -12,12 +12,11 @@ import numpy as np
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
-from contreg_d2.data.formats.names import split_named, split_of_folder, stem
+from contreg_d2.data.formats.names import split_of_file, split_of_folder, stem
 from contreg_d2.data.formats.registry import Entry, Labels, register_format
 from contreg_d2.data.formats.shapes import Box, Corners, extent, look_like_corners
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.records import SPLITS, Category
-from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "labels_", "image_info_")
 _USUAL_NAME = re.compile(r"instances_.*|_?annotations(\.coco)?|result|train|val|valid|test", re.IGNORECASE)
@@ -26,13 +25,8 @@ _LEAST_AGREEMENT = 0.5  # IoU
 
 def recognise(tree: Tree) -> list[str]:
     """The JSON files that have COCO's keys."""
-
-    def is_coco(file: str) -> bool:
-        text = parsing.glimpse(tree.root / file)
-        has_keys = re.search(rb'"(file_name|image_id)"\s*:|"images"\s*:\s*\[', text)
-        return bool(has_keys) and not re.match(rb"[^{]*\[", text)  # a list holds predictions, not labels
-
-    return [file for file in tree.ending(".json") if is_coco(file)]
+    files = tree.showing(".json", rb'"(file_name|image_id)"\s*:|"images"\s*:\s*\[')
+    return [file for file in files if not re.match(rb"[^{]*\[", tree.glimpse(file))]  # a list is predictions
 
 
 @register_format("coco", recognise, title="COCO JSON")
@@ -45,22 +39,18 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
         files = {file for file in files if not stem(file).startswith(_OTHER_TASKS)}
     entries: list[Entry] = []
     declared: list[Category] = []
-    for file in sorted(files, key=lambda file: ((*SPLITS, None).index(_split_of(file)), file)):
+    for file in sorted(files, key=lambda file: ((*SPLITS, None).index(split_of_file(file)), file)):
         with findings.reading(file):
             content = parsing.mapping(tree.read_json(file), "a COCO file")
             file_entries, categories = _read_file(content, file, tree, findings)
             trained = {entry.image for entry in entries if entry.split == "train"}
-            if trained and not _split_of(file) and trained <= {entry.image for entry in file_entries}:
+            if trained and not split_of_file(file) and trained <= {entry.image for entry in file_entries}:
                 findings.note("files ignored because the per-split files hold the same images", file)
                 continue
             entries += file_entries
             declared += categories
     _refuse_borrowed_images(entries, findings)
     return Labels(entries, _merge_by_name(declared, findings), lists_every_image=True, other_files=owned)
-
-
-def _split_of(file: str) -> str | None:
-    return split_named(stem(file)) or split_of_folder(file, strict=True)
 
 
 def _refuse_borrowed_images(entries: list[Entry], findings: Findings) -> None:
@@ -80,7 +70,7 @@ def _read_file(
     annotations = parsing.listed(content.get("annotations") or [], '"annotations"')
     names, parents = _read_categories(content.get("categories") or [])
     if "annotations" not in content:
-        if _split_of(file) != "test":
+        if split_of_file(file) != "test":
             raise Malformed('"annotations" is missing')
         findings.note("test files ignored because their labels are withheld", file)
         return [], []
@@ -116,7 +106,7 @@ def _read_annotations(
             geometries.append(read_geometry(annotation, max_pixels))
             owners.append((entry, category, annotation))
     for (entry, category, annotation), geometry, corners in zip(
-        owners, geometries, best_corners(geometries), strict=True
+        owners, geometries, _best_corners(geometries), strict=True
     ):
         if corners != geometry.bbox:
             findings.note("boxes taken from their polygon because their bbox lies elsewhere", entry.image)
@@ -125,7 +115,7 @@ def _read_annotations(
     scores = {each["score"] for _, _, each in owners if isinstance(each.get("score"), float)}
     if min(scores, default=1) < 1:
         findings.note("files whose boxes have scores, as a model's do, but are read as the truth", file)
-    if hold_corners([each for _, _, each in owners], [entry.stated_size for entry, _, _ in owners]):
+    if _hold_corners([each for _, _, each in owners], [entry.stated_size for entry, _, _ in owners]):
         kind = "files whose bbox looks like corners, but is read as [x, y, width, height]; convert it if so"
         findings.note(kind, file)
     return {category for _, category, _ in owners}
@@ -135,7 +125,7 @@ def _read_images(images: list[Any], file: str, tree: Tree, findings: Findings) -
     """An image that has a problem gets an entry with no path, so that its boxes cause no further ones."""
     by_id: dict[int | str, Entry] = {}
     stated_names: dict[int | str, Any] = {}
-    split = _split_of(file)
+    split = split_of_file(file)
     for index, image in enumerate(images):
         with findings.reading(file, part=f"images[{index}]"):
             image = parsing.mapping(image, "an image")
@@ -228,7 +218,7 @@ class Geometry:
         return self.outline if _overlap(around, corners) >= _LEAST_AGREEMENT else ()
 
 
-def read_geometry(annotation: dict[str, Any], max_pixels: int = DEFAULT_MAX_PIXELS) -> Geometry:
+def read_geometry(annotation: dict[str, Any], max_pixels: int) -> Geometry:
     """The shapes of one item of "annotations". A run-length mask of over `max_pixels` is not decoded."""
     segmentation = annotation.get("segmentation")
     drawn = _polygons(segmentation)
@@ -251,7 +241,7 @@ def read_geometry(annotation: dict[str, Any], max_pixels: int = DEFAULT_MAX_PIXE
     return Geometry(box.corners, around_polygon, outline or box.outline)
 
 
-def best_corners(geometries: list[Geometry]) -> list[Corners]:
+def _best_corners(geometries: list[Geometry]) -> list[Corners]:
     """The box of each annotation of a file.
 
     A `bbox` is computed from its polygon, sometimes wrongly, so the polygon wins a disagreement.
@@ -270,7 +260,7 @@ def best_corners(geometries: list[Geometry]) -> list[Corners]:
     ]
 
 
-def hold_corners(annotations: list[dict[str, Any]], sizes: list[tuple[int, int] | None]) -> bool:
+def _hold_corners(annotations: list[dict[str, Any]], sizes: list[tuple[int, int] | None]) -> bool:
     """Whether a file's `bbox`es look like x0, y0, x1, y1, by their `area` or their images' `sizes`."""
     rows, telling = [], []
     for annotation, size in zip(annotations, sizes, strict=True):

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
-from contreg_d2.data.formats.names import split_named, split_of_folder, stem
+from contreg_d2.data.formats.names import split_named, split_of_file, split_of_folder, stem
 from contreg_d2.data.formats.registry import Entry, Labels, categories_by_name, register_format
 from contreg_d2.data.formats.shapes import Box
 from contreg_d2.data.formats.tree import Tree
@@ -17,8 +17,7 @@ _MAX_BYTES = 256 * 2**20
 
 def recognise(tree: Tree) -> list[str]:
     """The XML files that have CVAT's root element."""
-    opening = re.compile(rb"(?s)<annotations[\s>].*<(meta>|image\s|track\s)")
-    return [file for file in tree.ending(".xml") if opening.search(parsing.glimpse(tree.root / file))]
+    return tree.showing(".xml", rb"(?s)<annotations[\s>].*<(meta>|image\s|track\s)")
 
 
 # After COCO and the like, since people keep the tool's own export beside the one that they train on.
@@ -45,7 +44,7 @@ def _read_image(image: Element, file: str, tree: Tree, findings: Findings) -> En
     name, subset = image.get("name", "").strip(), image.get("subset", "")
     if not name:
         raise Malformed("an <image> has no name")
-    split = split_named(subset) or split_named(stem(file)) or split_of_folder(file, strict=True)
+    split = split_named(subset) or split_of_file(file)
     # A project's images lie in a folder for each subset, which their names leave out.
     path = tree.image_named(posixpath.join(subset, name), file, split)
     if path is None or (split_named(subset) and split_of_folder(path, strict=True) not in (None, split)):

@@ -3,7 +3,6 @@
 import base64
 import math
 import posixpath
-import re
 from typing import Any
 
 from contreg_d2.data.findings import Findings, Malformed
@@ -18,8 +17,7 @@ _NOT_CLASSES = ("__ignore__", "_background_")
 
 def recognise(tree: Tree) -> list[str]:
     """The JSON files that have LabelMe's keys."""
-    keys = re.compile(rb'"(shapes|imagePath)"\s*:')
-    return [file for file in tree.ending(".json") if keys.search(parsing.glimpse(tree.root / file))]
+    return tree.showing(".json", rb'"(shapes|imagePath)"\s*:')
 
 
 @register_format("labelme", recognise, title="LabelMe JSON")

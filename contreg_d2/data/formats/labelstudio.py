@@ -17,7 +17,7 @@ from PIL.PngImagePlugin import PngImageFile
 
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
-from contreg_d2.data.formats.names import folded, split_named, split_of_folder, stem
+from contreg_d2.data.formats.names import folded, split_of_file, stem
 from contreg_d2.data.formats.registry import Entry, Labels, categories_by_name, register_format
 from contreg_d2.data.formats.shapes import Box, above_half, around_centre, find_regions
 from contreg_d2.data.formats.tree import Tree
@@ -26,16 +26,8 @@ from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 _EXPORT_NAME = re.compile(r"project-\d+-at-.*")
 # Besides labels, the fields of a result's value that do not say where it lies.
-_ATTRIBUTES = {
-    "choices",
-    "taxonomy",
-    "text",
-    "number",
-    "rating",
-    "datetime",
-    "original_width",
-    "original_height",
-}
+_SIZE = ("original_width", "original_height")
+_ATTRIBUTES = {"choices", "taxonomy", "text", "number", "rating", "datetime", *_SIZE}
 _BOOKKEEPING = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "file_upload"}
 _CURVE_STEPS = 16
 
@@ -69,7 +61,7 @@ def recognise(tree: Tree) -> list[str]:
             return is_list or b'"result"' in text
         return is_list and bool(keys & {b"original_width", b"annotation_id"})
 
-    return [file for file in tree.ending(".json") if holds_tasks(parsing.glimpse(tree.root / file))]
+    return [file for file in tree.ending(".json") if holds_tasks(tree.glimpse(file))]
 
 
 # After COCO and the like, since people keep the tool's own export beside the one that they train on.
@@ -94,7 +86,7 @@ def _read_file(file: str, tree: Tree, findings: Findings) -> list[Entry]:
     uploads: dict[str, set[str]] = defaultdict(set)
     for image in tree.images:
         uploads[_as_uploaded(image)].add(posixpath.basename(image))
-    split = split_named(stem(file)) or split_of_folder(file, strict=True)
+    split = split_of_file(file)
     by_image: dict[str, list[_View]] = defaultdict(list)
     for view in views:
         if view.alone or view.field in drawn_on:
@@ -227,7 +219,7 @@ def _fill(entry: Entry, annotations: list[dict[str, Any]], tree: Tree, findings:
     )["result"]
     regions: dict[str, tuple[dict[str, Any], list[str]]] = {}
     for result in results:
-        size = parsing.stated_size(result.get("original_width"), result.get("original_height"))
+        size = parsing.stated_size(*map(result.get, _SIZE))
         entry.stated_size = size or entry.stated_size
         place, value = _place(result), result["value"]
         names = [name for key in value if key.endswith("labels") for name in parsing.listed(value[key], key)]
@@ -254,9 +246,8 @@ def _fill(entry: Entry, annotations: list[dict[str, Any]], tree: Tree, findings:
 
 def _pair(value: Any, across: str, down: str, size: tuple[int, int] | None) -> tuple[float, float]:
     value, (width, height) = parsing.mapping(value, "a point"), size or (1, 1)
-    return parsing.number(value.get(across), across) * width / 100, parsing.number(
-        value.get(down), down
-    ) * height / 100
+    x, y = (parsing.number(value.get(key), key) for key in (across, down))
+    return x * width / 100, y * height / 100
 
 
 def _boxes(value: dict[str, Any], size: tuple[int, int] | None, tree: Tree) -> list[Box]:

@@ -156,3 +156,8 @@ def split_named(name: str, strict: bool = False) -> str | None:
 def split_of_folder(path: str, strict: bool = False) -> str | None:
     """The split named by the innermost folder around the file `path` that names one."""
     return next(filter(None, (split_named(folder, strict) for folder in reversed(folders(path)))), None)
+
+
+def split_of_file(path: str) -> str | None:
+    """The split of a file that labels many images, by its own name or else its folder's."""
+    return split_named(stem(path)) or split_of_folder(path, strict=True)

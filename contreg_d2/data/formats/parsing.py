@@ -36,7 +36,7 @@ def glimpse(path: Path) -> bytes:
         return b""
 
 
-def skim(path: Path, encoding: str = _UTF8) -> str:
+def skim(path: Path, encoding: str) -> str:
     """The first 16 MiB of a file of unknown kind as text, to search. Empty if it is unreadable."""
     try:
         with path.open("rb") as stream:
@@ -45,13 +45,13 @@ def skim(path: Path, encoding: str = _UTF8) -> str:
         return ""
 
 
-def read_lines(path: Path, encoding: str = _UTF8) -> list[tuple[int, str]]:
+def read_lines(path: Path, encoding: str) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number."""
     lines = _text(_read(path, MAX_TEXT_BYTES), encoding).splitlines()
     return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def read_json(path: Path, encoding: str = _UTF8) -> Any:
+def read_json(path: Path, encoding: str) -> Any:
     """The content of a JSON file."""
     try:
         return json.loads(_for_parser(_read(path, MAX_JSON_BYTES), encoding))
@@ -65,7 +65,7 @@ def read_json(path: Path, encoding: str = _UTF8) -> Any:
         raise Malformed(_TOO_DEEP) from error
 
 
-def read_yaml(path: Path, encoding: str = _UTF8) -> Any:
+def read_yaml(path: Path, encoding: str) -> Any:
     """The content of a YAML file. Scalars stay text, so that classes named `no` or `007` keep their names."""
     try:
         return yaml.load(_text(_read(path, MAX_YAML_BYTES), encoding), Loader=_ShallowLoader)
@@ -76,7 +76,7 @@ def read_yaml(path: Path, encoding: str = _UTF8) -> Any:
         raise Malformed(f"not valid YAML: {str(error).splitlines()[0]}") from error
 
 
-def read_xml(path: Path, encoding: str = _UTF8, limit: int = MAX_TEXT_BYTES) -> Element:
+def read_xml(path: Path, encoding: str, limit: int = MAX_TEXT_BYTES) -> Element:
     """The root of an XML file of up to `limit` bytes. Elements lose their namespace and gain a `line`."""
 
     class Builder(TreeBuilder):

@@ -138,6 +138,11 @@ def format_names() -> list[str]:
     return sorted(FORMAT_REGISTRY, key=lambda name: -FORMAT_REGISTRY[name].priority)
 
 
+def recognised_files(tree: Tree) -> dict[str, list[str]]:
+    """The files of each format that the folder holds, by its name."""
+    return {name: files for name in format_names() if (files := FORMAT_REGISTRY[name].recognise(tree))}
+
+
 def read_labels(tree: Tree, format: str, findings: Findings) -> tuple[str, Labels]:
     """The name of the format that the folder turns out to have, and its labels.
 
@@ -148,7 +153,7 @@ def read_labels(tree: Tree, format: str, findings: Findings) -> tuple[str, Label
     names = format_names()
     if format not in ("auto", *names):
         raise UserError(f"{_KEY} must be one of auto, {', '.join(names)}, not {format!r}")
-    found = {name: files for name in names if (files := FORMAT_REGISTRY[name].recognise(tree))}
+    found = recognised_files(tree)
     highest = max((FORMAT_REGISTRY[name].priority for name in found), default=0)
     best = {name: files for name, files in found.items() if FORMAT_REGISTRY[name].priority == highest}
     if format == "auto" and len(best) > 1:

@@ -6,14 +6,16 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+import cv2
 import numpy as np
+from scipy import ndimage
 
 from contreg_d2.data.findings import Malformed
 
 Corners = tuple[float, float, float, float]
 _ELLIPSE_POINTS = 32
 NOISE = 8  # of 255: what compression leaves on the background
-FAINT = 31  # of 255: a patch no brighter is no defect beside a bright one
+_FAINT = 31  # of 255: a patch no brighter is no defect beside a bright one
 _LEAST_FAINT_AREA = 16  # pixels; a smaller faint patch is a stray touch of the brush
 
 
@@ -42,16 +44,6 @@ def extent(coordinates: Sequence[float]) -> Corners:
     return min(xs), min(ys), max(xs), max(ys)
 
 
-def around_rotated(corners: Corners, radians: float) -> Corners:
-    """The upright box around a box that is turned about its centre."""
-    if not radians:
-        return corners
-    x0, y0, x1, y1 = corners
-    cos, sin = abs(math.cos(radians)), abs(math.sin(radians))
-    width, height = abs(x1 - x0), abs(y1 - y0)
-    return around_centre((x0 + x1) / 2, (y0 + y1) / 2, width * cos + height * sin, width * sin + height * cos)
-
-
 def around_centre(x: float, y: float, width: float, height: float) -> Corners:
     """The corners of a box with this centre and size."""
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
@@ -76,7 +68,12 @@ def rectangle(corners: Corners, name: str, radians: float = 0.0) -> Box:
     """A rectangle, turned about its centre. An upright one needs no outline."""
     if not radians:
         return Box(corners, name)
-    return Box(around_rotated(corners, radians), name, outline=[_turned(_vertices(corners), radians)])
+    x0, y0, x1, y1 = corners
+    cos, sin = abs(math.cos(radians)), abs(math.sin(radians))
+    width, height = abs(x1 - x0), abs(y1 - y0)
+    sides = width * cos + height * sin, width * sin + height * cos
+    upright = around_centre((x0 + x1) / 2, (y0 + y1) / 2, *sides)
+    return Box(upright, name, outline=[_turned(_vertices(corners), radians)])
 
 
 def ellipse(x: float, y: float, radius_x: float, radius_y: float, name: str, radians: float = 0.0) -> Box:
@@ -104,7 +101,7 @@ def line(coordinates: Sequence[float], name: str) -> Box:
 
 def painted(marked: np.ndarray, name: str, left: float = 0, top: float = 0) -> Box:
     """All true pixels of an H×W array that lies at `left`, `top`, as one defect."""
-    outline = trace(marked, left, top)
+    outline = _trace(marked, left, top)
     corners = extent(np.concatenate(outline).ravel().tolist()) if outline else (left, top, left, top)
     return Box(corners, name, outline=outline)
 
@@ -158,8 +155,6 @@ class Region:
 
 def find_regions(marked: np.ndarray, max_gap: int) -> list[Region]:
     """The 8-connected regions of H×W bools. Those with at most `max_gap` pixels between them are one."""
-    import cv2
-
     left, top, width, height = cv2.boundingRect(marked.view(np.uint8))
     if not width:
         return []
@@ -170,7 +165,7 @@ def find_regions(marked: np.ndarray, max_gap: int) -> list[Region]:
     for number, (x, y, across, down, _) in enumerate(extents.tolist()[1:], 1):
         window = np.s_[y : y + down, x : x + across]
         own = marked[window] & (numbers[window] == number)
-        outline = trace(own, left + x, top + y)
+        outline = _trace(own, left + x, top + y)
         points = np.concatenate(outline)
         (x0, y0), (x1, y1) = points.min(0).tolist(), points.max(0).tolist()
         regions.append(Region((x0, y0, x1, y1), int(own.sum()), outline))
@@ -182,24 +177,20 @@ def above_half(strength: np.ndarray) -> np.ndarray:
 
     Each patch is cut at half its own peak, so that a faint defect is not lost beside a bright one.
     """
-    from scipy import ndimage
-
-    if 0 < (top := int(strength.max())) <= FAINT:
+    if 0 < (top := int(strength.max())) <= _FAINT:
         strength = strength.astype(np.int16) * 255 // top
     patches, _ = ndimage.label(strength > NOISE, np.ones((3, 3)))
     inside, bright = np.zeros(strength.shape, bool), strength.max() / 2
     for number, window in enumerate(ndimage.find_objects(patches), 1):
         own = np.where(patches[window] == number, strength[window], 0)
         core = own > (peak := own.max()) / 2
-        if peak > bright or (peak > FAINT and core.sum() >= _LEAST_FAINT_AREA):
+        if peak > bright or (peak > _FAINT and core.sum() >= _LEAST_FAINT_AREA):
             inside[window] |= core
     return inside
 
 
-def trace(marked: np.ndarray, left: float = 0, top: float = 0) -> list[np.ndarray]:
+def _trace(marked: np.ndarray, left: float, top: float) -> list[np.ndarray]:
     """K×2 polygons along the outer edges of the true pixels of an H×W array that lies at `left`, `top`."""
-    import cv2
-
     marked = np.ascontiguousarray(marked, np.uint8)
     x, y, width, height = cv2.boundingRect(marked)
     if not width:

@@ -54,7 +54,7 @@ class Tree:
         self.root, self.options, self.max_pixels = root, options or ReadOptions(), max_pixels
         skipped: list[str] = []
         files = list_files(root, skipped)
-        self.prelabels = sorted(file for file in files + skipped if is_prelabel(root, file))
+        self.prelabels = sorted(file for file in files + skipped if _is_prelabel(root, file))
         ours = {*skipped, *self.prelabels, *(file for file in files if is_result(root / file))}
         self.own_outputs = sorted(ours.difference(self.prelabels))
         self.files = sorted(
@@ -78,6 +78,14 @@ class Tree:
     def ending(self, *suffixes: str) -> list[str]:
         """The files whose names end in one of these lower-case suffixes, in any case."""
         return [file for file in self.files if file.lower().endswith(suffixes)]
+
+    def glimpse(self, file: str) -> bytes:
+        """Both ends of a file: enough to tell its format without parsing it."""
+        return parsing.glimpse(self.root / file)
+
+    def showing(self, suffix: str, pattern: bytes) -> list[str]:
+        """The files with this suffix whose `glimpse` matches a regular expression."""
+        return [file for file in self.ending(suffix) if re.search(pattern, self.glimpse(file))]
 
     def images_within(self, folder: str | Path) -> list[str]:
         """The images that lie below `folder`, which is any path on this machine."""
@@ -193,7 +201,7 @@ def _closest(candidates: list[str], source: str, stated: str, split: str | None)
     return first
 
 
-def is_prelabel(root: Path, file: str) -> bool:
+def _is_prelabel(root: Path, file: str) -> bool:
     """Whether `file`, in the folder `root`, is a label by a model, by its folder or by the mark inside."""
     name = file.lower()
     if name.endswith((".txt", ".xml", ".json")) and _PRELABEL_FOLDER in folders(file):

@@ -1,7 +1,6 @@
 """Pascal VOC: an XML file for each image. Coordinates are taken as written."""
 
 import math
-import re
 from xml.etree.ElementTree import Element
 
 from contreg_d2.data.findings import Findings, Malformed
@@ -13,8 +12,7 @@ from contreg_d2.data.formats.tree import Tree
 
 def recognise(tree: Tree) -> list[str]:
     """The XML files that have an <annotation> element."""
-    opening = re.compile(rb"<(\w+:)?annotation[\s>/]")
-    return [file for file in tree.ending(".xml") if opening.search(parsing.glimpse(tree.root / file))]
+    return tree.showing(".xml", rb"<(\w+:)?annotation[\s>/]")
 
 
 @register_format("voc", recognise, title="Pascal VOC XML")

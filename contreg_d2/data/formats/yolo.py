@@ -33,7 +33,7 @@ _LEAST_INSIDE = 0.9
 
 
 @dataclass
-class Project:
+class _Project:
     """What a YOLO folder says of its classes, its splits and the meaning of long lines."""
 
     names_in: dict[str, dict[int, str]] = field(default_factory=dict)  # file -> class names by number
@@ -68,133 +68,9 @@ class Project:
         return sorted((Category(id, name) for name, id in ids.items()), key=lambda category: category.id)
 
 
-def is_names_file(file: str) -> bool:
-    """Whether a file is called like a list of class names."""
-    name = posixpath.basename(file).lower()
-    return name.endswith((".names", ".labels")) or name in ("classes.txt", "labels.txt", "names.txt")
-
-
-def read_project(tree: Tree, findings: Findings) -> Project:
-    """Read data.yaml or, without one, the class lists and Darknet's .data file."""
-    project = Project()
-    for file in _yaml_files(tree, findings):
-        with findings.reading(file):
-            project.names_in[file] = {}
-            _read_yaml(file, tree, project, findings)
-    if project.names_in:
-        return project
-    for file in filter(is_names_file, tree.files):
-        with findings.reading(file):
-            lines = tree.read_lines(file)
-            if lines and lines[-1][0] - lines[0][0] >= len(lines):
-                findings.note("class lists whose blank lines were skipped; check the names", file)
-            if lines:
-                project.names_in[file] = {
-                    id: parsing.class_name(line, "a line") for id, (_, line) in enumerate(lines)
-                }
-    for file in tree.ending(".data"):
-        if re.search(rb"(?m)^[^\w\n]*(train|names) *=", parsing.glimpse(tree.root / file)):
-            with findings.reading(file):
-                pairs = (line.partition("=") for _, line in tree.read_lines(file))
-                _add_splits(
-                    {key.strip(): value.strip() for key, _, value in pairs}, file, tree, project, findings
-                )
-    return project
-
-
-def check_prelabels(project: Project, labels: Collection[str], tree: Tree, findings: Findings) -> list[str]:
-    """Report pre-labels whose numbers have changed their meaning. Returns the model's lists of classes."""
-    records = [file for file in tree.ending(MODEL_CLASSES) if posixpath.basename(file) == MODEL_CLASSES]
-    labelled = set(map(posixpath.dirname, labels))
-
-    def names_in(file: str, encoding: str) -> list[str]:
-        return [
-            parsing.class_name(line, "a line") for _, line in parsing.read_lines(tree.root / file, encoding)
-        ]
-
-    for file in (file for file in records if posixpath.dirname(file) in labelled):
-        beside = posixpath.join(posixpath.dirname(file), CLASSES)
-        with findings.reading(file):
-            written = dict(enumerate(names_in(file, "utf-8")))
-            lists = {"the data set's list of classes": project.names_for(file) or written}
-            if (tree.root / beside).is_file():  # data.yaml may outrank it, but LabelImg numbers by it
-                lists = {beside: dict(enumerate(names_in(beside, tree.options.encoding)))} | lists
-            for source, names in lists.items():
-                if changed := [id for id, name in written.items() if names.get(id) != name]:
-                    raise Malformed(
-                        f"the model's class {changed[0]} is {written[changed[0]]!r}, but not so in {source}. "
-                        "LabelImg renumbers each file that it saves, and no others. Make all labels in this "
-                        "folder agree with one list, and then delete this file"
-                    )
-    return records
-
-
-def _yaml_files(tree: Tree, findings: Findings) -> list[str]:
-    """In each folder, the YAML file that describes the data."""
-    chosen: dict[str, str] = {}
-    for file in sorted(tree.ending(".yaml", ".yml"), key=lambda file: stem(file) != "data"):
-        if stem(file) == "data" or re.search(rb"(?m)^[^\w\n]*names\W? *:", parsing.glimpse(tree.root / file)):
-            first = chosen.setdefault(posixpath.dirname(file), file)
-            if first != file:
-                findings.note(f"YAML files ignored in favour of {first}", file)
-    return list(chosen.values())
-
-
-def _read_yaml(file: str, tree: Tree, project: Project, findings: Findings) -> None:
-    content = parsing.mapping(parsing.read_yaml(tree.root / file, tree.options.encoding) or {}, "the file")
-    names = content.get("names")
-    if names is None:
-        del project.names_in[file]
-    elif isinstance(names, dict) and all(re.fullmatch("[0-9]{1,6}", key) for key in names):
-        project.names_in[file] = {int(key): parsing.class_name(names[key], f"name {key}") for key in names}
-    elif isinstance(names, list):
-        project.names_in[file] = {id: parsing.class_name(name, f"name {id}") for id, name in enumerate(names)}
-    else:
-        raise Malformed("`names` must be a list, or map class numbers to names")
-    project.has_keypoints |= "kpt_shape" in content
-    project.has_polygons |= content.get("task") in ("segment", "obb")
-    _add_splits(content, file, tree, project, findings)
-
-
-def _add_splits(content: dict[str, Any], file: str, tree: Tree, project: Project, findings: Findings) -> None:
-    places = {folded(name): name for name in tree.ending(".txt")}
-    for folder in {posixpath.dirname(image) for image in tree.images}:
-        while folded(folder) not in places:
-            places[folded(folder)] = folder
-            folder = posixpath.dirname(folder)
-    for key, value in content.items():
-        if (split := SPLIT_WORDS.get(key.lower())) is None:
-            continue
-        for stated in value if isinstance(value, list) else [value]:
-            if not isinstance(stated, str):
-                raise parsing.wrong(f"`{key}`", "a path or a list of paths", stated)
-            if stated in ("", "null", "~"):
-                continue
-            if (place := _locate(stated, file, places)) is not None:
-                project.split_sources.setdefault(split, []).append(place)
-            else:  # Roboflow names a test folder whether or not it wrote one.
-                findings.note(f"paths in {file} that lead to no images", f"{key}: {stated}")
-
-
-def _locate(stated: str, file: str, places: dict[str, str]) -> str | None:
-    """Paths are often written for another working folder or machine: the longest tail that exists counts."""
-    parts = posixpath.normpath(stated.replace("\\", "/")).strip("/").split("/")
-    bases = dict.fromkeys([posixpath.dirname(file), ""])
-    for start in range(len(parts)):
-        # Cutting ../test/images down to images would take every split's images for the test set.
-        if start and parts[start - 1].lower() in SPLIT_WORDS:
-            break
-        for base in bases:
-            path = folded(posixpath.normpath(posixpath.join(base, *parts[start:])))
-            if (place := places.get("" if path == "." else path)) is not None:
-                return place
-    below = [place for path, place in places.items() if path.endswith("/" + folded("/".join(parts)))]
-    return below[0] if len(below) == 1 else None
-
-
 def recognise(tree: Tree) -> list[str]:
     """The text files that have a line of numbers, and an image or a place among other labels."""
-    files = [file for file in _candidates(tree) if _LABEL_LINE.search(parsing.glimpse(tree.root / file))]
+    files = [file for file in _candidates(tree) if _LABEL_LINE.search(tree.glimpse(file))]
     # A table of numbers with no image is a label only among labels; elsewhere it may be a log.
     label_folders = {posixpath.dirname(file) for file in files if tree.has_image_for(file)}
     return [file for file in files if posixpath.dirname(file) in label_folders or "labels" in folders(file)]
@@ -203,7 +79,7 @@ def recognise(tree: Tree) -> list[str]:
 @register_format("yolo", recognise, title="YOLO text")
 def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
     """A box for each line, under the names and splits of data.yaml or its like."""
-    project = read_project(tree, findings)
+    project = _read_project(tree, findings)
     lines, entries = {}, []
     for file in sorted({*recognised, *filter(tree.has_image_for, _candidates(tree))}):
         with findings.reading(file):
@@ -227,20 +103,20 @@ def read(tree: Tree, recognised: list[str], findings: Findings) -> Labels:
         )
         ids = {int(box.name) for entry in entries for box in entry.boxes}
         categories = [Category(id, str(id)) for id in sorted(ids)]
-    records = check_prelabels(project, lines, tree, findings)
+    records = _check_prelabels(project, lines, tree, findings)
     return Labels(entries, categories, project.split_sources, other_files=records)
 
 
 def holds_boxes(tree: Tree, file: str) -> bool:
     """Whether a file starts like YOLO labels, with a class and shares of an image's size."""
     start = rb"\W*\d+(\.0*)?([ \t]+(0|1|[01]?\.\d+)(e-?\d+)?(?![\d.])){4}"
-    return file.lower().endswith(".txt") and bool(re.match(start, parsing.glimpse(tree.root / file)))
+    return file.lower().endswith(".txt") and bool(re.match(start, tree.glimpse(file)))
 
 
 def _candidates(tree: Tree) -> list[str]:
     def has_another_use(file: str) -> bool:
         is_readme = posixpath.basename(file).lower().startswith("readme")
-        return is_readme or is_names_file(file) or split_named(stem(file), strict=True) is not None
+        return is_readme or _is_names_file(file) or split_named(stem(file), strict=True) is not None
 
     return [file for file in tree.ending(".txt") if tree.has_image_for(file) or not has_another_use(file)]
 
@@ -263,7 +139,7 @@ def _read_numbers(file: str, tree: Tree, findings: Findings) -> _Lines:
     return lines
 
 
-def _boxes(file: str, lines: _Lines, project: Project, findings: Findings) -> list[Box]:
+def _boxes(file: str, lines: _Lines, project: _Project, findings: Findings) -> list[Box]:
     names = project.names_for(file)
     boxes = []
     for number, (label, *values) in lines:
@@ -319,3 +195,127 @@ def _hold_keypoints(lines: list[list[float]]) -> bool:
     inside = in_box(points) | (points == 0).all(2)
     # A polygon's second corner would lie among the others. A box's size, taken for a point, need not.
     return bool(inside.mean() >= _LEAST_INSIDE and (flagged or in_box(sides).mean() < 0.5))
+
+
+def _is_names_file(file: str) -> bool:
+    """Whether a file is called like a list of class names."""
+    name = posixpath.basename(file).lower()
+    return name.endswith((".names", ".labels")) or name in ("classes.txt", "labels.txt", "names.txt")
+
+
+def _read_project(tree: Tree, findings: Findings) -> _Project:
+    """Read data.yaml or, without one, the class lists and Darknet's .data file."""
+    project = _Project()
+    for file in _yaml_files(tree, findings):
+        with findings.reading(file):
+            project.names_in[file] = {}
+            _read_yaml(file, tree, project, findings)
+    if project.names_in:
+        return project
+    for file in filter(_is_names_file, tree.files):
+        with findings.reading(file):
+            lines = tree.read_lines(file)
+            if lines and lines[-1][0] - lines[0][0] >= len(lines):
+                findings.note("class lists whose blank lines were skipped; check the names", file)
+            if lines:
+                project.names_in[file] = {
+                    id: parsing.class_name(line, "a line") for id, (_, line) in enumerate(lines)
+                }
+    for file in tree.showing(".data", rb"(?m)^[^\w\n]*(train|names) *="):
+        with findings.reading(file):
+            pairs = (line.partition("=") for _, line in tree.read_lines(file))
+            content = {key.strip(): value.strip() for key, _, value in pairs}
+            _add_splits(content, file, tree, project, findings)
+    return project
+
+
+def _check_prelabels(project: _Project, labels: Collection[str], tree: Tree, findings: Findings) -> list[str]:
+    """Report pre-labels whose numbers have changed their meaning. Returns the model's lists of classes."""
+    records = [file for file in tree.ending(MODEL_CLASSES) if posixpath.basename(file) == MODEL_CLASSES]
+    labelled = set(map(posixpath.dirname, labels))
+
+    def names_in(file: str, encoding: str) -> list[str]:
+        return [
+            parsing.class_name(line, "a line") for _, line in parsing.read_lines(tree.root / file, encoding)
+        ]
+
+    for file in (file for file in records if posixpath.dirname(file) in labelled):
+        beside = posixpath.join(posixpath.dirname(file), CLASSES)
+        with findings.reading(file):
+            written = dict(enumerate(names_in(file, "utf-8")))
+            lists = {"the data set's list of classes": project.names_for(file) or written}
+            if (tree.root / beside).is_file():  # data.yaml may outrank it, but LabelImg numbers by it
+                lists = {beside: dict(enumerate(names_in(beside, tree.options.encoding)))} | lists
+            for source, names in lists.items():
+                if changed := [id for id, name in written.items() if names.get(id) != name]:
+                    raise Malformed(
+                        f"the model's class {changed[0]} is {written[changed[0]]!r}, but not so in {source}. "
+                        "LabelImg renumbers each file that it saves, and no others. Make all labels in this "
+                        "folder agree with one list, and then delete this file"
+                    )
+    return records
+
+
+def _yaml_files(tree: Tree, findings: Findings) -> list[str]:
+    """In each folder, the YAML file that describes the data."""
+    chosen: dict[str, str] = {}
+    for file in sorted(tree.ending(".yaml", ".yml"), key=lambda file: stem(file) != "data"):
+        if stem(file) == "data" or re.search(rb"(?m)^[^\w\n]*names\W? *:", tree.glimpse(file)):
+            first = chosen.setdefault(posixpath.dirname(file), file)
+            if first != file:
+                findings.note(f"YAML files ignored in favour of {first}", file)
+    return list(chosen.values())
+
+
+def _read_yaml(file: str, tree: Tree, project: _Project, findings: Findings) -> None:
+    content = parsing.mapping(parsing.read_yaml(tree.root / file, tree.options.encoding) or {}, "the file")
+    names = content.get("names")
+    if names is None:
+        del project.names_in[file]
+    elif isinstance(names, dict) and all(re.fullmatch("[0-9]{1,6}", key) for key in names):
+        project.names_in[file] = {int(key): parsing.class_name(names[key], f"name {key}") for key in names}
+    elif isinstance(names, list):
+        project.names_in[file] = {id: parsing.class_name(name, f"name {id}") for id, name in enumerate(names)}
+    else:
+        raise Malformed("`names` must be a list, or map class numbers to names")
+    project.has_keypoints |= "kpt_shape" in content
+    project.has_polygons |= content.get("task") in ("segment", "obb")
+    _add_splits(content, file, tree, project, findings)
+
+
+def _add_splits(
+    content: dict[str, Any], file: str, tree: Tree, project: _Project, findings: Findings
+) -> None:
+    places = {folded(name): name for name in tree.ending(".txt")}
+    for folder in {posixpath.dirname(image) for image in tree.images}:
+        while folded(folder) not in places:
+            places[folded(folder)] = folder
+            folder = posixpath.dirname(folder)
+    for key, value in content.items():
+        if (split := SPLIT_WORDS.get(key.lower())) is None:
+            continue
+        for stated in value if isinstance(value, list) else [value]:
+            if not isinstance(stated, str):
+                raise parsing.wrong(f"`{key}`", "a path or a list of paths", stated)
+            if stated in ("", "null", "~"):
+                continue
+            if (place := _locate(stated, file, places)) is not None:
+                project.split_sources.setdefault(split, []).append(place)
+            else:  # Roboflow names a test folder whether or not it wrote one.
+                findings.note(f"paths in {file} that lead to no images", f"{key}: {stated}")
+
+
+def _locate(stated: str, file: str, places: dict[str, str]) -> str | None:
+    """Paths are often written for another working folder or machine: the longest tail that exists counts."""
+    parts = posixpath.normpath(stated.replace("\\", "/")).strip("/").split("/")
+    bases = dict.fromkeys([posixpath.dirname(file), ""])
+    for start in range(len(parts)):
+        # Cutting ../test/images down to images would take every split's images for the test set.
+        if start and parts[start - 1].lower() in SPLIT_WORDS:
+            break
+        for base in bases:
+            path = folded(posixpath.normpath(posixpath.join(base, *parts[start:])))
+            if (place := places.get("" if path == "." else path)) is not None:
+                return place
+    below = [place for path, place in places.items() if path.endswith("/" + folded("/".join(parts)))]
+    return below[0] if len(below) == 1 else None

@@ -36,14 +36,13 @@ def clip_boxes(sample: Sample) -> Sample:
     height, width = sample.valid.shape
     boxes = sample.boxes.clip(0, [width, height, width, height])
     # Detectors work in float32, where a thinner sliver has no width.
-    kept = (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1)
-    return replace(
-        sample,
-        boxes=boxes[kept],
-        classes=sample.classes[kept],
-        uncut_areas=sample.uncut_areas[kept],
-        certainties=None if sample.certainties is None else sample.certainties[kept],
-    )
+    return _only(replace(sample, boxes=boxes), (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1))
+
+
+def _only(sample: Sample, kept: np.ndarray | list[int]) -> Sample:
+    certainties = None if sample.certainties is None else sample.certainties[kept]
+    boxes, classes, areas = sample.boxes[kept], sample.classes[kept], sample.uncut_areas[kept]
+    return replace(sample, boxes=boxes, classes=classes, uncut_areas=areas, certainties=certainties)
 
 
 def transpose(sample: Sample) -> Sample:
@@ -142,17 +141,9 @@ def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random
         regions = None if sample.regions is None else sample.regions.copy()
         if regions is not None and donor.regions is not None:
             spot.cut(regions)[:] = source.cut(donor.regions)
-        sample = replace(
-            sample,
-            regions=regions,
-            pixels=pixels,
-            boxes=np.vstack([sample.boxes, box + np.tile([spot.x0 - source.x0, spot.y0 - source.y0], 2)]),
-            classes=np.append(sample.classes, donor.classes[index]),
-            uncut_areas=np.append(sample.uncut_areas, donor.uncut_areas[index]),
-            certainties=np.append(_certainties(sample), _certainties(donor)[index])
-            if _any_soft([sample, donor])
-            else None,
-        )
+        moved = box + np.tile([spot.x0 - source.x0, spot.y0 - source.y0], 2)
+        pasted = replace(_only(donor, [index]), boxes=moved[None])
+        sample = _with_boxes_of([sample, pasted], pixels, sample.valid, regions)
     return sample
 
 
@@ -174,27 +165,18 @@ def _free_spot(sample: Sample, shape: tuple[int, ...], rng: np.random.Generator)
 def _with_boxes_of(
     samples: Sequence[Sample], pixels: np.ndarray, valid: np.ndarray, regions: np.ndarray | None
 ) -> Sample:
-    return Sample(
-        pixels,
-        valid,
-        np.concatenate([sample.boxes for sample in samples]),
-        np.concatenate([sample.classes for sample in samples]),
-        np.concatenate([sample.uncut_areas for sample in samples]),
-        regions,
-        np.concatenate([_certainties(sample) for sample in samples]) if _any_soft(samples) else None,
-    )
-
-
-def _any_soft(samples: Sequence[Sample]) -> bool:
-    return any(sample.certainties is not None for sample in samples)
-
-
-def _certainties(sample: Sample) -> np.ndarray:
-    return np.ones(len(sample.boxes)) if sample.certainties is None else sample.certainties
+    boxes = np.concatenate([sample.boxes for sample in samples])
+    classes = np.concatenate([sample.classes for sample in samples])
+    uncut_areas = np.concatenate([sample.uncut_areas for sample in samples])
+    certainties = None
+    if any(sample.certainties is not None for sample in samples):
+        each = [np.ones(len(own.boxes)) if own.certainties is None else own.certainties for own in samples]
+        certainties = np.concatenate(each)
+    return Sample(pixels, valid, boxes, classes, uncut_areas, regions, certainties)
 
 
 def rescale(pixels: np.ndarray, scale: float) -> np.ndarray:
-    """A copy of an H×W×C image, `scale` times as large."""
+    """A copy of an H×W×C image, `scale` times as large. The runtime's own gives the same pixels."""
     height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
     method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
     return cv2.resize(pixels, (width, height), interpolation=method).reshape(height, width, -1)

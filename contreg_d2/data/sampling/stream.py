@@ -241,7 +241,7 @@ class TrainingStream:
         if self.outlines:
             factor = np.array([width, height]) / sides
             scale = extent / [record.width, record.height] * factor
-            regions = draw_regions(record, scale, -factor * window[:2], (height, width))
+            regions = _draw_regions(record, scale, -factor * window[:2], (height, width))
         return augment.clip_boxes(
             Sample(colour, valid, boxes, classes, uncut_areas, regions, record.certainties)
         )
@@ -269,7 +269,7 @@ def _random_window(
     return Window(x, y, x + int(sides[0]), y + int(sides[1]))
 
 
-def draw_regions(
+def _draw_regions(
     record: ImageRecord, scale: np.ndarray, offset: np.ndarray, shape: tuple[int, int]
 ) -> np.ndarray:
     """H×W bool for a view of `shape` in which the image's point (x, y) lies at (x, y) · `scale` + `offset`.

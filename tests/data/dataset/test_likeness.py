@@ -4,11 +4,11 @@ import pytest
 
 from contreg_d2.data.dataset.likeness import (
     SIGNATURE_BYTES,
-    file_signature,
     find_alike,
     group_alike,
     signature,
 )
+from contreg_d2.runtime.imaging.images import read_image
 from tests.data.exports import write_pixels
 from tests.data.shots import shot, texture
 
@@ -115,7 +115,7 @@ def test_find_alike_tells_copies_from_other_shots(tmp_path):
     parts = shots_of([texture(key, 160) for key in range(6)], 1)
     known = [signature(part) for part in parts[:5]]
     asked = [
-        file_signature(write_pixels(tmp_path / "a.jpg", parts[3])),
+        signature(read_image(write_pixels(tmp_path / "a.jpg", parts[3]))),
         signature(cv2.resize(parts[1], (100, 120), interpolation=cv2.INTER_AREA)),
         signature(np.dstack([parts[4]] * 3)),
         signature(shots_of([parts[2] * 0.7], 1)[0]),

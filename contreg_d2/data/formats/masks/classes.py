@@ -46,7 +46,7 @@ class MaskFile:
         }
 
 
-def folder_classes(masks: list[MaskFile]) -> dict[str, str]:
+def _folder_classes(masks: list[MaskFile]) -> dict[str, str]:
     """The class that each mask's folder, or else its image's, names. Empty if folders name no classes."""
     names = {
         mask.path: name
@@ -64,7 +64,7 @@ def name_classes(
     unsure: _Unsure = []
     stated = _stated_names(masks, tree, findings, unsure)
     meaning = _meanings(masks, stated, choice, findings, unsure)
-    folders = folder_classes(masks)
+    folders = _folder_classes(masks)
     if choice == "auto":
         # A stray pixel must not decide where all classes come from.
         telling = {(m.path, value) for m in masks for value in (m.regions if m.soft else m.solid)}

@@ -24,33 +24,11 @@ from contreg_d2.data.formats.tree import Tree
 _MARK = r"(?:masks?|gt|ground.?truth|labels?|label.?ids|seg|segmentation|anno?)"
 _MARKED_STEM = re.compile(rf"(.+?)[_. -]{_MARK}(?:[_. -]?\d{{1,3}})?|{_MARK}[_. -](.+)")
 _MARKED_IMAGE = re.compile(r"(.+)[_. -](?:img|image)|(?:img|image)[_. -](.+)")
-_MASK_WORDS = LABEL_FOLDERS | {
-    "mask",
-    "masks",
-    "gt",
-    "gts",
-    "groundtruth",
-    "truth",
-    "lab",
-    "seg",
-    "segmentation",
-    "targets",
-}
+_GROUND_TRUTH = {"gt", "gts", "groundtruth", "truth"}
+_MASK_WORDS = LABEL_FOLDERS | _GROUND_TRUTH | {"mask", "masks", "lab", "seg", "segmentation", "targets"}
+_FILE_KINDS = {"raw", "photos", "pictures", "jpeg", "jpg", "png", "binary"}
 # Words that say what kind of file a folder holds, and nothing of the parts in them.
-_ROLE_WORDS = _MASK_WORDS | IMAGE_FOLDERS | SPLIT_WORDS.keys()
-_ROLE_WORDS |= {
-    "ground",
-    "dir",
-    "data",
-    "dataset",
-    "raw",
-    "photos",
-    "pictures",
-    "jpeg",
-    "jpg",
-    "png",
-    "binary",
-}
+_ROLE_WORDS = {*_MASK_WORDS, *IMAGE_FOLDERS, *SPLIT_WORDS, *_FILE_KINDS, "ground", "dir", "data", "dataset"}
 _VOC_CLASSES, _VOC_OBJECTS = "segmentationclass", "segmentationobject"
 _MASK_SUFFIXES = (".png", ".gif", ".pgm", ".bmp", ".tif", ".tiff")  # of namesakes, the earlier is the mask
 

@@ -4,8 +4,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import PngImagePlugin
+from scipy import ndimage
 
 from contreg_d2.data.findings import Malformed
 from contreg_d2.data.formats.shapes import NOISE, above_half
@@ -42,7 +44,7 @@ def edge_colour(path: Path, max_pixels: int) -> tuple[int, ...] | None:
     return tuple(colours[counts.argmax()].tolist()) if counts.max() >= 0.9 * len(border) else None
 
 
-def read_mask(path: Path, background: tuple[int, ...], max_pixels: int, exact: bool = False) -> Mask:
+def read_mask(path: Path, background: tuple[int, ...], max_pixels: int, exact: bool) -> Mask:
     """Decode a mask whose good surface has the grey level or RGB colour `background`.
 
     Args:
@@ -91,8 +93,6 @@ def _pure(colour: np.ndarray) -> int:
 
 def _flatten(values: np.ndarray, pixels: np.ndarray) -> None:
     """Give each region of a soft mask one value."""
-    from scipy import ndimage
-
     if pixels.shape[2] == 1:
         values[values > 0] = WHITE
         return
@@ -114,8 +114,6 @@ def _packed(pixels: np.ndarray) -> np.ndarray:
 
 def _fades(strength: np.ndarray) -> bool:
     """Whether edges climb through the levels between, as after blurring or interpolation, and do not jump."""
-    import cv2
-
     peak, around = strength.max(), np.ones((3, 3), np.uint8)
     between = (strength > 0) & (strength < peak)
     if not between.any():
@@ -135,8 +133,6 @@ def _fades(strength: np.ndarray) -> bool:
 
 def _faint_plateau(strength: np.ndarray, side: int) -> int:
     """The level of a flat square of `side` pixels that is above the ground but faint, or 0."""
-    import cv2
-
     square = np.ones((side, side), np.uint8)
     flat = strength[cv2.erode(strength, square) == cv2.dilate(strength, square)]
     faint = flat[(flat > flat.min(initial=WHITE)) & (flat <= LARGEST_INDEX)]
