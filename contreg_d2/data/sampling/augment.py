@@ -130,7 +130,7 @@ def mixup(first: Sample, second: Sample) -> Sample:
 
 def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random.Generator) -> Sample:
     """Paste each target of `donor` that overlaps no other box onto free surface, if there is room."""
-    for index in np.flatnonzero(donor.targets(min_visible)):
+    for index in np.flatnonzero(donor.targets(min_visible)).tolist():
         box = donor.boxes[index]
         source = Window(*np.floor(box[:2]).astype(int).tolist(), *np.ceil(box[2:]).astype(int).tolist())
         patch = source.cut(donor.pixels)
