@@ -58,7 +58,14 @@ def spoil(
             spoilt.append(Spoilt(record.path.name, kind, boxes[index].tolist(), original.tolist()))
         # Outlines are dropped, since they would still show the true places.
         result.append(
-            replace(record, boxes=boxes[kept], classes=names[kept], crowd=record.crowd[kept], outlines=None)
+            replace(
+                record,
+                boxes=boxes[kept],
+                classes=names[kept],
+                crowd=record.crowd[kept],
+                outlines=None,
+                stated_areas=None,
+            )
         )
     return result, spoilt
 

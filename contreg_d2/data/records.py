@@ -30,6 +30,7 @@ class ImageRecord:
         certainties: None for real labels. For a teacher's, N values above 0 and up to 1.
         part: a name that all shots of one part share, in whichever split. Empty for a part of its own.
         signature: from `likeness.signature`, or None if the image was not decoded.
+        stated_areas: N values of COCO's `area`, with 0 where a label states none. None if no label can.
     """
 
     id: int | str
@@ -44,6 +45,17 @@ class ImageRecord:
     certainties: np.ndarray | None = None
     part: str = ""
     signature: np.ndarray | None = None
+    stated_areas: np.ndarray | None = None
+
+    @property
+    def areas(self) -> np.ndarray:
+        """The N areas that make a defect small, medium or large: those stated, or else the boxes'."""
+        of_boxes = (self.boxes[:, 2:] - self.boxes[:, :2]).prod(1)
+        return (
+            of_boxes
+            if self.stated_areas is None
+            else np.where(self.stated_areas, self.stated_areas, of_boxes)
+        )
 
 
 def signatures(records: Iterable[ImageRecord]) -> list[np.ndarray]:
@@ -84,7 +96,7 @@ class Dataset:
 def to_coco(records: list[ImageRecord], categories: list[Category], polygons: bool = False) -> dict[str, Any]:
     """Ground truth that plain pycocotools scores properly, under the user's ids and names.
 
-    With `polygons`, outlines are written too. `area` stays that of the box.
+    With `polygons`, outlines are written too.
     """
     images = []
     annotations: list[dict[str, Any]] = []
@@ -93,8 +105,8 @@ def to_coco(records: list[ImageRecord], categories: list[Category], polygons: bo
             {"id": record.id, "file_name": record.name, "width": record.width, "height": record.height}
         )
         outlines = record.outlines or [[]] * len(record.boxes)
-        for (x0, y0, x1, y1), label, crowd, outline in zip(
-            record.boxes.tolist(), record.classes, record.crowd, outlines, strict=True
+        for (x0, y0, x1, y1), label, crowd, area, outline in zip(
+            record.boxes.tolist(), record.classes, record.crowd, record.areas.tolist(), outlines, strict=True
         ):
             annotations.append(
                 {
@@ -102,7 +114,7 @@ def to_coco(records: list[ImageRecord], categories: list[Category], polygons: bo
                     "image_id": record.id,
                     "category_id": categories[label].id,
                     "bbox": [x0, y0, x1 - x0, y1 - y0],
-                    "area": (x1 - x0) * (y1 - y0),
+                    "area": area,
                     "iscrowd": int(crowd),
                 }
             )

@@ -117,6 +117,7 @@ class Matcher:
         found: the N detections.
         scores: their N confidences.
         image_ranks: for each image, its turn among equal scores. By default, its index.
+        areas: the T areas that sort the true boxes by size, as COCO's `area` does. By default, their own.
     """
 
     def __init__(
@@ -126,7 +127,9 @@ class Matcher:
         found: Boxes,
         scores: np.ndarray,
         image_ranks: np.ndarray | None = None,
+        areas: np.ndarray | None = None,
     ) -> None:
+        self._areas = truth.areas if areas is None else areas
         self.truth, self.crowd, self.found, self.scores = truth, crowd, found, scores
         turns = found.images if image_ranks is None else image_ranks[found.images]
         self.ranking = np.lexsort((turns, -scores))
@@ -151,6 +154,7 @@ class Matcher:
             Boxes.stack([own.boxes for own in found], [own.labels for own in found]),
             np.concatenate([np.empty(0), *(own.scores for own in found)]),
             np.argsort(by_id),
+            np.concatenate([np.empty(0), *(record.areas for record in records)]),
         )
 
     def match(self, iou: float = 0.5, confidence: float = 0.0) -> np.ndarray:
@@ -221,7 +225,7 @@ class Matcher:
         return curves
 
     def _targets(self, areas: tuple[float, float]) -> np.ndarray:
-        return ~self.crowd & _within(self.truth.areas, areas)
+        return ~self.crowd & _within(self._areas, areas)
 
     def _assign(
         self, allowed: np.ndarray, ignored: np.ndarray, earlier: np.ndarray | None = None

@@ -33,7 +33,7 @@ class AveragePrecision:
     Attributes:
         AP: the mean over classes and over the IoU thresholds from 0.5 to 0.95.
         AP50, AP75: at one IoU threshold.
-        APs, APm, APl: AP for boxes of up to 32², up to 96² and more square pixels.
+        APs, APm, APl: AP for defects whose `area` is up to 32², up to 96² and more square pixels.
         per_class: by class name.
     """
 

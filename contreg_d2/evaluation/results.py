@@ -188,7 +188,9 @@ def _unleaked_scores(matched: MatchedSplit, judged: JudgedSplit | None, leaked: 
 def keep_boxes(record: ImageRecord, kept: np.ndarray) -> ImageRecord:
     """`record` with only the boxes that the mask `kept` chooses, and without outlines."""
     boxes, classes, crowd = record.boxes[kept], record.classes[kept], record.crowd[kept]
-    return replace(record, boxes=boxes, classes=classes, crowd=crowd, outlines=None)
+    return replace(
+        record, boxes=boxes, classes=classes, crowd=crowd, outlines=None, stated_areas=record.areas[kept]
+    )
 
 
 def _rule_scores(matched: MatchedSplit, judged: JudgedSplit) -> RuleScores:

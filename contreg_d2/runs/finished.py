@@ -57,7 +57,9 @@ def read_coco(truth: Mapping[str, Any], results: Sequence[Mapping[str, Any]]) ->
 
     true = boxes(truth["annotations"])
     crowd = np.array([item.get("iscrowd", 0) for item in truth["annotations"]], bool)
-    matcher = Matcher(true, crowd, boxes(results), np.array([item["score"] for item in results], float))
+    areas = np.array([item["area"] for item in truth["annotations"]], float)
+    scores = np.array([item["score"] for item in results], float)
+    matcher = Matcher(true, crowd, boxes(results), scores, areas=areas)
     identity = [ids, *(part.tolist() for part in (true.images, true.classes, true.xywh, crowd))]
     names = [category["name"] for category in truth["categories"]]
     return Evaluation(names, [files[key] for key in ids], zlib.crc32(json.dumps(identity).encode()), matcher)

@@ -9,9 +9,12 @@ from detectron2.data import DatasetCatalog
 from detectron2.data.datasets import register_coco_instances
 from detectron2.evaluation import COCOEvaluator
 from detectron2.structures import Boxes, Instances
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from contreg_d2.data.dataset.catalog import load_registered
+from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.records import Category, ImageRecord, to_coco
 from contreg_d2.evaluation.results import MatchedSplit
 from contreg_d2.runs.folder import RunFolder
@@ -74,6 +77,33 @@ def test_plain_pycocotools_scores_the_files_to_the_same_figures(tmp_path):
         assert 5 < ours["AP"] < 95
         for name in expected.keys() & ours.keys():
             assert ours[name] == pytest.approx(expected[name])
+
+
+@pytest.mark.parametrize("registered", [False, True])
+def test_sizes_follow_the_files_own_areas(tmp_path, registered):
+    """A slanting scratch has a large box and a small area."""
+    rng, images, annotations = np.random.default_rng(0), [], []
+    for id, (side, width) in enumerate([(150, 4), (150, 30), (150, 90), (60, 5), (60, 50), (20, 9)] * 2, 1):
+        Image.fromarray(rng.integers(256, size=(200, 200), dtype=np.uint8)).save(tmp_path / f"{id}.png")
+        images.append({"id": id, "file_name": f"{id}.png", "width": 200, "height": 200})
+        polygon = [0, 0, width, 0, side, side, side - width, side]
+        shape = {"bbox": [0, 0, side, side], "segmentation": [polygon], "area": side * width, "iscrowd": 0}
+        annotations.append({"id": id, "image_id": id, "category_id": 7, **shape})
+    truth = {"info": {}, "images": images, "annotations": annotations, "categories": [{"id": 7, "name": "a"}]}
+    (tmp_path / "annotations.json").write_text(json.dumps(truth))
+    if registered:
+        register_coco_instances(tmp_path.name, {}, str(tmp_path / "annotations.json"), str(tmp_path))
+        dataset = load_registered([], [tmp_path.name], 10**6)
+    else:
+        dataset = load_dataset(tmp_path)
+    records = [record for split in dataset.splits.values() for record in split]
+    guesses = [(r.boxes + rng.uniform(0, 8, (1, 4)), rng.random(1), [0]) for r in records]
+    figures, _ = score(records, guesses, tmp_path / "out")
+    found = read_json(tmp_path / "out/coco_instances_results.json")
+    for labels in (truth, read_json(tmp_path / "out/ground_truth.json")):
+        plain = plain_figures(labels, found)
+        assert {name: figures[name] for name in plain} == pytest.approx(plain)
+    assert len({figures["APs"], figures["APm"], figures["APl"]} - {None}) == 3
 
 
 def test_no_detections_score_zero(tmp_path):

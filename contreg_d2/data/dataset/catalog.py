@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
@@ -13,7 +14,7 @@ from contreg_d2.data.dataset.fingerprint import file_digest
 from contreg_d2.data.dataset.groups import note_leaks, with_parts
 from contreg_d2.data.dataset.likeness import signature
 from contreg_d2.data.findings import Findings
-from contreg_d2.data.formats.coco import read_geometry
+from contreg_d2.data.formats.coco import read_geometry, stated_area
 from contreg_d2.data.records import Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.imaging.decoding import decode
@@ -92,8 +93,20 @@ def _record(item: dict[str, Any], index: int, labels: list[int], max_pixels: int
     crowd = np.array([o.get("iscrowd", 0) for o in objects], bool)
     outlines = [_outline(objects[number], boxes[number], max_pixels) for number in np.flatnonzero(kept)]
     labelled = boxes[kept], classes[kept], crowd[kept], outlines if any(outlines) else None
+    # Detectron2's reader drops `area`, which in COCO is that of the polygons.
+    areas = [
+        stated_area(objects[number]) or sum(cv2.contourArea(points.astype(np.float32)) for points in outline)
+        for number, outline in zip(np.flatnonzero(kept), outlines, strict=True)
+    ]
     return ImageRecord(
-        item.get("image_id", index), path, str(path), width, height, *labelled, signature=signature(pixels)
+        item.get("image_id", index),
+        path,
+        str(path),
+        width,
+        height,
+        *labelled,
+        signature=signature(pixels),
+        stated_areas=np.array(areas),
     )
 
 

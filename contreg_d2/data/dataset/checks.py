@@ -106,6 +106,7 @@ def make_records(
             crowd=np.array([entry.boxes[index].crowd for index in kept], bool),
             outlines=_fit_outlines(entry, scan, kept),
             signature=scan.signature,
+            stated_areas=np.array([entry.boxes[index].area for index in kept]),
         )
         stated[entry.split].append(record)
     return stated

@@ -111,7 +111,8 @@ def _read_annotations(
         if corners != geometry.bbox:
             findings.note("boxes taken from their polygon because their bbox lies elsewhere", entry.image)
         crowd = annotation.get("iscrowd") in (1, "1")
-        entry.boxes.append(Box(corners, names[category], crowd, geometry.outline_of(corners)))
+        outline = geometry.outline_of(corners)
+        entry.boxes.append(Box(corners, names[category], crowd, outline, stated_area(annotation)))
     scores = {each["score"] for _, _, each in owners if isinstance(each.get("score"), float)}
     if min(scores, default=1) < 1:
         findings.note("files whose boxes have scores, as a model's do, but are read as the truth", file)
@@ -239,6 +240,12 @@ def read_geometry(annotation: dict[str, Any], max_pixels: int) -> Geometry:
     turn = math.radians(degrees) if isinstance(degrees, int | float) and abs(degrees) <= 360 else 0
     box = shapes.rectangle((x, y, x + width, y + height), "", turn)
     return Geometry(box.corners, around_polygon, outline or box.outline)
+
+
+def stated_area(annotation: dict[str, Any]) -> float:
+    """An annotation's `area`, or 0 if that is missing or no area."""
+    area = annotation.get("area")
+    return float(area) if isinstance(area, int | float) and 0 < area < 2**63 else 0.0
 
 
 def _best_corners(geometries: list[Geometry]) -> list[Corners]:

@@ -28,12 +28,14 @@ class Box:
         name: its class.
         crowd: COCO's `iscrowd`, a region that is neither a target nor a false alarm.
         outline: its polygons, if it has any: each K×2 points (x, y), in the units of `corners`.
+        area: COCO's `area` in square pixels, or 0 where the label states none.
     """
 
     corners: Corners
     name: str
     crowd: bool = False
     outline: Sequence[np.ndarray] = field(default=(), compare=False)
+    area: float = field(default=0.0, compare=False)
 
 
 def extent(coordinates: Sequence[float]) -> Corners:
