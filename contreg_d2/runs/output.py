@@ -1,6 +1,5 @@
 """A command's files in a user's folder. It replaces only what it wrote itself, and all of that or none."""
 
-import hashlib
 import logging
 import os
 import shutil
@@ -13,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from contreg_d2.errors import UserError
-from contreg_d2.files import read_json, require_version, write_json
+from contreg_d2.files import file_digest, read_json, require_version, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ class Output:
         with self._locked() as stage:
             yield stage
             files = sorted(path for path in stage.rglob("*") if path.is_file())
-            new = {path.relative_to(stage).as_posix(): _digest(path) for path in files}
+            new = {path.relative_to(stage).as_posix(): file_digest(path) for path in files}
             # Nothing is lost with a file that equals its successor, whoever wrote it.
             own = self._own() | self._unchanged(new.items())
             in_the_way = [name for name in new if name not in own and os.path.lexists(self.folder / name)]
@@ -112,7 +111,9 @@ class Output:
         return self._unchanged(inside)
 
     def _unchanged(self, files: Iterable[tuple[str, str]]) -> dict[str, str]:
-        return {name: digest for name, digest in files if digest and _digest(self.folder / name) == digest}
+        return {
+            name: digest for name, digest in files if digest and file_digest(self.folder / name) == digest
+        }
 
     def _matches(self) -> list[str]:
         paths = {path for pattern in self.patterns for path in self.folder.glob(pattern)}
@@ -140,13 +141,6 @@ def locked(path: Path, refusal: str) -> AbstractContextManager[object]:
         return FileLock(path).acquire(blocking=False)
     except Timeout:
         raise UserError(refusal) from None
-
-
-def _digest(path: Path) -> str:
-    if not path.is_file():
-        return ""
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _some(names: Sequence[str]) -> str:

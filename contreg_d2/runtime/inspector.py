@@ -19,6 +19,7 @@ from .detections import MIN_SCORE, Detections
 from .imaging.decoding import BadImage, decode_pages
 from .model_file import Description, OnnxNetwork, Provider
 from .pipeline import Frame, Key
+from .upgrade import upgrade_rule
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,8 @@ class Inspector:
         self._rule = self._stored_rule = stored.rule
         if path.is_dir():
             try:
-                self.rule = AcceptanceRule.from_json(json.loads((path / BUNDLE_RULE).read_bytes()))
+                content = json.loads((path / BUNDLE_RULE).read_bytes())
+                self.rule = AcceptanceRule.from_json(upgrade_rule(content))
             except (OSError, ValueError, RecursionError, UserError) as error:
                 raise UserError(f"{path / BUNDLE_RULE}: {error}") from error
 

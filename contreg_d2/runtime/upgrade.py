@@ -40,13 +40,16 @@ def _from_version_1(content: Mapping[str, Any]) -> dict[str, Any]:
         # Lost lines were known only as a band, from samples that may miss a thin border. And PNM files of
         # 9 to 15 bits were stretched to 16, so the model's intensity window may be for such values.
         upgraded["frames"] = {"cuts": [2 * frames["band_share"] + 0.02] * 5, "own_units": False} | frames
-    rule: Any = upgraded["rule"]
+    return upgraded | {"rule": upgrade_rule(upgraded["rule"])}
+
+
+def upgrade_rule(rule: Any) -> Any:
+    """A rule in plain values. A bundle's rule.json states no version, but these words were version 1's."""
     basis = str(rule.get("basis")) if isinstance(rule, dict) else ""
     if basis.startswith("NOT CALIBRATED"):
-        upgraded["rule"] = rule | {"review_threshold": 0.0, "basis": f"No part passes: the rule is {basis}"}
-    elif "this one is in INT8" in basis:  # after the float model's claim
-        upgraded["rule"] = rule | {"basis": basis[basis.index("It was chosen for the float model") :]}
-    return upgraded
+        return rule | {"review_threshold": 0.0, "basis": f"No part passes: the rule is {basis}"}
+    _, int8, rest = basis.partition("It was chosen for the float model")  # after the float model's claim
+    return rule | {"basis": int8 + rest} if int8 else rule
 
 
 def upgrade_manifest(digests: Mapping[str, str], manifest: Path) -> dict[str, str]:

@@ -115,6 +115,8 @@ def test_a_bundle_judges_by_its_rule_file(bundle, image, tmp_path):
     for encoding in ("utf-8-sig", "utf-16"):  # as Windows' editors save it
         (copy / "rule.json").write_text(json.dumps({"threshold": 1, "review_threshold": 0}), encoding)
         assert Inspector(copy).judge(image).outcome == "review"
+    (copy / "rule.json").write_text(json.dumps({"threshold": 1, "basis": "NOT CALIBRATED: too few parts."}))
+    assert Inspector(copy).judge(image).outcome == "review"
     for text in ("{", '{"threshold": 0.5, "class_thresholds": {"dent": 0.1}}', "[" * 100_000, "null"):
         (copy / "rule.json").write_text(text)
         with pytest.raises(UserError, match=r"rule\.json: "):
