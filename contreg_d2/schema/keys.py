@@ -29,7 +29,7 @@ from .values import (
 )
 
 CONFIG_VERSION = 2
-WRAPPER = "ContinuityDetector"
+WRAPPER, NO_DETECTOR = "ContinuityDetector", "NoDetector"
 IMAGENET_MEAN, IMAGENET_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
 _REVISIONS = Rule(
     "a list of models on the hub with their commits, such as [[timm/resnet18.a1_in1k, 491b427b...]]",
@@ -234,6 +234,11 @@ def detector_class(cfg: CfgNode) -> Any:
     """The registered class of the config's detector, whether or not it is wrapped."""
     wrapped = cfg.MODEL.META_ARCHITECTURE == WRAPPER
     return registered_detector(cfg.MODEL.CONTINUITY.DETECTOR if wrapped else cfg.MODEL.META_ARCHITECTURE)
+
+
+def needs_boxes(cfg: CfgNode) -> bool:
+    """Whether the config trains a detector, and not the surface model alone."""
+    return NO_DETECTOR not in (cfg.MODEL.META_ARCHITECTURE, cfg.MODEL.CONTINUITY.DETECTOR)
 
 
 def class_counts(cfg: CfgNode) -> dict[str, int]:
