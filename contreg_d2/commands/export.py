@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     """Export, and say what was written and how it was checked."""
     from contreg_d2.inference.bundle import require_bundle_folder, write_bundle
     from contreg_d2.inference.export import export, refuse_other_graph
-    from contreg_d2.runtime.model_file import import_extra
+    from contreg_d2.runtime.backends import import_extra
 
     _check_flags(args)
     if args.bundle:

@@ -8,9 +8,9 @@ from pathlib import Path
 from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.runs.output import Output
+from contreg_d2.runtime.backends import import_extra
 from contreg_d2.runtime.imaging.drawing import FONT_FILES, font_folder
 from contreg_d2.runtime.inspector import BUNDLE_MODEL, BUNDLE_RULE, Inspector
-from contreg_d2.runtime.model_file import import_extra
 from contreg_d2.runtime.upgrade import is_unrecorded_bundle
 
 from .export import same_graph

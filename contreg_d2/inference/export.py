@@ -18,7 +18,8 @@ from contreg_d2.files import replacing
 from contreg_d2.modeling import Detector
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import refuse_other_checkpoint
-from contreg_d2.runtime.model_file import checksum, import_extra, start_session
+from contreg_d2.runtime.backends import Graph, import_extra
+from contreg_d2.runtime.model_file import checksum
 from contreg_d2.runtime.pipeline import STRIDE
 from contreg_d2.schema.values import with_values
 
@@ -151,8 +152,8 @@ def _difference(module: nn.Module, model: Any, images: Tensor, sizes: Tensor) ->
     for node in probed.graph.node:
         if node.op_type == "TopK":
             probed.graph.output.add(name=node.output[1])
-    session = start_session(probed.SerializeToString(), threads=torch.get_num_threads())
-    outputs = session.run(None, {"images": images.numpy(), "sizes": sizes.numpy()})
+    exported = Graph(probed.SerializeToString(), threads=torch.get_num_threads())
+    outputs = exported.run(exported.outputs, {"images": images.numpy(), "sizes": sizes.numpy()})
     boxes, scores, *rankings = map(torch.from_numpy, outputs)
     with torch.no_grad(), _TiesBrokenAs(rankings):
         own_boxes, own_scores = module(images, sizes)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.model_file import import_extra
+from contreg_d2.runtime.backends import import_extra
 
 _QUANTISED = ["Conv", "Relu", "Clip", "Sigmoid", "Mul", "Add", "MaxPool", "Resize", "Concat", "Split"]
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from contreg_d2.errors import UserError
+from contreg_d2.runtime.backends import Provider, import_extra
 from contreg_d2.runtime.detections import Detections
 from contreg_d2.runtime.imaging.decoding import BadImage
 from contreg_d2.runtime.inspector import Inspector, Source, graph_file
-from contreg_d2.runtime.model_file import OnnxNetwork, Provider, import_extra
+from contreg_d2.runtime.model_file import OnnxNetwork
 
 
 class Predictor(Inspector):

@@ -15,9 +15,10 @@ from PIL import Image, ImageOps
 from contreg_d2.errors import UserError
 
 from .acceptance import AcceptanceRule, Observation, Verdict
+from .backends import Provider
 from .detections import MIN_SCORE, Detections
 from .imaging.decoding import BadImage, decode_pages
-from .model_file import Description, OnnxNetwork, Provider
+from .model_file import Description, OnnxNetwork
 from .pipeline import Frame, Key
 from .upgrade import upgrade_rule
 

@@ -1,13 +1,10 @@
 """All that is stored with a network so that it can give verdicts, and the .onnx file that holds both."""
 
-import importlib
 import json
-import os
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +13,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.files import require_version
 
 from .acceptance import AcceptanceRule
+from .backends import Graph, Provider
 from .detections import MIN_SCORE, Category
 from .imaging.frames import FrameSummary
 from .pipeline import CandidateNetwork, Pipeline
@@ -25,9 +23,6 @@ FORMAT_VERSION = 2
 _ENTRIES = ["contreg_format_version", "config", "categories", "preprocessing", "postprocessing"]
 _ENTRIES += ["threshold", "recall_threshold", "rule", "frames"]
 _SETTINGS = ("size", "tiled", "scale", "window", "max_pixels", "batch_size")  # stored under their own names
-Provider = str | tuple[str, dict[str, Any]]  # an execution provider's name, alone or with its options
-
-_CPU = "CPUExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -101,50 +96,6 @@ def read_judging(content: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def import_extra(name: str) -> ModuleType:
-    """A module of `onnx` or `onnxruntime`, or an error that says why it cannot be had."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, as onnxruntime starts
-    try:
-        module = importlib.import_module(name)
-    except Exception as error:  # a native library that cannot load raises several types
-        package = name.partition(".")[0]
-        if isinstance(error, ModuleNotFoundError) and error.name == package:
-            raise UserError(f"ONNX files need the {package} package: pip install onnx onnxruntime") from error
-        hint = "; on Windows it needs Microsoft's Visual C++ Redistributable" if "DLL" in str(error) else ""
-        raise UserError(f"{package} is installed, but cannot be loaded: {error}{hint}") from error
-    if name == "onnxruntime":
-        module.disable_telemetry_events()  # some Windows builds do not read the variable
-    return module
-
-
-def start_session(
-    model: Path | bytes, providers: Sequence[Provider] = (), threads: int = 0, optional: bool = False
-) -> Any:
-    """An onnxruntime session.
-
-    Args:
-        model: the file, or its content.
-        providers: in order of preference. One that cannot start is an error. The CPU's comes last in any
-            case, for operators that the others lack.
-        threads: for the CPU. With 0, OMP_NUM_THREADS if that is set, and otherwise one for each core.
-        optional: whether a provider that cannot start is passed over instead.
-    """
-    runtime = import_extra("onnxruntime")
-    names = [provider if isinstance(provider, str) else provider[0] for provider in providers]
-    if missing := sorted(set(names) - set(available := runtime.get_available_providers())):
-        raise UserError(f"this onnxruntime has no {missing[0]}, only {', '.join(available)}")
-    options, wanted = runtime.SessionOptions(), os.environ.get("OMP_NUM_THREADS", "")
-    options.intra_op_num_threads = threads or (int(wanted) if wanted.isdecimal() else 0)
-    # Its idle threads would otherwise spin on the cores that resizing and suppression need next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Left to itself, onnxruntime goes on without a provider that fails, and a line slows to the CPU's pace.
-    session = runtime.InferenceSession(model, options, providers=[*providers, *[_CPU] * (_CPU not in names)])
-    if not optional and (failed := [name for name in names if name not in session.get_providers()]):
-        raise UserError(f"{failed[0]} could not start; its driver or libraries may be missing")
-    session.disable_fallback()
-    return session
-
-
 def checksum(graph: bytes | memoryview) -> str:
     """The metadata value that vouches for the start of a file: all of it before the metadata.
 
@@ -154,7 +105,7 @@ def checksum(graph: bytes | memoryview) -> str:
 
 
 class OnnxNetwork(CandidateNetwork):
-    """The graph in the file `path`. The other arguments are as for `start_session`.
+    """The graph in the file `path`. The other arguments are as for `Graph`.
 
     Attributes:
         description: what the file's metadata says of the model.
@@ -166,8 +117,8 @@ class OnnxNetwork(CandidateNetwork):
         if not path.is_file():
             raise UserError(f"{path}: no such file")
         try:
-            self._session = start_session(path, providers, threads, optional)
-            texts = self._session.get_modelmeta().custom_metadata_map
+            self.graph = Graph(path, providers, threads, optional)
+            texts = self.graph.metadata
         except UserError:
             raise
         except Exception as error:  # onnxruntime's errors have no common base
@@ -191,4 +142,4 @@ class OnnxNetwork(CandidateNetwork):
             )
 
     def candidates(self, images: np.ndarray, sizes: np.ndarray) -> Sequence[np.ndarray]:
-        return self._session.run(["boxes", "scores"], {"images": images, "sizes": sizes})
+        return self.graph.run(["boxes", "scores"], {"images": images, "sizes": sizes})

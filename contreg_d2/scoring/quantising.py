@@ -20,9 +20,9 @@ from contreg_d2.inference.int8 import quantise
 from contreg_d2.inference.predictor import is_onnx
 from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.runtime.backends import import_extra
 from contreg_d2.runtime.detections import box_overlaps
 from contreg_d2.runtime.inspector import Inspector
-from contreg_d2.runtime.model_file import import_extra
 from contreg_d2.runtime.pipeline import Pipeline, stack_views
 
 from .labelled import Seen, config_for, load_splits, seen_by, with_model_classes

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from contreg_d2.errors import UserError
-from contreg_d2.runtime.model_file import import_extra, start_session
+from contreg_d2.runtime.backends import Graph, import_extra
 
 
 def test_a_provider_that_is_listed_but_cannot_start_is_refused_unless_optional(monkeypatch):
@@ -17,9 +17,9 @@ def test_a_provider_that_is_listed_but_cannot_start_is_refused_unless_optional(m
     monkeypatch.setattr(import_extra("onnxruntime"), "get_available_providers", lambda: providers)
     with pytest.warns(UserWarning, match="not in available"):
         with pytest.raises(UserError, match="ROCMExecutionProvider could not start"):
-            start_session(model.SerializeToString(), providers[:1])
-        session = start_session(model.SerializeToString(), providers[:1], optional=True)
-    assert session.get_providers() == providers[1:]
+            Graph(model.SerializeToString(), providers[:1])
+        started = Graph(model.SerializeToString(), providers[:1], optional=True)
+    assert started._session.get_providers() == providers[1:]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def watch(event, arguments):
         print(os.environ.get("ORT_DISABLE_TELEMETRY"), flush=True)
         os._exit(0)
 sys.addaudithook(watch)
-from contreg_d2.runtime.model_file import import_extra
+from contreg_d2.runtime.backends import import_extra
 import_extra("onnxruntime")
 """
     env = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
