@@ -1,5 +1,6 @@
 """The processes of one run: starting them, joining them, and the signals that ask them to save and stop."""
 
+import gc
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from detectron2.utils import comm
 from torch.multiprocessing import ProcessExitedException, start_processes
 
 from contreg_d2.errors import UserError
@@ -87,6 +89,10 @@ def process_group(device_name: str) -> Iterator[None]:
     try:
         yield
     finally:
+        # Gloo's threads live as long as anything refers to the group, and one that frees a tensor while
+        # Python shuts down aborts the process.
+        comm._get_global_gloo_group.cache_clear()
+        gc.collect()
         dist.destroy_process_group()
 
 
