@@ -26,7 +26,8 @@ class ImageRecord:
         crowd: N bools, COCO's `iscrowd`: a region that is neither a target nor a false alarm.
         outlines: None if no box has a polygon or mask. Otherwise a list of polygons for each box, empty
             where the box is all that is known. A polygon is K×2 floats (x, y) in the frame of `boxes`,
-            so the top left pixel spans (0, 0) to (1, 1). It may reach past the image's edge.
+            so the top left pixel spans (0, 0) to (1, 1). It may reach past the image's edge. The defect is
+            the union of its polygons, so one with holes comes in strips.
         certainties: None for real labels. For a teacher's, N values above 0 and up to 1.
         part: a name that all shots of one part share, in whichever split. Empty for a part of its own.
         signature: from `likeness.signature`, or None if the image was not decoded.
@@ -56,6 +57,22 @@ class ImageRecord:
             if self.stated_areas is None
             else np.where(self.stated_areas, self.stated_areas, of_boxes)
         )
+
+
+def clip_polygon(points: np.ndarray, width: int, height: int) -> np.ndarray:
+    """The part of a K×2 polygon that lies in a picture. What was outside runs along the picture's edge."""
+    if (points >= 0).all() and (points <= [width, height]).all():
+        return points
+    # A vertex where a side crosses an edge keeps the side's slant when the rest is pushed in.
+    for axis, edge in ((0, 0), (0, width), (1, 0), (1, height)):
+        following = np.roll(points, -1, 0)
+        start, end = points[:, axis] - edge, following[:, axis] - edge
+        sides = np.flatnonzero(start * end < 0)
+        shares = start[sides] / (start - end)[sides]
+        points = np.insert(
+            points, sides + 1, (points[sides] + shares[:, None] * (following - points)[sides]), 0
+        )
+    return points.clip(0, [width, height])
 
 
 def signatures(records: Iterable[ImageRecord]) -> list[np.ndarray]:
@@ -119,8 +136,8 @@ def to_coco(records: list[ImageRecord], categories: list[Category], polygons: bo
                 }
             )
             if polygons and outline:
-                limits = [record.width, record.height]
-                annotations[-1]["segmentation"] = [each.clip(0, limits).ravel().tolist() for each in outline]
+                inside = (clip_polygon(points, record.width, record.height) for points in outline)
+                annotations[-1]["segmentation"] = [points.ravel().tolist() for points in inside]
     return {
         "info": {"description": "Written by contreg_d2", "version": "1"},
         "licenses": [],

@@ -1,14 +1,18 @@
 """LabelMe: a JSON file for each image. Every shape that has an extent becomes the box around it."""
 
 import base64
+import io
 import math
 import posixpath
 from typing import Any
 
+import numpy as np
+from PIL.PngImagePlugin import PngImageFile
+
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats import parsing, shapes
 from contreg_d2.data.formats.registry import NO_AREA, Entry, Labels, read_each, register_format
-from contreg_d2.data.formats.shapes import Box, extent
+from contreg_d2.data.formats.shapes import Box, Corners, extent
 from contreg_d2.data.formats.tree import MODEL_LABELLED, Tree
 from contreg_d2.runtime.imaging.images import IMAGE_SUFFIXES
 
@@ -40,7 +44,9 @@ def _read_file(file: str, tree: Tree, findings: Findings) -> Entry:
                 points += parsing.points(shape.get("points"))
                 doubt = NO_AREA
             else:
-                parts.append((_box(shape, name), None if group in (None, "") else str(group)))
+                parts.append(
+                    (_box(shape, name, tree.max_pixels), None if group in (None, "") else str(group))
+                )
     size = parsing.stated_size(content.get("imageWidth"), content.get("imageHeight"))
     entry = Entry(_image(content, file, tree, findings), file, shapes.join_groups(parts), size, doubt=doubt)
     flags = content["flags"] if isinstance(content.get("flags"), dict) else {}
@@ -72,7 +78,7 @@ def _image(content: dict[str, Any], file: str, tree: Tree, findings: Findings) -
     return image
 
 
-def _box(shape: dict[str, Any], name: str) -> Box:
+def _box(shape: dict[str, Any], name: str, max_pixels: int) -> Box:
     points = parsing.points(shape.get("points"))
     match shape.get("shape_type"):
         case "circle":
@@ -82,6 +88,25 @@ def _box(shape: dict[str, Any], name: str) -> Box:
             return shapes.ellipse(points[0], points[1], radius, radius, name)
         case "line" | "linestrip":
             return shapes.line(points, name)
+        case "mask" if shape.get("mask"):
+            return _painted(shape["mask"], extent(points), name, max_pixels)
         case "rectangle" | "mask":
             return Box(extent(points), name)
     return shapes.polygon(points, name)
+
+
+def _painted(encoded: Any, corners: Corners, name: str, max_pixels: int) -> Box:
+    """A PNG in base64, whose first and last pixels are at `corners`."""
+    try:
+        image = PngImageFile(io.BytesIO(base64.b64decode(encoded)))
+        if math.prod(image.size) > max_pixels:
+            raise Malformed(f"a mask is over the limit of {max_pixels:,} pixels")
+        marked = np.asarray(image.convert("L")) > 0
+    except (OSError, SyntaxError, TypeError, ValueError) as error:
+        raise Malformed(f"a mask must be a whole PNG in base64: {error}") from error
+    # A script that resizes a data set moves the corners, and leaves the PNG as it was.
+    scale = (np.subtract(corners[2:], corners[:2]).round() + 1) / image.size
+    outline = [points * scale + np.floor(corners[:2]) for points in shapes.painted(marked, name).outline]
+    return Box(
+        extent(np.concatenate(outline).ravel().tolist()) if outline else corners, name, outline=outline
+    )

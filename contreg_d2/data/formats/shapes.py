@@ -147,12 +147,14 @@ class Region:
     Attributes:
         corners: the box around them: x0, y0, x1, y1.
         area: their number.
-        outline: a K×2 polygon around each connected part.
+        outline: K×2 polygons that together cover exactly those pixels.
+        pieces: the number of its connected parts.
     """
 
     corners: Corners
     area: int
     outline: list[np.ndarray]
+    pieces: int
 
 
 def find_regions(marked: np.ndarray, max_gap: int) -> list[Region]:
@@ -170,7 +172,8 @@ def find_regions(marked: np.ndarray, max_gap: int) -> list[Region]:
         outline = _trace(own, left + x, top + y)
         points = np.concatenate(outline)
         (x0, y0), (x1, y1) = points.min(0).tolist(), points.max(0).tolist()
-        regions.append(Region((x0, y0, x1, y1), int(own.sum()), outline))
+        pieces = cv2.connectedComponents(own.view(np.uint8))[0] - 1
+        regions.append(Region((x0, y0, x1, y1), int(own.sum()), outline, pieces))
     return sorted(regions, key=lambda region: (region.corners[1], region.corners[0]))
 
 
@@ -192,13 +195,19 @@ def above_half(strength: np.ndarray) -> np.ndarray:
 
 
 def _trace(marked: np.ndarray, left: float, top: float) -> list[np.ndarray]:
-    """K×2 polygons along the outer edges of the true pixels of an H×W array that lies at `left`, `top`."""
+    """K×2 polygons whose union is the true pixels of an H×W array that lies at `left`, `top`."""
     marked = np.ascontiguousarray(marked, np.uint8)
     x, y, width, height = cv2.boundingRect(marked)
     if not width:
         return []
     # OpenCV goes through pixel centres. At twice the size, each of those is next to one pixel corner.
     doubled = marked[y : y + height, x : x + width].repeat(2, 0).repeat(2, 1)
-    contours, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    polygons = [(contour[:, 0] + 1) // 2 + np.array([left + x, top + y], np.float64) for contour in contours]
+    contours, (links,) = cv2.findContours(doubled, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
+    # A polygon has no holes, so a cut along the top of each hole opens it.
+    cuts = {contour[:, 0, 1].min() + 1 for contour, link in zip(contours, links, strict=True) if link[3] >= 0}
+    polygons = [
+        (contour[:, 0] + 1) // 2 + np.array([left + x, top + y + start // 2], np.float64)
+        for start, end in pairwise([0, *sorted(cuts), len(doubled)])
+        for contour in cv2.findContours(doubled[start:end], cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+    ]
     return [points[(points != np.roll(points, 1, 0)).any(1)] for points in polygons]

@@ -34,11 +34,11 @@ def boxes_of(root, **options):
     return contents(load_dataset(root, options=ReadOptions(**options)))["a.jpg"]
 
 
-@given(arrays(bool, (9, 11), elements=st.sampled_from([False, False, True]), fill=st.nothing()))
+@given(arrays(bool, (9, 11), elements=st.booleans(), fill=st.nothing()))
 def test_regions_and_outlines_are_those_of_scipy(marked):
     numbers, count = ndimage.label(marked, np.ones((3, 3)))
     wanted = [
-        ((x.start, y.start, x.stop, y.stop), ndimage.binary_fill_holes(numbers == number).tolist())
+        ((x.start, y.start, x.stop, y.stop), (numbers == number).tolist())
         for number, (y, x) in enumerate(ndimage.find_objects(numbers), 1)
     ]
     regions = find_regions(marked, 0)

@@ -42,7 +42,7 @@ class MaskFile:
         return {
             value
             for value, regions in self.regions.items()
-            if not self.soft and any(each.area >= _LEAST_SOLID * len(each.outline) for each in regions)
+            if not self.soft and any(each.area >= _LEAST_SOLID * each.pieces for each in regions)
         }
 
 
