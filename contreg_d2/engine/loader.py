@@ -95,6 +95,7 @@ def _stream(
         bgr=pipeline.bgr,
         scale=scale,
         outlines=cfg.MODEL.CONTINUITY.REGIONS == "outline",
+        masks=cfg.MODEL.MASK_ON,
     )
 
 

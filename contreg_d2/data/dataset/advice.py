@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from contreg_d2.data.records import ImageRecord
@@ -11,6 +12,7 @@ from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS, own_range, wit
 
 _SHORTER_SIDE = 14  # pixels that nine boxes in ten should keep
 _SHORTER_SIDE_IN_A_CLASS = 4  # likewise within each class, so that a rare thin kind does not vanish
+_THICKNESS = 3  # likewise of shapes, since a slanted scratch is far thinner than its box
 _NEEDS_STRIDE_4 = (12, 6)  # shorter sides below these, overall and within a class
 _NEEDS_STRIDE_32 = 96  # longer sides above this
 _SMALLEST_SIZE = 160
@@ -54,13 +56,19 @@ class Advice:
 
 
 def advise(
-    records: list[ImageRecord], *, scale: float = 1.0, size: int = 0, tiled: bool | None = None
+    records: list[ImageRecord],
+    *,
+    scale: float = 1.0,
+    size: int = 0,
+    tiled: bool | None = None,
+    masks: bool = False,
 ) -> Advice:
     """The smallest input in which the boxes stay visible. docs/training.md describes the choices.
 
     Args:
         scale: by how much an image is resized before it is cropped, or 0 to choose that too.
         size, tiled: the user's own choices, which the rest then follows.
+        masks: whether the shapes must stay visible too.
     """
     targets = [record.boxes[~record.crowd] for record in records]
     boxes = np.concatenate([np.zeros((0, 4)), *targets])
@@ -71,12 +79,14 @@ def advise(
     classes = np.concatenate([record.classes[~record.crowd] for record in records])
     own_image = np.repeat(image_sides, [len(each) for each in targets])
     shorter, longer = np.sort(boxes[:, 2:] - boxes[:, :2]).T
+    thickness = np.concatenate(list(map(_thicknesses, records))) if masks else np.inf
 
     def enough(units: np.ndarray | float) -> float:
         """The least factor, times `units` for each box, that keeps the boxes visible. None is enlarged."""
         overall, within = (
             units * (side / shorter).clip(max=1) for side in (_SHORTER_SIDE, _SHORTER_SIDE_IN_A_CLASS)
         )
+        within = np.maximum(within, units * _THICKNESS / np.maximum(thickness, _THICKNESS))
         return max(_ninetieth(overall), _ninetieth(within, classes))
 
     # A twentieth less costs no accuracy that one could measure, and a step up in size costs much time.
@@ -108,6 +118,16 @@ def advise(
         boxes_fit=bool(np.percentile(longer, 95) <= size),
         boxes_vanish=-_ninetieth(-shrunk, classes) < 2,
     )
+
+
+def _thicknesses(record: ImageRecord) -> np.ndarray:
+    """Twice each target's area over its perimeter, which is a scratch's width. Infinite without a shape."""
+    values = np.full(len(record.boxes), np.inf)
+    for index, polygons in enumerate(record.outlines or []):
+        rings = [points.astype(np.float32) for points in polygons]
+        if perimeter := sum(cv2.arcLength(ring, closed=True) for ring in rings):
+            values[index] = 2 * sum(map(cv2.contourArea, rings)) / perimeter
+    return values[~record.crowd]
 
 
 def direction_tells_classes(records: list[ImageRecord]) -> bool:

@@ -1,4 +1,4 @@
-"""Augmentations. Each takes samples and returns a new one, with boxes and fill pixels kept track of."""
+"""Augmentations. Each takes samples and returns a new one, with labels and fill pixels kept track of."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
+from contreg_d2.data.records import clip_polygon
 from contreg_d2.runtime.pipeline import Window
 
 FILL = 114
@@ -22,7 +23,9 @@ class Sample:
     boxes: np.ndarray  # N×4 corners, inside the picture
     classes: np.ndarray  # N; NOT_A_TARGET for a crowd region
     uncut_areas: np.ndarray  # N: each box's area before anything cut it
-    regions: np.ndarray | None = None  # H×W bool, true on the defects' own pixels, if those are wanted
+    outlines: Sequence[
+        Sequence[np.ndarray]
+    ]  # N lists of K×2 polygons, empty where a box is all that is known
     certainties: np.ndarray | None = None  # N, where the boxes are a teacher's
 
     def targets(self, min_visible: float) -> np.ndarray:
@@ -32,43 +35,52 @@ class Sample:
 
 
 def clip_boxes(sample: Sample) -> Sample:
-    """The sample with its boxes cut to the picture, and those outside it dropped."""
+    """The sample with its boxes and outlines cut to the picture, and those outside it dropped."""
     height, width = sample.valid.shape
     boxes = sample.boxes.clip(0, [width, height, width, height])
     # Detectors work in float32, where a thinner sliver has no width.
-    return _only(replace(sample, boxes=boxes), (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1))
+    kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2] > 0.01).all(1)).tolist()
+    return _with_points(_only(replace(sample, boxes=boxes), kept), lambda p: clip_polygon(p, width, height))
 
 
-def _only(sample: Sample, kept: np.ndarray | list[int]) -> Sample:
+def _with_points(sample: Sample, move: Callable[[np.ndarray], np.ndarray]) -> Sample:
+    return replace(sample, outlines=[list(map(move, polygons)) for polygons in sample.outlines])
+
+
+def _only(sample: Sample, kept: list[int]) -> Sample:
     certainties = None if sample.certainties is None else sample.certainties[kept]
     boxes, classes, areas = sample.boxes[kept], sample.classes[kept], sample.uncut_areas[kept]
-    return replace(sample, boxes=boxes, classes=classes, uncut_areas=areas, certainties=certainties)
+    outlines = [sample.outlines[index] for index in kept]
+    return Sample(sample.pixels, sample.valid, boxes, classes, areas, outlines, certainties)
 
 
 def transpose(sample: Sample) -> Sample:
     """The sample mirrored about its diagonal."""
-    return _moved(sample, sample.pixels.swapaxes(0, 1), sample.boxes[:, [1, 0, 3, 2]], np.transpose)
+    return _moved(sample, sample.pixels.swapaxes(0, 1), sample.valid.T, lambda points: points[:, ::-1])
 
 
 def flip_horizontally(sample: Sample) -> Sample:
     """The sample with left and right swapped."""
-    boxes = sample.boxes.copy()
-    boxes[:, [0, 2]] = sample.valid.shape[1] - boxes[:, [2, 0]]
-    return _moved(sample, cv2.flip(sample.pixels, 1), boxes, np.fliplr)
+    pixels, valid = cv2.flip(sample.pixels, 1), np.fliplr(sample.valid)
+    return _moved(sample, pixels, valid, lambda points: points * (-1, 1) + (valid.shape[1], 0))
 
 
 def flip_vertically(sample: Sample) -> Sample:
     """The sample with top and bottom swapped."""
-    boxes = sample.boxes.copy()
-    boxes[:, [1, 3]] = sample.valid.shape[0] - boxes[:, [3, 1]]
-    return _moved(sample, cv2.flip(sample.pixels, 0), boxes, np.flipud)
+    pixels, valid = cv2.flip(sample.pixels, 0), np.flipud(sample.valid)
+    return _moved(sample, pixels, valid, lambda points: points * (1, -1) + (0, valid.shape[0]))
 
 
 def _moved(
-    sample: Sample, pixels: np.ndarray, boxes: np.ndarray, move: Callable[[np.ndarray], np.ndarray]
+    sample: Sample, pixels: np.ndarray, valid: np.ndarray, move: Callable[[np.ndarray], np.ndarray]
 ) -> Sample:
-    regions = None if sample.regions is None else move(sample.regions)
-    return replace(sample, pixels=pixels, valid=move(sample.valid), boxes=boxes, regions=regions)
+    """The sample's labels on another picture. `move` takes K×2 points there, and keeps boxes upright."""
+    boxes = np.sort(move(sample.boxes.reshape(-1, 2)).reshape(-1, 2, 2), 1).reshape(-1, 4)
+    return _with_points(replace(sample, pixels=pixels, valid=valid, boxes=boxes), move)
+
+
+def _shifted(sample: Sample, x: int, y: int) -> Sample:
+    return _moved(sample, sample.pixels, sample.valid, lambda points: points + np.array([x, y]))
 
 
 def quarter_turn(sample: Sample, clockwise: bool) -> Sample:
@@ -80,8 +92,10 @@ def squeeze(sample: Sample, factor: float, axis: int) -> Sample:
     """The sample with its width, for `axis` 0, or its height multiplied by `factor`."""
     before = np.array(sample.valid.shape[::-1])
     after = np.where(np.arange(2) == axis, before * factor, before).round().clip(1).astype(int)
-    pixels, boxes = cv2.resize(sample.pixels, after.tolist()), sample.boxes * np.tile(after / before, 2)
-    moved = _moved(sample, pixels, boxes, lambda mask: cv2.resize(mask.view(np.uint8), after.tolist()) > 0)
+    pixels, valid = (
+        cv2.resize(each, after.tolist()) for each in (sample.pixels, sample.valid.view(np.uint8))
+    )
+    moved = _moved(sample, pixels, valid > 0, lambda points: points * (after / before))
     return replace(moved, uncut_areas=sample.uncut_areas * (after / before).prod())
 
 
@@ -95,16 +109,12 @@ def relight(sample: Sample, brightness: float, contrast: float) -> Sample:
 def collage(parts: Sequence[tuple[Sample, int, int]], height: int, width: int) -> Sample:
     """Samples on a canvas of fill, each with its top left corner at its (x, y), which may be outside."""
     pixels, valid = np.full((height, width, 3), FILL, np.uint8), np.zeros((height, width), bool)
-    regions = None if parts[0][0].regions is None else np.zeros_like(valid)
     for sample, x, y in parts:
         right, bottom = min(x + sample.valid.shape[1], width), min(y + sample.valid.shape[0], height)
         target = Window(max(x, 0), max(y, 0), right, bottom)
         source = Window(target.x0 - x, target.y0 - y, right - x, bottom - y)
         target.cut(pixels)[:], target.cut(valid)[:] = source.cut(sample.pixels), source.cut(sample.valid)
-        if regions is not None and sample.regions is not None:
-            target.cut(regions)[:] = source.cut(sample.regions)
-    moved = [replace(sample, boxes=sample.boxes + np.array([x, y, x, y])) for sample, x, y in parts]
-    return clip_boxes(_with_boxes_of(moved, pixels, valid, regions))
+    return clip_boxes(_with_boxes_of([_shifted(*part) for part in parts], pixels, valid))
 
 
 def mosaic(samples: Sequence[Sample], size: int, rng: np.random.Generator) -> Sample:
@@ -124,8 +134,7 @@ def mixup(first: Sample, second: Sample) -> Sample:
     pixels = ((first.pixels.astype(np.uint16) + second.pixels) // 2).astype(np.uint8)
     for present, absent in ((first, second), (second, first)):
         cv2.copyTo(present.pixels, (~absent.valid).view(np.uint8), pixels)
-    regions = None if first.regions is None or second.regions is None else first.regions | second.regions
-    return _with_boxes_of([first, second], pixels, first.valid | second.valid, regions)
+    return _with_boxes_of([first, second], pixels, first.valid | second.valid)
 
 
 def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random.Generator) -> Sample:
@@ -138,12 +147,8 @@ def copy_paste(sample: Sample, donor: Sample, min_visible: float, rng: np.random
             continue
         pixels = sample.pixels.copy()
         spot.cut(pixels)[:] = patch
-        regions = None if sample.regions is None else sample.regions.copy()
-        if regions is not None and donor.regions is not None:
-            spot.cut(regions)[:] = source.cut(donor.regions)
-        moved = box + np.tile([spot.x0 - source.x0, spot.y0 - source.y0], 2)
-        pasted = replace(_only(donor, [index]), boxes=moved[None])
-        sample = _with_boxes_of([sample, pasted], pixels, sample.valid, regions)
+        pasted = _shifted(_only(donor, [index]), spot.x0 - source.x0, spot.y0 - source.y0)
+        sample = _with_boxes_of([sample, pasted], pixels, sample.valid)
     return sample
 
 
@@ -162,17 +167,16 @@ def _free_spot(sample: Sample, shape: tuple[int, ...], rng: np.random.Generator)
     return None
 
 
-def _with_boxes_of(
-    samples: Sequence[Sample], pixels: np.ndarray, valid: np.ndarray, regions: np.ndarray | None
-) -> Sample:
+def _with_boxes_of(samples: Sequence[Sample], pixels: np.ndarray, valid: np.ndarray) -> Sample:
     boxes = np.concatenate([sample.boxes for sample in samples])
     classes = np.concatenate([sample.classes for sample in samples])
     uncut_areas = np.concatenate([sample.uncut_areas for sample in samples])
+    outlines = [polygons for sample in samples for polygons in sample.outlines]
     certainties = None
     if any(sample.certainties is not None for sample in samples):
         each = [np.ones(len(own.boxes)) if own.certainties is None else own.certainties for own in samples]
         certainties = np.concatenate(each)
-    return Sample(pixels, valid, boxes, classes, uncut_areas, regions, certainties)
+    return Sample(pixels, valid, boxes, classes, uncut_areas, outlines, certainties)
 
 
 def rescale(pixels: np.ndarray, scale: float) -> np.ndarray:

@@ -15,7 +15,7 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Boxes, Instances, PolygonMasks
 from tqdm import tqdm
 
 from contreg_d2.data.records import ImageRecord
@@ -149,6 +149,7 @@ class TrainingStream:
     seed: int
     bgr: bool = False
     outlines: bool = False  # whether samples have a `region_mask`
+    masks: bool = False  # whether targets have `gt_masks`, which are empty for a box without an outline
     scale: float = 1.0  # of the images that tiles are cut from
     good: Sequence[ImageRecord] = ()
     labelled: bool = True  # False if the images may hold defects that have no box
@@ -171,8 +172,11 @@ class TrainingStream:
         }
         if sample.certainties is not None:
             item["instances"].gt_certainties = torch.tensor(sample.certainties[targets], dtype=torch.float32)
-        if sample.regions is not None:
-            item["region_mask"] = torch.from_numpy(sample.regions.copy())
+        if self.masks:
+            flat = [[points.ravel() for points in polygons] for polygons in sample.outlines]
+            item["instances"].gt_masks = PolygonMasks(flat)[torch.from_numpy(targets)]
+        if self.outlines:
+            item["region_mask"] = torch.from_numpy(_draw_regions(sample))
         return item if self.labelled else item | {"labelled": False}
 
     def _compose(self, index: int) -> Sample:
@@ -237,13 +241,16 @@ class TrainingStream:
         uncut_areas = np.minimum(boxes[:, 2:] - boxes[:, :2], self.size).prod(1)
         classes = np.where(record.crowd, NOT_A_TARGET, record.classes)
         colour = view if view.shape[2] == 3 else cv2.cvtColor(view, cv2.COLOR_GRAY2RGB)
-        valid, regions = np.ones((height, width), bool), None
-        if self.outlines:
-            factor = np.array([width, height]) / sides
-            scale = extent / [record.width, record.height] * factor
-            regions = _draw_regions(record, scale, -factor * window[:2], (height, width))
+        valid = np.ones((height, width), bool)
+        outlines: list[list[np.ndarray]] = [[]] * len(boxes)
+        if record.outlines and (self.outlines or self.masks):
+            to_cached, to_view = extent / [record.width, record.height], [width, height] / sides
+            for index in np.flatnonzero(augment.touches(boxes, Window(0, 0, width, height))):
+                outlines[index] = [
+                    (points * to_cached - window[:2]) * to_view for points in record.outlines[index]
+                ]
         return augment.clip_boxes(
-            Sample(colour, valid, boxes, classes, uncut_areas, regions, record.certainties)
+            Sample(colour, valid, boxes, classes, uncut_areas, outlines, record.certainties)
         )
 
     def _image(self, source: SampleSource, rng: np.random.Generator) -> tuple[ImageRecord, np.ndarray]:
@@ -269,17 +276,12 @@ def _random_window(
     return Window(x, y, x + int(sides[0]), y + int(sides[1]))
 
 
-def _draw_regions(
-    record: ImageRecord, scale: np.ndarray, offset: np.ndarray, shape: tuple[int, int]
-) -> np.ndarray:
-    """H×W bool for a view of `shape` in which the image's point (x, y) lies at (x, y) · `scale` + `offset`.
-
-    A box without an outline counts whole.
-    """
-    mask = np.zeros(shape, np.uint8)
-    for box, outline in zip(record.boxes, record.outlines or [[]] * len(record.boxes), strict=True):
+def _draw_regions(sample: Sample) -> np.ndarray:
+    """H×W bool: the pixels that a defect touches. A box without an outline counts whole."""
+    mask = np.zeros(sample.valid.shape, np.uint8)
+    for box, outline in zip(sample.boxes, sample.outlines, strict=True):
         for polygon in outline or [box[[[0, 1], [2, 1], [2, 3], [0, 3]]]]:
             # OpenCV counts from the centres of pixels. One at a time, since it leaves overlaps empty.
-            points = ((polygon * scale + offset - 0.5) * 2**_FRACTION_BITS).round().astype(np.int32)
+            points = ((polygon - 0.5) * 2**_FRACTION_BITS).round().astype(np.int32)
             cv2.fillPoly(mask, [points], 1, shift=_FRACTION_BITS)
     return mask.astype(bool)

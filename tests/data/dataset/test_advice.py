@@ -74,3 +74,10 @@ def test_the_fullest_tile_is_the_one_that_trying_every_place_finds(seed):
     across, down = (((places < starts + 8) & (starts < places + advice.size)) * 1.0 for starts in corners.T)
     assert advice.tiled
     assert advice.most_boxes == (across @ down.T).max()
+
+
+def test_masks_keep_a_slanted_scratch_as_thick_as_a_mask_needs():
+    scratch = np.array([[0, 0], [200, 200], [196, 204], [-4, 4]], float) + 4  # 5.5 px thick
+    records = [replace(record("a", [0, 4, 204, 208], size=(4000, 4000)), outlines=[[scratch]])]
+    assert advise(records, scale=0, tiled=True).scale < 0.2
+    assert 3 <= 5.5 * advise(records, scale=0, tiled=True, masks=True).scale < 3.5

@@ -8,9 +8,11 @@ import pytest
 import torch
 from scipy import ndimage
 
+from contreg_d2.data.formats.shapes import painted
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.data.sampling.augment import FILL
 from contreg_d2.data.sampling.stream import Augmentation, ImageCache, TrainingStream, epoch_sources
+from contreg_d2.runtime.outlines import Mask
 
 SURFACE = 20
 LAYOUTS = [[(6, 4, 26, 14, 0), (50, 22, 62, 44, 1)], [(30, 10, 54, 30, 1)], []]
@@ -186,3 +188,37 @@ def test_each_box_keeps_its_certainty_among_real_labels(stream, tiled):
         certainties = targets.get_fields().get("gt_certainties", torch.ones(len(targets)))
         pairs |= set(zip(targets.gt_classes.tolist(), certainties.tolist(), strict=True))
     assert pairs == {(0, 0.25), (1, 0.5), (1, 1.0)}
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize(
+    "augmentation", [{}, *AUGMENTATIONS, EVERYTHING], ids=lambda each: "+".join(each)[:30]
+)
+def test_masks_follow_the_pixels_and_a_bare_box_has_none(stream, augmentation, tiled):
+    """Class 0 is a red ring and class 1 a green box without a shape."""
+    extent = (150, 100) if tiled else (64, 48)
+    y, x = np.mgrid[: extent[1], : extent[0]]
+    ring = abs(np.hypot(x - 21 + (y - 22) / 3, y - 22) - 12) < 4
+    shape = painted(ring, "")
+    samples = stream([[(*map(int, shape.corners), 0), (48, 8, 60, 30, 1)]], extent, tiled, **augmentation)
+    pixels = np.array(samples.images[0])
+    pixels[..., 0] = np.where(ring, 250, SURFACE)
+    record = replace(samples.records[0], outlines=[shape.outline, []])
+    samples = replace(samples, records=[record], images=[pixels], masks=True, min_visible=1e-6)
+    seen = 0
+    for index in range(12):
+        item = samples[index]
+        targets, planes = item["instances"], item["image"].numpy().astype(int)
+        assert torch.equal(targets.gt_masks.nonempty(), targets.gt_classes == 0)
+        polygons = [points.reshape(-1, 2) for own in targets.gt_masks for points in own]
+        mask, red = (
+            Mask.of_outline(polygons, *planes.shape[1:]).pixels(*planes.shape[1:]),
+            planes[0] - planes[2],
+        )
+        if augmentation.keys() & {"scale", "crop", "stretch"}:  # resizing blurs the edge
+            assert (red[ndimage.binary_erosion(mask)] > 40).all()
+            assert not (red[~ndimage.binary_dilation(mask, np.ones((3, 3)))] > 100).any()
+        else:
+            assert np.array_equal(mask, red > 40)
+        seen += mask.any()
+    assert seen > 5
