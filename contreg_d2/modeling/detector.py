@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
 
-from .ops.selection import Suppression, select_batch
+from .ops.selection import Suppression, cut_masks, select_batch
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,7 @@ class Detector(nn.Module):
     suppression: Suppression | None = None  # None: the candidates hold no duplicates
     sums_over_batch = False  # whether the losses are multiplied by the batch size of all ranks together
     weighs_certainty = False  # whether `losses` heeds `gt_certainties`, and so can take soft labels
+    learns_masks = False  # whether it heeds MODEL.MASK_ON
     exportable = True  # whether `candidates` traces to ONNX
     convolutional = False  # whether it can predict on inputs of another size than it was trained on
     resizable: tuple[str, ...] = ()  # weights of which fine-tuning may keep just the first rows, or add rows
@@ -103,11 +104,18 @@ class Detector(nn.Module):
             self.register_buffer(name, values.view(3, 1, 1), persistent=False)
 
     def losses(self, images: Tensor, sizes: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
-        """Weighted `loss_*` terms. Targets have `gt_boxes` in pixels and `gt_classes`, and may be empty."""
+        """Weighted `loss_*` terms. Targets have `gt_boxes` in pixels and `gt_classes`, and may be empty.
+
+        With MODEL.MASK_ON they have `gt_masks` too. That of a box without a shape is empty.
+        """
         raise NotImplementedError
 
-    def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        """B×K×4 pixel corners and B×K×classes scores from 0 to 1, before any threshold or NMS."""
+    def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
+        """B×K×4 pixel corners and B×K×classes scores from 0 to 1, before any threshold or NMS.
+
+        With MODEL.MASK_ON, also B×classes×h×w logits that cover `images`. A detection's mask is the part of
+        its box where those of its class, resized bilinearly, are above 0.
+        """
         raise NotImplementedError
 
     def feature_maps(self) -> dict[str, FeatureMap]:
@@ -133,8 +141,15 @@ class Detector(nn.Module):
         images = images.contiguous(memory_format=torch.channels_last)
         if self.training:
             return self.losses(images, sizes, [item["instances"].to(device) for item in batched_inputs])
-        boxes, scores = self.candidates(images, sizes)
-        return select_batch(batched_inputs, boxes, scores, self.suppression, self.input_spec.max_detections)
+        boxes, scores, *masks = self.candidates(images, sizes)
+        limit = self.input_spec.max_detections
+        results = select_batch(batched_inputs, boxes, scores, self.suppression, limit)
+        if masks:
+            for result, logits, shares in zip(
+                results, masks[0], sizes / sizes.new_tensor(images.shape[2:]), strict=True
+            ):
+                result["instances"].pred_masks = cut_masks(logits, shares, result["instances"])
+        return results
 
 
 def stack_padded(images: Sequence[Tensor], least_side: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
 from detectron2.structures import Instances
+from detectron2.utils import comm
 from torch import Tensor
 
 from contreg_d2.data.dataset.advice import Advice
@@ -20,6 +21,7 @@ from contreg_d2.modeling.heads.dense import (
     inherit_head,
 )
 from contreg_d2.modeling.heads.dense_loss import dense_losses
+from contreg_d2.modeling.heads.masks import MaskHead, build_mask_head, mask_losses
 from contreg_d2.modeling.ops.selection import Suppression
 from contreg_d2.modeling.weights.hub import load_detr_backbone, note_download
 from contreg_d2.schema.values import NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, SHARE, one_of, require
@@ -36,6 +38,7 @@ class DenseDetector(Detector):
     sums_over_batch = True
     convolutional = True
     weighs_certainty = True
+    learns_masks = True
 
     @staticmethod
     def add_config(cfg: CfgNode) -> None:
@@ -79,9 +82,10 @@ class DenseDetector(Detector):
         input_spec: InputSpec,
         flip_averaging: bool = False,
         vertical_flips: bool = False,
+        mask_head: MaskHead | None = None,
     ) -> None:
         super().__init__(input_spec)
-        self.backbone, self.pyramid, self.head = backbone, pyramid, head
+        self.backbone, self.pyramid, self.head, self.mask_head = backbone, pyramid, head, mask_head
         self.suppression, self.flip_averaging = suppression, flip_averaging
         self._views = EVERY_FLIP if vertical_flips else MIRRORED
 
@@ -98,6 +102,7 @@ class DenseDetector(Detector):
                 cfg.MODEL.NUM_CLASSES,
                 assignment_of(cfg),
             ),
+            "mask_head": build_mask_head(cfg, width, shapes[0].stride),
             "suppression": Suppression(keys.NMS_IOU, keys.NMS_SIGMA, keys.VOTE_IOU),
             "flip_averaging": keys.FLIP_AVERAGING == "on",
             "vertical_flips": cfg.INPUT.AUGMENT.VERTICAL_FLIP > 0,
@@ -111,29 +116,40 @@ class DenseDetector(Detector):
         return named_outputs(self.backbone) | named_outputs(self.pyramid)
 
     def losses(self, images: Tensor, sizes: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
-        return dense_losses(self._predict(images), targets)
+        levels = self._levels(images)
+        losses = dense_losses(self.head(levels), targets)
+        if self.mask_head is not None:
+            for name, loss in mask_losses(self.mask_head(images, levels[0]), targets).items():
+                losses[name] = loss * len(targets) * comm.get_world_size()
+        return losses
 
-    def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
+        levels = self._levels(images)
+        output = self.head(levels)
         if self.flip_averaging:
-            return average_flips(self._predict, images, sizes, self.head.strides, self._views)
-        output = self._predict(images)
-        return output.boxes, output.logits.sigmoid()
+            found = average_flips(output, self._predict, images, sizes, self.head.strides, self._views)
+        else:
+            found = output.boxes, output.logits.sigmoid()
+        return found if self.mask_head is None else (*found, self.mask_head(images, levels[0]))
+
+    def _levels(self, images: Tensor) -> list[Tensor]:
+        return list(self.pyramid(list(self.backbone(images).values())).values())
 
     def _predict(self, images: Tensor) -> DenseOutput:
-        return self.head(list(self.pyramid(list(self.backbone(images).values())).values()))
+        return self.head(self._levels(images))
 
 
 def average_flips(
+    plain: DenseOutput,
     predict: Callable[[Tensor], DenseOutput],
     images: Tensor,
     sizes: Tensor,
     strides: Sequence[int],
     views: Sequence[Sequence[int]],
 ) -> tuple[Tensor, Tensor]:
-    """The corners and scores of `Detector.candidates`, averaged cell by cell over the flipped `views`."""
+    """The corners and scores of `Detector.candidates`, averaged cell by cell over `plain` and the `views`."""
     # Only the cells that hold the image are flipped: training shows padding below and to the right alone.
     spans = (sizes + max(strides) - 1) // max(strides) * max(strides)
-    plain = predict(images)
     boxes, logits = [plain.boxes], [plain.logits]
     for axes in views:
         output = predict(_flipped(images, spans, axes).contiguous(memory_format=torch.channels_last))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from detectron2.modeling.postprocessing import detector_postprocess
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
@@ -68,6 +70,23 @@ def select_batch(
             {"instances": detector_postprocess(found, item.get("height", height), item.get("width", width))}
         )
     return results
+
+
+def cut_masks(logits: Tensor, shares: Tensor, found: Instances) -> Tensor:
+    """N×H×W bool: the masks of an image's detections, in its own pixels.
+
+    Args:
+        logits: classes×h×w, of the padded input.
+        shares: how much of that input's height and width the image fills.
+    """
+    y, x = (torch.arange(side, device=logits.device) + 0.5 for side in found.image_size)
+    places = torch.meshgrid(x / len(x) * shares[1], y / len(y) * shares[0], indexing="xy")
+    grid = 2 * torch.stack(places, 2)[None] - 1
+    resized = F.grid_sample(logits[None].float(), grid, padding_mode="border", align_corners=False)[0]
+    x0, y0, x1, y1 = found.pred_boxes.tensor.T[:, :, None, None]
+    return (
+        (resized > 0)[found.pred_classes] & ((x0 <= x) & (x < x1)) & ((y0 <= y[:, None]) & (y[:, None] < y1))
+    )
 
 
 def select_detections(

@@ -19,6 +19,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
 from contreg_d2.modeling.heads.dense import adapt_head, assignment_of, inherit_head
 from contreg_d2.modeling.heads.dense_loss import dense_losses
+from contreg_d2.modeling.heads.masks import MaskHead, build_mask_head, mask_losses
 from contreg_d2.modeling.ops.boxes import PaddedTargets, box_extents
 from contreg_d2.modeling.weights.hub import note_download
 from contreg_d2.schema.values import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule, one_of, require
@@ -36,6 +37,7 @@ class Detr(Detector):
     """The encoder runs on the last of `in_features`. The decoder gets its output after the others."""
 
     resizable = ("decoder.queries",)
+    learns_masks = True
 
     @staticmethod
     def add_config(cfg: CfgNode) -> None:
@@ -71,6 +73,10 @@ class Detr(Detector):
         require(cfg, group, "QUERIES", one_of(["learned", "proposed"]))
         width = Rule(f"a multiple of 8 and of {group}.NUM_HEADS", lambda v: v % 8 == 0 and v % heads == 0)
         require(cfg, group, "HIDDEN_DIM", width)
+        if cfg.MODEL.MASK_ON and cfg.MODEL.DETR.QUERIES != "proposed":
+            raise UserError(
+                "MODEL.MASK_ON: learned queries have no fine map for masks; use a fast_detr config"
+            )
 
     @staticmethod
     def inherit_config(cfg: CfgNode, earlier: CfgNode) -> None:
@@ -103,9 +109,10 @@ class Detr(Detector):
         auxiliary_losses: bool,
         dense_weight: float,
         input_spec: InputSpec,
+        mask_head: MaskHead | None = None,
     ) -> None:
         super().__init__(input_spec)
-        self.backbone, self.encoder, self.decoder = backbone, encoder, decoder
+        self.backbone, self.encoder, self.decoder, self.mask_head = backbone, encoder, decoder, mask_head
         self.in_features = list(in_features)
         self.criterion = criterion
         self.auxiliary_losses = auxiliary_losses
@@ -152,6 +159,7 @@ class Detr(Detector):
             "in_features": keys.IN_FEATURES,
             "encoder": Encoder(coarsest, shape, keys.ENCODER_LAYERS),
             "decoder": decoder,
+            "mask_head": build_mask_head(cfg, shape.width, offered[keys.IN_FEATURES[0]].stride),
             "criterion": SetCriterion(weights, keys.NO_OBJECT_WEIGHT, iou_aware),
             "auxiliary_losses": keys.AUXILIARY_LOSSES,
             "dense_weight": keys.DENSE_WEIGHT,
@@ -180,15 +188,18 @@ class Detr(Detector):
             scale = self.dense_weight / (len(targets) * comm.get_world_size())
             for name, loss in dense_losses(decoded.proposals, targets).items():
                 losses[name.replace("loss_", "loss_proposal_")] = scale * loss
+        if self.mask_head is not None:
+            losses |= mask_losses(self.mask_head(images, decoded.finest), targets)
         return losses
 
-    def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
         decoded = self.decode(images, sizes)
         scores = self.criterion.scores(decoded.logits[-1])
         if not self.criterion.iou_aware:
             # As in the original, a query stands for its best class only.
             scores = torch.where(scores == scores.amax(2, keepdim=True), scores, 0.0)
-        return box_convert(decoded.boxes[-1], "cxcywh", "xyxy") * box_extents(sizes), scores
+        found = box_convert(decoded.boxes[-1], "cxcywh", "xyxy") * box_extents(sizes), scores
+        return found if self.mask_head is None else (*found, self.mask_head(images, decoded.finest))
 
 
 @contextmanager

@@ -110,7 +110,9 @@ class ProposedQueryDecoder(nn.Module):
             all_boxes.append(refined)
             boxes = refined.detach()
         image_sides = box_extents(sizes)
-        return Decoded(torch.stack(all_logits), torch.stack(all_boxes) * canvas / image_sides, proposals)
+        return Decoded(
+            torch.stack(all_logits), torch.stack(all_boxes) * canvas / image_sides, proposals, levels[0]
+        )
 
     @torch.no_grad()
     def _choose(self, proposals: DenseOutput, sizes: Tensor) -> tuple[Tensor, Tensor]:
