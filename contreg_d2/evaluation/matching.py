@@ -12,6 +12,7 @@ from scipy.spatial import KDTree
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.runtime.detections import Detections
+from contreg_d2.runtime.outlines import Mask
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALL_LEVELS = np.linspace(0, 1, 101)
@@ -108,6 +109,23 @@ def paired_iou(found: Boxes, truth: Boxes, crowd: np.ndarray | bool = False) -> 
     return np.divide(shared, whole, out=np.zeros(len(shared)), where=shared > 0)
 
 
+def _mask_pairs(
+    found: Boxes, found_masks: Sequence[Mask], truth: Boxes, true_masks: Sequence[Mask], crowd: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Indices into `found` and `truth` of the pairs of a class whose masks may match, and their IoUs."""
+    corners = np.array([mask.box for mask in found_masks], int).reshape(-1, 4)
+    areas, pairs = np.array([mask.area for mask in found_masks], int), []
+    for index, mask in enumerate(true_masks):
+        near = np.arange(*found.images.searchsorted(truth.images[index] + np.arange(2)))
+        box, area = mask.box, mask.area
+        near = near[(corners[near, :2] < box[2:]).all(1) & (corners[near, 2:] > box[:2]).all(1)]
+        for other in near[found.classes[near] == truth.classes[index]]:
+            if shared := (mask & found_masks[other]).area:
+                pairs.append((other, index, shared / (areas[other] + (0 if crowd[index] else area - shared))))
+    detections, boxes, ious = np.reshape(pairs, (-1, 3)).T
+    return detections.astype(int), boxes.astype(int), ious
+
+
 class Matcher:
     """Matches detections to true boxes, as pycocotools does. Its methods keep the order of `found`.
 
@@ -118,6 +136,7 @@ class Matcher:
         scores: their N confidences.
         image_ranks: for each image, its turn among equal scores. By default, its index.
         areas: the T areas that sort the true boxes by size, as COCO's `area` does. By default, their own.
+        masks: those of the T true boxes and of the N detections, to match in place of the boxes.
     """
 
     def __init__(
@@ -128,13 +147,17 @@ class Matcher:
         scores: np.ndarray,
         image_ranks: np.ndarray | None = None,
         areas: np.ndarray | None = None,
+        masks: tuple[Sequence[Mask], Sequence[Mask]] | None = None,
     ) -> None:
         self._areas = truth.areas if areas is None else areas
         self.truth, self.crowd, self.found, self.scores = truth, crowd, found, scores
         turns = found.images if image_ranks is None else image_ranks[found.images]
         self.ranking = np.lexsort((turns, -scores))
-        detections, boxes = centred_in(found, truth)
-        ious = paired_iou(found[detections], truth[boxes], crowd[boxes])
+        if masks:
+            detections, boxes, ious = _mask_pairs(found, masks[1], truth, masks[0], crowd)
+        else:
+            detections, boxes = centred_in(found, truth)
+            ious = paired_iou(found[detections], truth[boxes], crowd[boxes])
         close = ious >= IOU_THRESHOLDS[0]
         detections, boxes, ious = detections[close], boxes[close], ious[close]
         # The surest detection chooses first, and takes the closest box.
@@ -144,17 +167,30 @@ class Matcher:
         self._same_class = found.classes[self._detections] == truth.classes[self._boxes]
 
     @classmethod
-    def of(cls, records: Sequence[ImageRecord], found: Sequence[Detections]) -> "Matcher":
-        """From labelled images and the detections in each, which must number their classes alike."""
+    def of(
+        cls,
+        records: Sequence[ImageRecord],
+        found: Sequence[Detections],
+        true_masks: Sequence[Sequence[Mask]] | None = None,
+    ) -> "Matcher":
+        """From labelled images and the detections in each, which must number their classes alike.
+
+        With the `true_masks` of each image, masks are matched, and a label without an outline is a crowd.
+        """
+        crowds, masks = [record.crowd for record in records], None
+        if true_masks is not None:
+            crowds = [record.crowd | ~outlined(record) for record in records]
+            masks = [*chain(*true_masks)], [mask for own in found for mask in own.masks or ()]
         # pycocotools ranks equal scores by their images' ids.
         by_id = sorted(range(len(records)), key=lambda i: (isinstance(records[i].id, str), records[i].id))
         return cls(
             Boxes.stack([record.boxes for record in records], [record.classes for record in records]),
-            np.concatenate([np.empty(0, bool), *(record.crowd for record in records)]),
+            np.concatenate([np.empty(0, bool), *crowds]),
             Boxes.stack([own.boxes for own in found], [own.labels for own in found]),
             np.concatenate([np.empty(0), *(own.scores for own in found)]),
             np.argsort(by_id),
             np.concatenate([np.empty(0), *(record.areas for record in records)]),
+            masks,
         )
 
     def match(self, iou: float = 0.5, confidence: float = 0.0) -> np.ndarray:
@@ -241,6 +277,19 @@ class Matcher:
                 matches[detection] = box
                 taken.add(box)
         return matches
+
+
+def outlined(record: ImageRecord) -> np.ndarray:
+    """Whether each label of an image has an outline."""
+    return np.array([len(own) > 0 for own in record.outlines or [[]] * len(record.boxes)], bool)
+
+
+def label_masks(record: ImageRecord) -> list[Mask]:
+    """The pixels of each label of an image: those of its outline, or else of its box."""
+    return [
+        Mask.of_outline(outline, record.height, record.width) if outline else Mask.of_box(box)
+        for box, outline in zip(record.boxes, record.outlines or [[]] * len(record.boxes), strict=True)
+    ]
 
 
 def _within(values: np.ndarray, limits: tuple[float, float]) -> np.ndarray:

@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.runtime.detections import Detections
+from contreg_d2.runtime.outlines import Mask
 
-from .matching import Matcher
+from .matching import Matcher, label_masks, outlined
 from .parts import JudgedSplit, Parts
 from .precision import (
     AveragePrecision,
@@ -63,6 +65,26 @@ class Unleaked:
 
 
 @dataclass(frozen=True)
+class MaskScores:
+    """How well masks match the labels' outlines, from 0 to 100.
+
+    Attributes:
+        AP, AP50, AP75: COCO's, with the IoU of masks.
+        mIoU: the mean of the IoUs of the background and of each class, over all pixels of the split. A pixel
+            has the class of the surest detection on it that reaches the split's `confidence`.
+        defect_mIoU: the same without the background, which is nearly always right.
+        per_class: the AP, AP50 and IoU, by class name.
+    """
+
+    AP: float | None
+    AP50: float | None
+    AP75: float | None
+    mIoU: float | None
+    defect_mIoU: float | None
+    per_class: dict[str, dict[str, float | None]]
+
+
+@dataclass(frozen=True)
 class SplitScores(AveragePrecision):
     """All of a model's scores on one split.
 
@@ -73,6 +95,7 @@ class SplitScores(AveragePrecision):
         stored_rule: None for a model without a rule.
         parts: None if they are not known.
         without_leaks: None unless the model trained on parts that the split shows.
+        segm: None unless the model gives masks and the split has outlines.
     """
 
     precision: float | None
@@ -83,9 +106,12 @@ class SplitScores(AveragePrecision):
     stored_rule: RuleScores | None
     parts: Parts | None
     without_leaks: Unleaked | None
+    segm: MaskScores | None = None
 
     def metric(self, name: str) -> float | None:
-        """A figure by its key in results.json, such as "AP50"."""
+        """A figure by its key in results.json, such as "AP50" or "segm.mIoU"."""
+        if name.startswith("segm."):
+            return getattr(self.segm, name.removeprefix("segm.")) if self.segm else None
         return getattr(self, name)
 
     @classmethod
@@ -97,6 +123,7 @@ class SplitScores(AveragePrecision):
             "stored_rule": content["stored_rule"] and RuleScores(**content["stored_rule"]),
             "parts": content["parts"] and Parts.from_json(content["parts"]),
             "without_leaks": content["without_leaks"] and Unleaked(**content["without_leaks"]),
+            "segm": content.get("segm") and MaskScores(**content["segm"]),
         }
         return cls(**{**content, **nested})
 
@@ -137,6 +164,53 @@ class MatchedSplit:
         """COCO's figures."""
         return average_precision(self.matcher, self.class_names)
 
+    @cached_property
+    def true_masks(self) -> list[list[Mask]] | None:
+        """The masks of each record's labels. None unless the model gives masks and a label has an outline."""
+        if all(own.shapes is None for own in self.found) or not any(outlined(r).any() for r in self.records):
+            return None
+        return [label_masks(record) for record in self.records]
+
+    def mask_scores(self, confidence: float) -> MaskScores | None:
+        """The figures of the masks, if there are `true_masks`. `confidence` is that of the IoUs."""
+        if self.true_masks is None:
+            return None
+        figures = average_precision(Matcher.of(self.records, self.found, self.true_masks), self.class_names)
+        shared, whole = sum(
+            _pixel_counts(record, masks, found.above(confidence), len(self.categories))
+            for record, masks, found in zip(self.records, self.true_masks, self.found, strict=True)
+        )
+        ious = [
+            100 * float(both / either) if either else None for both, either in zip(shared, whole, strict=True)
+        ]
+        known = ([iou for iou in own if iou is not None] for own in (ious, ious[:-1]))
+        mean, defect_mean = (float(np.mean(own)) if own else None for own in known)
+        classes = zip(figures.per_class.items(), ious, strict=False)
+        per_class = {name: vars(own) | {"IoU": iou} for (name, own), iou in classes}
+        return MaskScores(figures.AP, figures.AP50, figures.AP75, mean, defect_mean, per_class)
+
+
+def _pixel_counts(record: ImageRecord, masks: list[Mask], found: Detections, classes: int) -> np.ndarray:
+    """2×(classes + 1): each class's pixels in both labels and detections, and in either. Background is last.
+
+    Crowds, and boxes without an outline, are left out: it is not known which of their pixels are defective.
+    """
+    known, counts = outlined(record) & ~record.crowd, np.zeros((2, classes + 1), int)
+    unknown = taken = Mask.union(compress(masks, ~known))
+    claimed: list[list[Mask]] = [[] for _ in range(classes)]
+    for label, mask in zip(found.labels, found.masks or (), strict=False):
+        claimed[label].append(mask - taken)
+        taken = Mask.union([taken, mask])
+    for label in {*record.classes, *found.labels}:
+        true = Mask.union(compress(masks, known & (record.classes == label))) - unknown
+        own = Mask.union(claimed[label])
+        counts[:, label] = (true & own).area, Mask.union([true, own]).area
+    true = Mask.union(masks)
+    counts[:, -1] = record.height * record.width - np.array(
+        [Mask.union([true, taken]).area, (true & taken).area]
+    )
+    return counts
+
 
 @dataclass(frozen=True)
 class Thresholds:
@@ -170,6 +244,7 @@ def split_scores(
         stored_rule=_rule_scores(matched, judged) if judged else None,
         parts=judged.parts if judged else Parts(),
         without_leaks=_unleaked_scores(matched, judged, leaked) if any(leaked) else None,
+        segm=matched.mask_scores(thresholds.best_f1),
     )
 
 
@@ -186,10 +261,11 @@ def _unleaked_scores(matched: MatchedSplit, judged: JudgedSplit | None, leaked: 
 
 
 def keep_boxes(record: ImageRecord, kept: np.ndarray) -> ImageRecord:
-    """`record` with only the boxes that the mask `kept` chooses, and without outlines."""
+    """`record` with only the boxes that the mask `kept` chooses."""
     boxes, classes, crowd = record.boxes[kept], record.classes[kept], record.crowd[kept]
+    outlines = record.outlines and list(compress(record.outlines, kept))
     return replace(
-        record, boxes=boxes, classes=classes, crowd=crowd, outlines=None, stated_areas=record.areas[kept]
+        record, boxes=boxes, classes=classes, crowd=crowd, outlines=outlines, stated_areas=record.areas[kept]
     )
 
 

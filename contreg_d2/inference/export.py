@@ -19,13 +19,13 @@ from contreg_d2.modeling import Detector
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import refuse_other_checkpoint
 from contreg_d2.runtime.backends import Graph, import_extra
-from contreg_d2.runtime.model_file import checksum
+from contreg_d2.runtime.model_file import OUTPUTS, checksum
 from contreg_d2.runtime.pipeline import STRIDE
 from contreg_d2.schema.values import with_values
 
 from .pipeline import description_of, restore_model
 
-TOLERANCE = 1e-3  # for scores, and for corners as shares of the input's side
+TOLERANCE = 1e-3  # for scores, the chances of a mask's cells, and corners as shares of the input's side
 _OPSET = 17
 _TIE = 1e-3  # scores this close, relatively, may be ranked either way
 
@@ -83,7 +83,7 @@ class _Graph(nn.Module):
         super().__init__()
         self.detector = detector
 
-    def forward(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
         return self.detector.candidates(self.detector.normalise(images, sizes), sizes)
 
 
@@ -125,10 +125,12 @@ def _noise(count: int, height: int, width: int) -> tuple[Tensor, Tensor]:
 
 
 def _trace(graph: _Graph, images: Tensor, sizes: Tensor, any_shape: bool) -> bytes:
-    traced, names = BytesIO(), ["images", "sizes", "boxes", "scores"]
+    with torch.no_grad():
+        traced, names = BytesIO(), ["images", "sizes", *OUTPUTS[: len(graph(images[:1], sizes[:1]))]]
     axes = {name: {0: "batch"} for name in names}
     if any_shape:
         axes["images"] |= {2: "height", 3: "width"}
+        axes.get("masks", {}).update({2: "rows", 3: "columns"})
         axes["boxes"][1] = axes["scores"][1] = "candidates"
     with warnings.catch_warnings(), torch.no_grad():
         # The tracer warns of each shape that it fixes. The comparison with PyTorch shows whether any matters.
@@ -147,18 +149,21 @@ def _trace(graph: _Graph, images: Tensor, sizes: Tensor, any_shape: bool) -> byt
 
 
 def _difference(module: nn.Module, model: Any, images: Tensor, sizes: Tensor) -> float:
-    """The largest over all scores, and all corners as shares of the input's side. `model` is a ModelProto."""
+    """The largest over all outputs, in the units of `TOLERANCE`. `model` is a ModelProto."""
     probed = deepcopy(model)
     for node in probed.graph.node:
         if node.op_type == "TopK":
             probed.graph.output.add(name=node.output[1])
     exported = Graph(probed.SerializeToString(), threads=torch.get_num_threads())
     outputs = exported.run(exported.outputs, {"images": images.numpy(), "sizes": sizes.numpy()})
-    boxes, scores, *rankings = map(torch.from_numpy, outputs)
-    with torch.no_grad(), _TiesBrokenAs(rankings):
-        own_boxes, own_scores = module(images, sizes)
-    errors = torch.cat([(boxes - own_boxes) / images.shape[3], scores - own_scores], 2)
-    return float(errors.abs().max())
+    tensors, count = [*map(torch.from_numpy, outputs)], len(model.graph.output)
+    with torch.no_grad(), _TiesBrokenAs(tensors[count:]):
+        own = module(images, sizes)
+    first, second = (
+        torch.cat([each.flatten() for each in (boxes / images.shape[3], scores, *map(torch.sigmoid, logits))])
+        for boxes, scores, *logits in (tensors[:count], own)
+    )
+    return float((first - second).abs().max())
 
 
 class _TiesBrokenAs(TorchFunctionMode):

@@ -18,6 +18,7 @@ from contreg_d2.runtime import pipeline
 from contreg_d2.runtime.detections import Cap, Category, Detections
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 from contreg_d2.runtime.model_file import Description
+from contreg_d2.runtime.outlines import Mask, pixel_box
 from contreg_d2.runtime.pipeline import CandidateNetwork, Key, Network, View, require_numbers
 from contreg_d2.schema.keys import detector_class
 from contreg_d2.schema.values import with_values
@@ -135,5 +136,10 @@ class _Instances(Network):
             fields = (instances.pred_boxes.tensor.float(), instances.scores.float(), instances.pred_classes)
             found = Detections(*(field.numpy() for field in fields))
             require_numbers(found.boxes, found.scores[:, None])
+            if instances.has("pred_masks"):
+                # As runs at once: each is an array of the window's size.
+                pairs = zip(instances.pred_masks.numpy(), map(pixel_box, found.boxes), strict=True)
+                masks = [Mask.of_pixels(own[y0:y1, x0:x1], x0, y0) for own, (x0, y0, x1, y1) in pairs]
+                found = replace(found, shapes=np.array(masks, object))
             results.append(found[np.argsort(-found.scores, kind="stable")[: cap.of(found.scores)]])
         return results

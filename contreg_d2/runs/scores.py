@@ -12,6 +12,7 @@ from detectron2.config import CfgNode
 from contreg_d2.data.records import SPLITS, to_coco
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.examples import Example, Mark, suspect_labels, worst_false_alarms, worst_misses
+from contreg_d2.evaluation.matching import outlined
 from contreg_d2.evaluation.parts import JudgedSplit
 from contreg_d2.evaluation.results import MatchedSplit
 from contreg_d2.files import write_csv, write_json
@@ -86,7 +87,15 @@ def write_coco(folder: RunFolder, split: str, matched: MatchedSplit) -> None:
         for record, own in zip(matched.records, matched.found, strict=True)
         for item in replace(own, categories=matched.categories).to_coco(record.id)
     ]
-    write_json(folder.ground_truth(split), to_coco(matched.records, matched.categories))
+    truth = to_coco(matched.records, matched.categories)
+    shapes = [
+        {"segmentation": mask.to_rle(record.height, record.width), "outlined": bool(drawn)}
+        for record, masks in zip(matched.records, matched.true_masks or (), strict=False)
+        for mask, drawn in zip(masks, outlined(record), strict=True)
+    ]
+    for annotation, shape in zip(truth["annotations"], shapes, strict=False):
+        annotation |= shape
+    write_json(folder.ground_truth(split), truth)
     write_json(folder.detections(split), results)
 
 

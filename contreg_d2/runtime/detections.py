@@ -1,12 +1,15 @@
 """What was found in an image: selected from the candidates of each window, and joined across tiles."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any
 
 import numpy as np
+
+from .outlines import Joined, Mask
 
 MIN_SCORE = 0.001
 _MAX_BEFORE_NMS = 3000
@@ -15,6 +18,7 @@ _EDGE_PIXELS = 3.0  # a box that ends this close to a seam counts as cut by it
 _AGREEMENT_IOU = 0.5
 _WEAK_SHARE = 0.5  # a view below this share of the best one's score is absorbed but does not shape the box
 _POOL_PER_DETECTION = 30
+_LEAST_FOLLOWED = 0.01  # a weaker view is not worth making its mask, to follow it into the next tile
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,16 @@ class Detections:
         scores: N, from 0 to 1.
         labels: N indices into `categories`.
         categories: the model's classes.
+        shapes: N objects that `masks` are cut from, each a `Shape`. None if the model gives no masks.
+        image_size: the image's height and width.
     """
 
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
     categories: Sequence[Category] = ()
+    shapes: np.ndarray | None = None
+    image_size: tuple[int, int] = (0, 0)
 
     @classmethod
     def none(cls, categories: Sequence[Category]) -> "Detections":
@@ -50,7 +58,10 @@ class Detections:
         """Those that a slice, a mask or an array of positions picks."""
         if isinstance(index, int):
             raise TypeError("detections are picked by a slice, a mask or an array; for one, use `boxes[i]`")
-        return Detections(self.boxes[index], self.scores[index], self.labels[index], self.categories)
+        shapes = None if self.shapes is None else self.shapes[index]
+        return replace(
+            self, boxes=self.boxes[index], scores=self.scores[index], labels=self.labels[index], shapes=shapes
+        )
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -60,17 +71,27 @@ class Detections:
         """The class name of each detection."""
         return [self.categories[label].name for label in self.labels]
 
+    @cached_property
+    def masks(self) -> list[Mask] | None:
+        """The pixels of each detection, if the model gives any. A weak one often has none."""
+        if self.shapes is None:
+            return None
+        return [shape.within(box) for shape, box in zip(self.shapes, self.boxes.tolist(), strict=True)]
+
     def above(self, threshold: float) -> "Detections":
         """Those that score at least `threshold`."""
         return self[self.scores >= threshold]
 
     def to_coco(self, image_id: int | str) -> list[dict[str, Any]]:
-        """COCO's results for the image `image_id`, with boxes as (x, y, width, height)."""
+        """COCO's results for the image `image_id`, with boxes as (x, y, width, height) and any masks."""
         boxes = np.hstack([self.boxes[:, :2], self.boxes[:, 2:] - self.boxes[:, :2]])
-        return [
+        results = [
             {"image_id": image_id, "category_id": self.categories[label].id, "bbox": box, "score": score}
             for box, score, label in zip(boxes.tolist(), self.scores.tolist(), self.labels, strict=True)
         ]
+        for result, mask in zip(results, self.masks or (), strict=False):
+            result["segmentation"] = mask.to_rle(*self.image_size)
+        return results
 
 
 @dataclass(frozen=True)
@@ -188,10 +209,11 @@ def merge_tiles(
 
     Two of one class, from different tiles, are one defect if they agree inside the area that both tiles see.
     That holds for two whole views, a whole view and a cut one, and two parts of a long defect. It does not
-    hold for a small defect inside a large one, which plain overlap measures would swallow.
+    hold for a small defect inside a large one, which plain overlap measures would swallow. The boxes of a
+    slanted scratch that a seam cuts do not agree, so its masks decide.
 
     Args:
-        found: those of all tiles, in any order, in the image's pixels.
+        found: those of all tiles, in any order, with boxes in the image's pixels and shapes in their tiles'.
         tiles: N×4 corners of the tile that each was found in.
         extent: the image's width and height.
         cap: how many to return.
@@ -203,21 +225,38 @@ def merge_tiles(
     cut = ((np.abs(boxes - tiles) <= _EDGE_PIXELS / scale) & (tiles != (0, 0, *extent))).any(1)
     distinct, tile_of = np.unique(tiles, axis=0, return_inverse=True)
     tile_of = tile_of.ravel()  # a column in NumPy 2.0.0
-    partners = _partners(boxes, scores, labels, distinct, tile_of)
+
+    def shape_of(views: list[int]) -> Joined:
+        assert found.shapes is not None
+        return Joined([(found.shapes[pool[view]], *tiles[view, :2].tolist()) for view in views])
+
+    def masks_agree(one: int, other: int, parts: tuple[np.ndarray, np.ndarray]) -> float:
+        if not (cut[one] or cut[other]) or min(scores[one], scores[other]) < _LEAST_FOLLOWED:
+            return 0.0
+        first, second = shape_of([one]).within(parts[0]), shape_of([other]).within(parts[1])
+        shared = (first & second).area if first and second else 0
+        return shared and shared / (first.area + second.area - shared)
+
+    partners = _partners(
+        boxes, scores, labels, distinct, tile_of, None if found.shapes is None else masks_agree
+    )
     free = np.ones(len(pool), bool)
     seeds: list[int] = []
-    merged = []
+    merged, views = [], []
     for seed in range(len(pool)):
         if len(seeds) >= cap.count and scores[seed] < cap.keep_above:
             break
         if free[seed]:
             strong = _gather(seed, scores, tile_of, partners, free)
-            whole = [index for index in strong if not cut[index]]
+            around = np.append(boxes[strong, :2].min(0), boxes[strong, 2:].max(0))
+            # A box that stops short of a seam is still a part, if another tile sees the defect go on.
+            sees_all = ((around - tiles[strong]) * (1, 1, -1, -1) >= -_EDGE_PIXELS / scale).all(1)
+            whole = [index for index, sees in zip(strong, sees_all, strict=True) if sees and not cut[index]]
             seeds.append(seed)
-            merged.append(
-                boxes[min(whole)] if whole else [*boxes[strong, :2].min(0), *boxes[strong, 2:].max(0)]
-            )
-    return replace(found[pool[seeds]], boxes=np.array(merged, boxes.dtype).reshape(-1, 4))
+            views.append([min(whole)] if whole else strong)
+            merged.append(boxes[min(whole)] if whole else around)
+    shapes = None if found.shapes is None else np.array([*map(shape_of, views)], object)
+    return replace(found[pool[seeds]], boxes=np.array(merged, boxes.dtype).reshape(-1, 4), shapes=shapes)
 
 
 def _gather(
@@ -237,9 +276,17 @@ def _gather(
 
 
 def _partners(
-    boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, tiles: np.ndarray, tile_of: np.ndarray
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    labels: np.ndarray,
+    tiles: np.ndarray,
+    tile_of: np.ndarray,
+    masks_agree: Callable[[int, int, tuple[np.ndarray, np.ndarray]], float] | None,
 ) -> dict[int, list[int]]:
-    """For each detection, those of other tiles that agree with it, by falling agreement × score."""
+    """For each detection, those of other tiles that agree with it, by falling agreement × score.
+
+    `masks_agree` gives the IoU of two masks within these parts of their boxes.
+    """
     members = np.split(np.argsort(tile_of, kind="stable"), np.cumsum(np.bincount(tile_of))[:-1])
     links = []
     for first, second, shared in _seams(tiles.tolist()):
@@ -247,6 +294,10 @@ def _partners(
         theirs, their_parts = _inside(members[second], boxes, shared)
         if len(mine) and len(theirs):
             agreement = box_overlaps(my_parts, their_parts) * (labels[mine, None] == labels[theirs])
+            if masks_agree:
+                for row, column in np.argwhere((agreement > 0) & (agreement <= _AGREEMENT_IOU)):
+                    parts = my_parts[row], their_parts[column]
+                    agreement[row, column] = masks_agree(mine[row], theirs[column], parts)
             for row, column in zip(*np.nonzero(agreement > _AGREEMENT_IOU), strict=True):
                 one, other, fit = int(mine[row]), int(theirs[column]), agreement[row, column]
                 links += [(-float(fit * scores[other]), other, one), (-float(fit * scores[one]), one, other)]

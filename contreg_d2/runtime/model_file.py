@@ -20,6 +20,7 @@ from .pipeline import CandidateNetwork, Pipeline
 from .upgrade import upgrade_metadata
 
 FORMAT_VERSION = 2
+OUTPUTS = ("boxes", "scores", "masks")  # of the graph; not every model has the last
 _ENTRIES = ["contreg_format_version", "config", "categories", "preprocessing", "postprocessing"]
 _ENTRIES += ["threshold", "recall_threshold", "rule", "frames"]
 _SETTINGS = ("size", "tiled", "scale", "window", "max_pixels", "batch_size")  # stored under their own names
@@ -142,4 +143,5 @@ class OnnxNetwork(CandidateNetwork):
             )
 
     def candidates(self, images: np.ndarray, sizes: np.ndarray) -> Sequence[np.ndarray]:
-        return self.graph.run(["boxes", "scores"], {"images": images, "sizes": sizes})
+        outputs = [name for name in OUTPUTS if name in self.graph.outputs]
+        return self.graph.run(outputs, {"images": images, "sizes": sizes})

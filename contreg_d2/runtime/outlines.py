@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 
 _COLUMN = 1 << 32  # pixel (x, y) has the number x × _COLUMN + y
 _FINE = 5  # COCO puts a polygon on a grid so many times as fine as the pixels
+_STRIP = 1 << 20  # logits are resized so many pixels at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,6 +152,58 @@ class Mask:
         return ends[1:] - ends[:-1]
 
 
+class Shape(Protocol):
+    """What a detection's box cuts its mask from. Most are never asked, and so do nothing until then."""
+
+    def within(self, box: Sequence[float] | np.ndarray) -> Mask:
+        """Its pixels within the corners `box`."""
+
+
+class LogitMap:
+    """The pixels of a window at which one class's logits, resized bilinearly, are above 0.
+
+    Args:
+        logits: h×w. Only the rows and columns that have a value above 0, or lie next to one, are kept.
+        size: the window's height and width.
+        steps: the cells to a pixel of the window, down and across.
+    """
+
+    def __init__(self, logits: np.ndarray, size: tuple[int, int], steps: Sequence[float]) -> None:
+        positive = logits > 0
+        self._axes = list(zip((positive.any(1), positive.any(0)), size, steps, strict=True))
+        self._logits = logits[np.ix_(*(_widened(live) for live, _, _ in self._axes))]
+
+    def within(self, box: Sequence[float] | np.ndarray) -> Mask:
+        """Its pixels within the corners `box`."""
+        return self._mask.within(box) if self._mask else self._mask
+
+    @cached_property
+    def _mask(self) -> Mask:
+        if not self._logits.size:
+            return Mask.union([])
+        (rows, above, below, down), (columns, left, right, across) = (_samples(*own) for own in self._axes)
+        tall = self._logits[above].T * (1 - down) + self._logits[below].T * down
+        runs, count = [np.empty((0, 2), np.int64)], _STRIP // (len(rows) + 1) + 1
+        for start in range(0, len(columns), count):
+            part = np.s_[start : start + count]
+            values = tall[left[part]] * (1 - across[part, None]) + tall[right[part]] * across[part, None]
+            x, y = np.divmod(Mask.of_pixels(values.T > 0, start).runs, _COLUMN)
+            runs.append(columns[x] * _COLUMN + rows[y - [0, 1]] + [0, 1])
+        return Mask(np.concatenate(runs))
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The shapes of one defect in several tiles, each with the left and top of its tile."""
+
+    parts: Sequence[tuple[Shape, int, int]]
+
+    def within(self, box: Sequence[float] | np.ndarray) -> Mask:
+        """The pixels of any of them, within the corners `box`."""
+        masks = [shape.within(np.subtract(box, (x, y, x, y))).moved(x, y) for shape, x, y in self.parts]
+        return masks[0] if len(masks) == 1 else Mask.union(masks)
+
+
 def pixel_box(box: Sequence[float] | np.ndarray) -> list[int]:
     """Whole corners around the pixels whose centres lie within the corners `box`."""
     return [max(0, math.ceil(value - 0.5)) for value in box]
@@ -159,6 +213,23 @@ def signed_area(ring: np.ndarray) -> float:
     """The area within K×2 points: above 0 for a piece in `Mask.polygons`, and below 0 for a hole."""
     x, y = (ring - ring[0]).T
     return float(x[:-1] @ y[1:] - x[1:] @ y[:-1]) / 2
+
+
+def _widened(flags: np.ndarray) -> np.ndarray:
+    return np.convolve(flags, [True] * 3)[1:-1]
+
+
+def _samples(live: np.ndarray, size: int, step: float) -> tuple[np.ndarray, ...]:
+    """Along one axis of a `LogitMap`: the pixels to look at, both their kept cells, and the second's weight.
+
+    They are those that touch a `live` cell and one more on either side, at which every run ends.
+    """
+    places = ((np.arange(size) + 0.5) * step - 0.5).clip(0, len(live) - 1)
+    first = places.astype(int)
+    second = np.minimum(first + 1, len(live) - 1)
+    pixels = np.flatnonzero(_widened(live[first] | live[second]))
+    kept = np.maximum(_widened(live).cumsum() - 1, 0)
+    return pixels, kept[first[pixels]], kept[second[pixels]], (places - first)[pixels].astype(np.float32)
 
 
 def _crossings(polygon: np.ndarray, height: int, width: int) -> np.ndarray:

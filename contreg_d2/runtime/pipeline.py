@@ -15,6 +15,7 @@ from contreg_d2.errors import UserError
 from .detections import MIN_SCORE, Cap, Category, Detections, merge_tiles, select
 from .imaging.frames import FrameSummary, check_frame
 from .imaging.images import DEFAULT_MAX_PIXELS, holds_8_bits, read_image, resize, to_uint8
+from .outlines import LogitMap
 
 Key = TypeVar("Key")
 
@@ -104,13 +105,17 @@ class CandidateNetwork(Network):
 
     @abstractmethod
     def candidates(self, images: np.ndarray, sizes: np.ndarray) -> Sequence[np.ndarray]:
-        """B×K×4 corners and B×K×classes scores, from the two arrays of `stack_views`."""
+        """B×K×4 corners and B×K×classes scores, from the two arrays of `stack_views`.
+
+        A network with masks adds B×classes×h×w logits, which span the padded input.
+        """
 
     def find(self, views: Sequence[View], cap: Cap) -> list[Detections]:
-        results = []
-        for view, boxes, scores in zip(views, *self.candidates(*stack_views(views, self._size)), strict=True):
+        results, (images, sizes) = [], stack_views(views, self._size)
+        for view, boxes, scores, *logits in zip(views, *self.candidates(images, sizes), strict=True):
             require_numbers(boxes, scores)
-            results.append(_in_window(select(boxes, scores, cap, *self._suppression), view))
+            found = _in_window(select(boxes, scores, cap, *self._suppression), view)
+            results.append(_with_shapes(found, logits[0], view, images.shape[2:]) if logits else found)
         return results
 
 
@@ -144,6 +149,14 @@ def _in_window(found: Detections, view: View) -> Detections:
     scale = extent / np.array(view.planes.shape[:0:-1] * 2, np.float32)
     boxes = (found.boxes * scale).clip(0, extent)
     return replace(found, boxes=boxes)[(boxes[:, 2:] > boxes[:, :2]).all(1)]
+
+
+def _with_shapes(found: Detections, logits: np.ndarray, view: View, padded: Sequence[int]) -> Detections:
+    size = view.height, view.width
+    steps = np.divide(logits.shape[1:], padded) * view.planes.shape[1:] / size
+    labels, places = np.unique(found.labels, return_inverse=True)
+    maps = np.array([LogitMap(logits[label], size, steps) for label in labels], object)
+    return replace(found, shapes=maps[places])
 
 
 class Frame(NamedTuple):
@@ -272,9 +285,13 @@ class Pipeline:
     def _join(self, windows: list[Window], parts: list[Detections], cap: Cap) -> Detections:
         fields = zip(*((part.boxes, part.scores, part.labels) for part in parts), strict=True)
         boxes, scores, labels = map(np.concatenate, fields)
-        found = Detections(boxes, scores, labels, self.categories)
+        shapes = [part.shapes for part in parts if part.shapes is not None]
+        size = windows[-1].y1, windows[-1].x1
+        found = Detections(
+            boxes, scores, labels, self.categories, np.concatenate(shapes) if shapes else None, size
+        )
         if len(windows) > 1:
             tiles = np.repeat(windows, [len(part) for part in parts], axis=0)
             found = replace(found, boxes=boxes + tiles[:, [0, 1, 0, 1]])
-            found = merge_tiles(found, tiles, (windows[-1].x1, windows[-1].y1), cap, self.scale)
+            found = merge_tiles(found, tiles, size[::-1], cap, self.scale)
         return replace(found, boxes=found.boxes.astype(float), scores=found.scores.astype(float))
