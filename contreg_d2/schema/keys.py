@@ -4,7 +4,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
-from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
+from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, GeneralizedRCNN
 
 from contreg_d2.continuity import ContinuitySettings
 from contreg_d2.continuity.registry import default_settings
@@ -69,7 +69,7 @@ _REPLACED = [
     ("SOLVER", "BIAS_LR_FACTOR WEIGHT_DECAY_BIAS WARMUP_METHOD REFERENCE_WORLD_SIZE", "leave it out"),
     ("DATALOADER", "FILTER_EMPTY_ANNOTATIONS SAMPLER_TRAIN REPEAT_THRESHOLD", "leave it out"),
     ("TEST", "AUG PRECISE_BN EXPECTED_RESULTS", "leave it out"),
-    ("MODEL", "MASK_ON KEYPOINT_ON LOAD_PROPOSALS", "leave it out"),
+    ("MODEL", "KEYPOINT_ON LOAD_PROPOSALS", "leave it out"),
 ]
 
 
@@ -210,6 +210,11 @@ def _check_model_keys(cfg: CfgNode) -> None:
         raise UserError(
             f"MODEL.CONTINUITY.METHOD needs MODEL.META_ARCHITECTURE {WRAPPER}; "
             "name the detector in MODEL.CONTINUITY.DETECTOR"
+        )
+    detector = detector_class(cfg)
+    if cfg.MODEL.MASK_ON and not getattr(detector, "learns_masks", issubclass(detector, GeneralizedRCNN)):
+        raise UserError(
+            f"MODEL.MASK_ON: {detector.__name__} has no mask head; use a dense, fast_detr or mask_rcnn config"
         )
 
 
