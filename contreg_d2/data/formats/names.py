@@ -25,10 +25,11 @@ _GOOD = re.compile(
     r"|(no|non|without) ?defect(s|ive)?"
 )
 _BESIDE_GOOD = _FILLER | SPLIT_WORDS.keys() | {"parts", "samples"}
-_NOT_GOOD = re.compile(
-    r"ng|nok|nio|not|bad|defectives?|anomal(y|ies|ous)|abnormal|fail(ed)?|faulty|reject(s|ed)?|damaged|broken"
-    r"|scrap|unlabell?ed|unsorted|todo"
+_DEFECTIVE = (
+    r"ng|nok|nio|bad|defectives?|anomal(y|ies|ous)|abnormal|fail(ed)?|faulty|reject(s|ed)?|damaged|broken"
+    r"|scrap|不良品?|불량품?"
 )
+_NOT_GOOD = re.compile(rf"{_DEFECTIVE}|not|unlabell?ed|unsorted|todo")
 _NEGATED = re.compile(r"\b(no|non|without) \w|\w free\b")
 # Too weak to stand for a label: `clean` may be tidied data, and `pass` a run of the camera.
 _HINTS_OF_GOOD = re.compile(
@@ -76,6 +77,21 @@ def telling_words(name: str) -> str:
 def says_good(folder: str) -> bool:
     """Whether the name of one folder, such as `good`, `OK_parts` or `MT_Free`, says it has no defects."""
     return bool(_GOOD.fullmatch(telling_words(folder)))
+
+
+def speaks_against(name: str) -> bool:
+    """Whether a word in one name, as in `NG_line3`, `defects` or `unsorted`, says that it may not be good."""
+    text = telling_words(name)
+    against = any(word in ("defect", "defects") or _NOT_GOOD.fullmatch(word) for word in text.split())
+    return against and not says_good(name)
+
+
+def says_defective(folder: str) -> bool:
+    """Whether the name of one folder, such as `NG`, `not_ok` or `bad_line3`, says that all in it is so."""
+    text = re.sub(r"\bnot? ?(ok|good)\b", "ng", telling_words(folder))
+    others = [word for word in text.split() if not re.fullmatch(rf"{_DEFECTIVE}|defects?", word)]
+    mixed = _NEGATED.search(text) or any(speaks_against(word) or hints_of_good(word) for word in others)
+    return len(others) < len(text.split()) and not mixed
 
 
 def in_good_folder(path: str) -> bool:

@@ -20,6 +20,10 @@ NO_AREA = "none of their labels outlines an area"
 _KEY = "DATASETS.FORMAT (--format)"
 
 
+class NoLabels(UserError):
+    """A folder holds no file that a reader takes for its own."""
+
+
 @dataclass
 class Entry:
     """One image and its boxes. Paths are POSIX and relative to the data set's folder.
@@ -178,14 +182,14 @@ def read_labels(tree: Tree, format: str, findings: Findings) -> tuple[str, Label
             f"for the truth. Once a person has checked them, set {ACCEPT_KEY}."
         )
     if tree.own_outputs:
-        raise UserError(
+        raise NoLabels(
             f"{tree.root} holds no labels. What this program wrote, such as {tree.own_outputs[0]}, is never "
             "read as labels."
         )
     kinds = Counter(PurePosixPath(file).suffix.lower() or "other" for file in tree.files)
     contents = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common(6)) or "none"
     titles = ", ".join(FORMAT_REGISTRY[name].title for name in names)
-    raise UserError(
+    raise NoLabels(
         f"{tree.root} holds no labels in a format that {_KEY} can name: {titles}. Files found: {contents}. "
         "Give the folder that holds both images and labels, exported in one of these formats."
     )
