@@ -34,6 +34,8 @@ from .processes import share_buffers
 
 logger = logging.getLogger(__name__)
 
+_LEAST_GOOD = 20  # images: fewer say little about the scores that are usual
+
 
 class Validation(StatefulHook):
     """Keeps the model of the best validation AP, and stops a run that has ceased to improve.
@@ -115,6 +117,11 @@ class Validation(StatefulHook):
         if scorer.amp:  # the rule is for `predict`, which computes in 32 bits
             for_rule = replace(scorer, amp=False).predict([each.record for each in for_rule])
         scored = self._score(predictions, for_rule) if comm.is_main_process() else None
+        good = [
+            each.found.scores.max(initial=0) for each in predictions if each.judged and not each.defective
+        ]
+        if trainer.frames and len(good) >= _LEAST_GOOD:
+            trainer.frames = replace(trainer.frames, good_scores=np.percentile(good, (10, 90)).tolist())
         return predictions, comm.all_gather(scored)[0]
 
     def _score(self, predictions: list[Prediction], for_rule: list[Prediction]) -> tuple:

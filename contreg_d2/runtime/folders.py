@@ -105,6 +105,13 @@ def list_inputs(source: Path) -> dict[str, Path]:
     return inputs
 
 
+def is_input(name: str) -> bool:
+    """Whether `list_inputs` would take a file at this relative POSIX path, going by the path alone."""
+    parts = name.lower().split("/")
+    left_out = any(part in _JUNK or part.startswith(_NEVER_IMAGES) for part in parts)
+    return parts[-1].endswith(ANY_IMAGE_SUFFIXES) and not left_out
+
+
 def _holds_images(path: str) -> bool:
     def is_image(name: str) -> bool:
         return name.lower().endswith(ANY_IMAGE_SUFFIXES) and not name.startswith(_NEVER_IMAGES)

@@ -172,6 +172,8 @@ class FrameSummary:
         casts: the least and the greatest of each part of `cast`. Empty if unknown.
         needs_colour: whether all had three channels, and some had colour in them.
         own_units: whether their values were as their files hold them, and never stretched to 16 bits.
+        good_scores: the 10th and 90th percentile of the top scores of good validation images, for the
+            station's drift warning. Empty if there were too few.
     """
 
     images: int
@@ -192,6 +194,7 @@ class FrameSummary:
     casts: Sequence[Sequence[float]] = ()
     needs_colour: bool = False
     own_units: bool = True
+    good_scores: Sequence[float] = ()
 
     def to_json(self) -> dict[str, Any]:
         """The summary in plain values, as checkpoints and ONNX files store it."""
