@@ -51,6 +51,7 @@ setup(
         "pyyaml",
         "safetensors",
         "scipy",
+        "shapely>=2",
         "tabulate",
         "tifffile",
         "timm",
