@@ -41,8 +41,8 @@ _SIDE = Rule(
     "a multiple of 32 from 64 up, or 0 to follow the data", lambda v: v % 32 == 0 and (v >= 64 or not v)
 )
 _ZOOMS = Rule(
-    "[smallest, largest], from 0.1 to 4",
-    lambda v: len(v) == 2 and are_numbers(v) and 0.1 <= v[0] <= v[1] <= 4,
+    "[smallest, largest], from 0.1 to 4",  # or empty, to follow INPUT.MIN_SIZE_TRAIN
+    lambda v: not v or (len(v) == 2 and are_numbers(v) and 0.1 <= v[0] <= v[1] <= 4),
 )
 _INTENSITIES = Rule(
     "[low, high], or [] to follow the data",
@@ -78,6 +78,7 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.CONTREG_VERSION = CONFIG_VERSION
     cfg.PLUGINS = []
     cfg.DERIVED = []
+    cfg.DETECTRON2_RECIPE = False  # see config/zoo.py
     _add_run_keys(cfg)
     _add_model_keys(cfg)
     _add_data_keys(cfg)
@@ -98,7 +99,7 @@ def validate(cfg: CfgNode) -> None:
     _check_teacher_keys(cfg)
     defaults = get_cfg()
     add_keys(defaults)
-    for prefix, names, advice in _REPLACED:
+    for prefix, names, advice in () if cfg.DETECTRON2_RECIPE else _REPLACED:
         for key in (f"{prefix}.{name}" for name in names.split()):
             if value_of(cfg, key) != value_of(defaults, key):
                 raise UserError(f"{key} has no effect in contreg_d2; {advice}")
@@ -165,6 +166,7 @@ def _add_model_keys(cfg: CfgNode) -> None:
     model.PIXEL_MEAN = list(IMAGENET_MEAN)
     model.PIXEL_STD = list(IMAGENET_STD)
     model.CPU_TUNING = True
+    model.WEIGHTS_PARTS = []  # all
     model.REVISIONS = []  # of the pretrained weights; filled in
 
     model.CONTINUITY = CfgNode({name.upper(): value for name, value in default_settings().items()})
@@ -270,6 +272,7 @@ def _add_data_keys(cfg: CfgNode) -> None:
     cfg.DATASETS.UNLABELLED = ""
     cfg.DATASETS.REST_UNLABELLED = False  # whether the images that TRAIN_FRACTION drops join them
     cfg.DATASETS.FORMAT = "auto"
+    cfg.DATASETS.PLUGINS = []  # those that only the data needs; filled in
     cfg.DATASETS.GROUP_PATTERN = ""
     cfg.DATASETS.FOLDS = 0  # no cross-validation
     cfg.DATASETS.FOLD = 0
@@ -362,6 +365,7 @@ def _add_test_keys(cfg: CfgNode) -> None:
     cfg.TEST.EVAL_EPOCHS = 0.0
     cfg.TEST.IMS_PER_BATCH = 8
     cfg.TEST.TARGET_RECALL = 0.95
+    cfg.TEST.PART_RATES = True
 
     rule = cfg.TEST.RULE = CfgNode()
     rule.THRESHOLD = 0.0

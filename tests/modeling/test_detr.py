@@ -12,7 +12,7 @@ from contreg_d2.config import load_config
 from contreg_d2.errors import UserError
 from contreg_d2.modeling import build_model
 from contreg_d2.modeling.detector import padding_mask, stack_padded
-from contreg_d2.modeling.detectors.detr.criterion import TermWeights, hungarian_match
+from contreg_d2.modeling.detectors.detr.criterion import HungarianMatcher, TermWeights
 from contreg_d2.modeling.ops.boxes import PaddedTargets
 from tests.modeling.shipped import image_with, small_model
 
@@ -109,5 +109,5 @@ def test_the_matching_is_the_cheapest_of_all_assignments():
             p: sum(cost[q, o] for o, q in enumerate(p)) for p in itertools.permutations(range(5), len(target))
         }
         expected |= {(layer, image, query, box) for box, query in enumerate(min(totals, key=totals.get))}
-    found = hungarian_match(scores, boxes, PaddedTargets.of(targets), TermWeights(1, 5, 2))
+    found = HungarianMatcher(weights=TermWeights(1, 5, 2))(scores, boxes, PaddedTargets.of(targets))
     assert set(map(tuple, found.T.tolist())) == expected

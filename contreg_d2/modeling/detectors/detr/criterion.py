@@ -1,74 +1,124 @@
-"""DETR's set loss, and the one-to-one matching of queries to true boxes that it rests on."""
+"""DETR's set loss, and the one-to-one matching of queries to true boxes that it rests on.
 
-from dataclasses import dataclass
+MODEL.DETR.CRITERION and MODEL.DETR.MATCHER name a class in each registry, which is built from the config.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from detectron2.config import CfgNode, configurable
 from detectron2.utils import comm
+from detectron2.utils.registry import Registry
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torchvision.ops import box_convert, generalized_box_iou_loss
 
 from contreg_d2.modeling.detector import mean_over_ranks
 from contreg_d2.modeling.ops.boxes import PaddedTargets, constant, iou
+from contreg_d2.schema.values import Rule, are_numbers, one_of, require
+
+MATCHER_REGISTRY, CRITERION_REGISTRY = Registry("MATCHER"), Registry("CRITERION")
+_COSTS = Rule(
+    "[class, L1, GIoU], each 0 or more, or [] for the loss's weights",
+    lambda v: len(v) in (0, 3) and are_numbers(v) and all(weight >= 0 for weight in v),
+)
 
 
-@dataclass(frozen=True)
-class TermWeights:
-    """Used for the matching cost and for the loss alike."""
+def check_criterion_keys(cfg: CfgNode) -> None:
+    """Refuse a matcher or a criterion that is not registered."""
+    require(cfg, "MODEL.DETR", "MATCHER", one_of([name for name, _ in MATCHER_REGISTRY]))
+    require(cfg, "MODEL.DETR", "CRITERION", one_of([name for name, _ in CRITERION_REGISTRY]))
+    require(cfg, "MODEL.DETR", "COST_WEIGHTS", _COSTS)
+
+
+class TermWeights(NamedTuple):
+    """Those of a matching cost, or of a loss."""
 
     classes: float
     l1: float
     giou: float
 
+    @classmethod
+    def of_loss(cls, cfg: CfgNode) -> "TermWeights":
+        return cls(cfg.MODEL.DETR.CLASS_WEIGHT, cfg.MODEL.DETR.L1_WEIGHT, cfg.MODEL.DETR.GIOU_WEIGHT)
 
-@torch.no_grad()
-def hungarian_match(scores: Tensor, boxes: Tensor, truth: PaddedTargets, weights: TermWeights) -> Tensor:
-    """The cheapest assignment, for every decoder layer and image from one batched cost.
 
-    Args:
-        scores: layers×B×Q×classes probabilities.
-        boxes: layers×B×Q×4, centre and size as shares of the image.
-        truth: with corners as shares of the image.
+@MATCHER_REGISTRY.register()
+class HungarianMatcher:
+    """Gives each true box one query, at the least total `cost`. Build it with `cfg`, or by keyword.
 
-    Returns:
-        4×matches: the layer, image, query and true box of each.
+    Both methods take `scores`, layers×B×Q×classes probabilities; `boxes`, layers×B×Q×4 centres and sizes;
+    and `truth`, with B×N×4 corners. All boxes are in shares of the image.
     """
-    classes = truth.classes[None, :, None].expand(*scores.shape[:3], -1)
-    true_corners = truth.boxes[:, None]
-    pairs = torch.broadcast_tensors(box_convert(boxes, "cxcywh", "xyxy")[..., None, :], true_corners)
-    cost = (
-        weights.l1 * (boxes[..., None, :] - box_convert(true_corners, "xyxy", "cxcywh")).abs().sum(4)
-        + weights.giou * (generalized_box_iou_loss(*pairs) - 1)
-        - weights.classes * scores.gather(3, classes)
-    )
-    # A diverged model must reach the loss, where the trainer names the term.
-    costs = cost.nan_to_num(0.0, 0.0, 0.0).cpu().numpy()
-    matches = []
-    for layer, image in np.ndindex(costs.shape[:2]):
-        queries, objects = linear_sum_assignment(costs[layer, image, :, : truth.counts[image]])
-        matches.append([np.full_like(queries, layer), np.full_like(queries, image), queries, objects])
-    return torch.from_numpy(np.concatenate(matches, axis=1)).to(boxes.device, non_blocking=True)
+
+    @configurable
+    def __init__(self, *, weights: TermWeights) -> None:
+        self.weights = weights
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {"weights": TermWeights(*(cfg.MODEL.DETR.COST_WEIGHTS or TermWeights.of_loss(cfg)))}
+
+    def cost(self, scores: Tensor, boxes: Tensor, truth: PaddedTargets) -> Tensor:
+        """layers×B×Q×N: the cost of each query for each true box."""
+        classes = truth.classes[None, :, None].expand(*scores.shape[:3], -1)
+        true_corners, weights = truth.boxes[:, None], self.weights
+        pairs = torch.broadcast_tensors(box_convert(boxes, "cxcywh", "xyxy")[..., None, :], true_corners)
+        return (
+            weights.l1 * (boxes[..., None, :] - box_convert(true_corners, "xyxy", "cxcywh")).abs().sum(4)
+            + weights.giou * (generalized_box_iou_loss(*pairs) - 1)
+            - weights.classes * scores.gather(3, classes)
+        )
+
+    @torch.no_grad()
+    def __call__(self, scores: Tensor, boxes: Tensor, truth: PaddedTargets) -> Tensor:
+        """4×matches: the layer, image, query and true box of each. By layer, and as many for each layer."""
+        # A diverged model must reach the loss, where the trainer names the term.
+        costs = self.cost(scores, boxes, truth).nan_to_num(0.0, 0.0, 0.0).cpu().numpy()
+        matches = []
+        for layer, image in np.ndindex(costs.shape[:2]):
+            queries, objects = linear_sum_assignment(costs[layer, image, :, : truth.counts[image]])
+            matches.append([np.full_like(queries, layer), np.full_like(queries, image), queries, objects])
+        return torch.from_numpy(np.concatenate(matches, axis=1)).to(boxes.device, non_blocking=True)
 
 
-@dataclass(frozen=True)
+@CRITERION_REGISTRY.register()
 class SetCriterion:
-    """With `iou_aware`, classes are sigmoids that learn their box's IoU, in place of DETR's softmax."""
+    """DETR's loss over the matches of `matcher`. Build it with `cfg`, or by keyword.
 
-    weights: TermWeights
-    no_object_weight: float
-    iou_aware: bool
+    With `iou_aware`, classes are sigmoids that learn their box's IoU. Without it they are DETR's softmax,
+    and the detector has one more logit, for "no object".
+    """
+
+    @configurable
+    def __init__(
+        self, *, matcher: HungarianMatcher, weights: TermWeights, no_object_weight: float, iou_aware: bool
+    ) -> None:
+        self.matcher, self.weights = matcher, weights
+        self.no_object_weight, self.iou_aware = no_object_weight, iou_aware
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        keys = cfg.MODEL.DETR
+        return {
+            "matcher": MATCHER_REGISTRY.get(keys.MATCHER)(cfg),
+            "weights": TermWeights.of_loss(cfg),
+            "no_object_weight": keys.NO_OBJECT_WEIGHT,
+            "iou_aware": keys.CLASS_LOSS == "iou_aware",
+        }
 
     def scores(self, logits: Tensor) -> Tensor:
+        """Each class's probability."""
         return logits.sigmoid() if self.iou_aware else logits.softmax(-1)[..., :-1]
 
     def __call__(self, logits: Tensor, boxes: Tensor, truth: PaddedTargets) -> dict[str, Tensor]:
         """Weighted terms: `loss_ce`, `loss_bbox`, `loss_giou`, and `loss_ce_0` and so on for earlier layers.
 
-        The arguments are shaped as for `hungarian_match`.
+        The arguments are shaped as for the matcher.
         """
-        layers, images, queries, objects = hungarian_match(self.scores(logits), boxes, truth, self.weights)
+        layers, images, queries, objects = self.matcher(self.scores(logits), boxes, truth)
         matched = (layers, images, queries)
         corners, true_corners = box_convert(boxes[matched], "cxcywh", "xyxy"), truth.boxes[images, objects]
         classes = truth.classes[images, objects]

@@ -24,7 +24,7 @@ from contreg_d2.modeling.ops.boxes import PaddedTargets, box_extents
 from contreg_d2.modeling.weights.hub import note_download
 from contreg_d2.schema.values import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule, one_of, require
 
-from .criterion import SetCriterion, TermWeights
+from .criterion import CRITERION_REGISTRY, SetCriterion, check_criterion_keys
 from .pretrained import load_transformers_weights
 from .proposals import ProposedQueryDecoder
 from .transformer import Decoded, Encoder, LayerShape, LearnedQueryDecoder
@@ -52,6 +52,9 @@ class Detr(Detector):
         detr.DECODER_LAYERS = 6
         detr.DROPOUT = 0.1
         detr.AUXILIARY_LOSSES = True
+        detr.MATCHER = "HungarianMatcher"
+        detr.COST_WEIGHTS = []  # those of the loss
+        detr.CRITERION = "SetCriterion"
         detr.CLASS_WEIGHT = 1.0
         detr.L1_WEIGHT = 5.0
         detr.GIOU_WEIGHT = 2.0
@@ -77,6 +80,7 @@ class Detr(Detector):
             raise UserError(
                 "MODEL.MASK_ON: learned queries have no fine map for masks; use a fast_detr config"
             )
+        check_criterion_keys(cfg)
 
     @staticmethod
     def inherit_config(cfg: CfgNode, earlier: CfgNode) -> None:
@@ -130,12 +134,12 @@ class Detr(Detector):
             )
         *finer, coarsest = (offered[name] for name in keys.IN_FEATURES)
         shape = LayerShape(keys.HIDDEN_DIM, keys.NUM_HEADS, keys.FEEDFORWARD_DIM, keys.DROPOUT)
-        iou_aware = keys.CLASS_LOSS == "iou_aware"
+        criterion = CRITERION_REGISTRY.get(keys.CRITERION)(cfg)
         common = {
             "shape": shape,
             "layers": keys.DECODER_LAYERS,
             "queries": keys.NUM_QUERIES,
-            "outputs": cfg.MODEL.NUM_CLASSES + (not iou_aware),
+            "outputs": cfg.MODEL.NUM_CLASSES + (not criterion.iou_aware),
         }
         decoder: LearnedQueryDecoder | ProposedQueryDecoder
         if keys.QUERIES == "proposed":
@@ -153,14 +157,13 @@ class Detr(Detector):
             )
         else:
             decoder = LearnedQueryDecoder(stride=coarsest.stride, **common)
-        weights = TermWeights(keys.CLASS_WEIGHT, keys.L1_WEIGHT, keys.GIOU_WEIGHT)
         return {
             "backbone": backbone,
             "in_features": keys.IN_FEATURES,
             "encoder": Encoder(coarsest, shape, keys.ENCODER_LAYERS),
             "decoder": decoder,
             "mask_head": build_mask_head(cfg, shape.width, offered[keys.IN_FEATURES[0]].stride),
-            "criterion": SetCriterion(weights, keys.NO_OBJECT_WEIGHT, iou_aware),
+            "criterion": criterion,
             "auxiliary_losses": keys.AUXILIARY_LOSSES,
             "dense_weight": keys.DENSE_WEIGHT,
             "input_spec": InputSpec.from_config(cfg),
