@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -87,6 +88,8 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         logger.warning(
             "MODEL.CONTINUITY.REGIONS is outline, but the labels have only boxes, which serve instead."
         )
+    if cfg.MODEL.MASK_ON:
+        _require_shapes(dataset)
     cfg.MODEL.NUM_CLASSES = len(dataset.categories)
     allow_for_crowded_images(cfg, dataset)
     detector, backbone = detector_class(cfg), BACKBONE_REGISTRY.get(cfg.MODEL.BACKBONE.NAME)
@@ -99,6 +102,22 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
     cfg.MODEL.REVISIONS = with_commits(cfg.MODEL.REVISIONS) if earlier is None else earlier.MODEL.REVISIONS
     if earlier is not None and not own_normalisation:
         cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD = earlier.MODEL.PIXEL_MEAN, earlier.MODEL.PIXEL_STD
+
+
+def _require_shapes(dataset: Dataset) -> None:
+    shaped = {
+        label
+        for record in dataset.splits["train"]
+        for label, crowd, outline in zip(record.classes, record.crowd, record.outlines or [], strict=False)
+        if outline and not crowd
+    }
+    if not shaped:
+        raise UserError(
+            f"MODEL.MASK_ON needs polygons or masks, but the training labels of {dataset.root} have only "
+            "boxes; label the shapes of some defects, or set MODEL.MASK_ON False"
+        )
+    if bare := [each.name for label, each in enumerate(dataset.categories) if label not in shaped]:
+        logger.warning(f"No training label gives the shape of {', '.join(bare)}: each mask will be its box.")
 
 
 def _keep_input_of(earlier: CfgNode, cfg: CfgNode) -> None:
@@ -114,18 +133,19 @@ def _keep_input_of(earlier: CfgNode, cfg: CfgNode) -> None:
 def _choose_input(cfg: CfgNode, records: list[ImageRecord]) -> Advice:
     tiling, size = cfg.INPUT.TILING, cfg.INPUT.SIZE
     tiled = {"auto": None, "on": True, "off": False}[tiling.MODE]
+    advised = partial(advise, records, masks=cfg.MODEL.MASK_ON)
     if tiled is None and tiling.SCALE not in (0, 1):
         tiled = True
     elif tiled is None and size:  # a size alone says how large a whole image should be
         tiled = False
-        if (free := advise(records)).tiled or free.size > 2 * size:
+        if (free := advised()).tiled or free.size > 2 * size:
             logger.warning(
                 f"The defects are small for whole images of {size} px: consider INPUT.TILING.MODE on."
             )
     # A tile of a given size is in the image's own pixels, unless a scale is given too.
-    advice = advise(records, scale=tiling.SCALE or float(bool(size)), size=size, tiled=tiled)
+    advice = advised(scale=tiling.SCALE or float(bool(size)), size=size, tiled=tiled)
     if not size and 0 < tiling.WINDOW < advice.size:
-        advice = advise(records, scale=advice.scale, size=tiling.WINDOW, tiled=advice.tiled)
+        advice = advised(scale=advice.scale, size=tiling.WINDOW, tiled=advice.tiled)
     cfg.INPUT.SIZE, tiling.MODE, tiling.SCALE = advice.size, "on" if advice.tiled else "off", advice.scale
 
     if advice.boxes_vanish:

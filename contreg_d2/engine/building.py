@@ -106,6 +106,8 @@ def _fine_tune_from(own: Checkpoint, detector: nn.Module, cfg: CfgNode, categori
         )
     for name, tensor in state.items():
         given = own.detector.get(name)
+        if given is None and "mask_head." in name and not own.cfg.MODEL.MASK_ON:
+            continue
         if (
             given is not None
             and name in getattr(detector, "resizable", ())

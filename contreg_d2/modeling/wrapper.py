@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.evaluation import inference_context
-from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
+from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, GeneralizedRCNN
 from detectron2.utils import comm
 from torch import Tensor, nn
 
@@ -22,6 +22,7 @@ from contreg_d2.schema.values import one_of, require, with_values
 
 from .detector import FeatureMap, named_outputs, stack_padded
 from .devices import resolve_device
+from .heads.masks import allow_bare_boxes
 from .masked_pass import hide_blocks, running_statistics_held
 from .ops.cpu_tuning import tune_for_cpu
 
@@ -188,6 +189,8 @@ def build_detector(cfg: CfgNode, name: str) -> nn.Module:
     if classes < 1:
         raise UserError("MODEL.NUM_CLASSES is not set: set it, or use the config.yaml in a run's folder")
     detector = detector_class(with_values(cfg, class_counts(cfg)))
+    if cfg.MODEL.MASK_ON and isinstance(detector, GeneralizedRCNN):
+        allow_bare_boxes(detector.roi_heads.mask_head)
     if cfg.MODEL.CPU_TUNING:
         tune_for_cpu(detector)
     return detector

@@ -123,3 +123,14 @@ def test_images_are_turned_unless_direction_tells_the_classes_apart(data, classe
 def test_images_are_turned_only_where_boxes_are_few(data, fraction, expected):
     cfg = load_config("dense/r18_baseline.yaml", ["DATASETS.TRAIN_FRACTION", fraction])
     assert expected == resolve(cfg, data(200, 30, count=1200)).INPUT.AUGMENT.QUARTER_TURN
+
+
+def test_masks_need_shapes_and_a_class_without_any_is_named(data, caplog):
+    cfg, dataset = load_config("dense/r18_baseline.yaml", ["MODEL.MASK_ON", True]), data(200, 40)
+    with pytest.raises(UserError, match="MASK_ON needs polygons or masks"):
+        resolve(cfg, dataset)
+    train = [replace(dataset.splits["train"][0], outlines=[[np.array([[0, 0], [40, 0], [0, 40]])]])]
+    resolve(
+        cfg, replace(dataset, splits={"train": train}, categories=[Category(1, "pit"), Category(2, "dent")])
+    )
+    assert "the shape of dent:" in caplog.text

@@ -62,3 +62,10 @@ def test_extra_queries_start_fresh_and_no_object_stays_last(tmp_path):
 def test_another_architecture_is_refused(tmp_path):
     with pytest.raises(UserError, match="another architecture"):
         fine_tuned(tmp_path, "dense", ["pit"], ["pit"], {"MODEL.DENSE.WIDTH": 32})
+
+
+def test_a_model_of_boxes_gains_a_mask_head(tmp_path):
+    before, after = fine_tuned(tmp_path, "dense", ["pit"], ["pit"], {"MODEL.MASK_ON": True})
+    inputs = torch.randn(1, 3, 64, 64), torch.tensor([[64, 64]])
+    *found, masks = after.candidates(*inputs)
+    assert all(map(torch.equal, found, before.candidates(*inputs))) and masks.shape == (1, 1, 32, 32)

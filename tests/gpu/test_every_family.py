@@ -6,6 +6,7 @@ import torch
 
 from contreg_d2.commands import main
 from contreg_d2.config import load_config
+from contreg_d2.data.dataset.synthetic import write_surface_dataset
 from contreg_d2.engine import train
 from contreg_d2.inference import Predictor
 from contreg_d2.modeling import devices
@@ -14,6 +15,14 @@ from contreg_d2.schema.keys import detector_class
 from tests.gpu.device import DEVICE, needs_device
 from tests.modeling.shipped import FAMILIES, small_config
 from tests.tiny import StopAt, logged, pairs
+
+
+@pytest.fixture(scope="module")
+def surfaces(tmp_path_factory):
+    """With shapes, for Mask R-CNN."""
+    root = tmp_path_factory.mktemp("surfaces")
+    write_surface_dataset(root, counts=(16, 7, 7), size=64, shapes=True)
+    return root
 
 
 def take_through(family, device, data, folder):

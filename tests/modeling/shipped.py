@@ -4,7 +4,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Boxes, Instances, PolygonMasks
 from detectron2.utils.events import EventStorage
 
 from contreg_d2.config import load_config
@@ -49,6 +49,8 @@ SMALL = {
     "MODEL.RPN.POST_NMS_TOPK_TRAIN": 32,
     "MODEL.RPN.POST_NMS_TOPK_TEST": 32,
     "MODEL.ROI_BOX_HEAD.FC_DIM": 64,
+    "MODEL.ROI_MASK_HEAD.CONV_DIM": 8,
+    "MODEL.ROI_MASK_HEAD.NUM_CONV": 1,
 }
 
 
@@ -84,6 +86,7 @@ def image_with(boxes, classes, size=(64, 64), seed=0):
         size,
         gt_boxes=Boxes(torch.tensor(boxes, dtype=torch.float32).view(-1, 4)),
         gt_classes=torch.tensor(classes, dtype=torch.int64),
+        gt_masks=PolygonMasks([[[x0, y0, x1, y0, x1, y1, x0, y1]] for x0, y0, x1, y1 in boxes]),
     )
     return {"image": image, "instances": instances}
 

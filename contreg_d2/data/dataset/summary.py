@@ -13,6 +13,7 @@ from contreg_d2.data.dataset.advice import Advice
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.runtime.imaging.drawing import class_colour, contact_sheet, draw_boxes
 from contreg_d2.runtime.imaging.images import read_image
+from contreg_d2.runtime.outlines import Mask
 
 _PERCENTILES = (0, 10, 50, 90, 100)
 _PICTURES = 24
@@ -184,7 +185,7 @@ def _with_outlines(image: np.ndarray, record: ImageRecord) -> np.ndarray:
     picture = Image.fromarray(image.squeeze(2) if image.shape[2] == 1 else image).convert("RGB")
     pen = ImageDraw.Draw(picture)
     for label, polygons in zip(record.classes.tolist(), record.outlines, strict=True):
-        for points in polygons:
+        for points in Mask.of_outline(polygons, record.height, record.width).polygons():
             closed = np.concatenate([points, points[:1]]).clip(0, picture.size) - 0.5
             pen.line(closed.ravel().tolist(), class_colour(label), max(1, max(picture.size) // (2 * _SIDE)))
     return np.asarray(picture)

@@ -5,6 +5,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from contreg_d2.data.formats.shapes import painted
 from contreg_d2.data.records import SPLITS, Category, ImageRecord, to_coco
 from contreg_d2.files import write_json
 
@@ -18,6 +19,7 @@ def write_surface_dataset(
     seed: int = 0,
     defect_sides: tuple[int, int] = (14, 36),
     thin: bool = False,
+    shapes: bool = False,
 ) -> None:
     """Write a COCO folder of square grey images with 0 to 3 defects, `counts` for train, val and test.
 
@@ -25,6 +27,7 @@ def write_surface_dataset(
         size: the images' side in pixels.
         defect_sides: the range of the boxes' sides in pixels.
         thin: draw upright and level scratches 2 to 4 px wide, of these lengths, and pits of 4 to 6 px.
+        shapes: write each defect's outline too.
     """
     categories, draw = (CATEGORIES[:2], _add_thin_defect) if thin else (CATEGORIES, _add_defect)
     for split_index, (split, count) in enumerate(zip(SPLITS, counts, strict=True)):
@@ -34,12 +37,20 @@ def write_surface_dataset(
             rng = np.random.default_rng([seed, split_index, index])
             pixels = _surface(size, rng)
             classes = rng.integers(len(categories), size=rng.choice(4, p=[0.1, 0.4, 0.3, 0.2]))
-            boxes = np.array([draw(pixels, label, defect_sides, rng) for label in classes]).reshape(-1, 4)
+            boxes, outlines = np.empty((len(classes), 4)), []
+            for box, label in zip(boxes, classes, strict=True):
+                before = pixels.copy()
+                box[:] = draw(pixels, label, defect_sides, rng)
+                change = abs(pixels - before)
+                least = change.max() / 2 if categories[label].name == "scratch" else 0  # its edges fade
+                outlines.append(list(painted(change > least, "").outline))
             name = f"images/{split}/{split}_{index:04}.png"
             (root / name).write_bytes(cv2.imencode(".png", pixels.clip(0, 255).astype(np.uint8))[1].tobytes())
             crowd = np.zeros(len(classes), bool)
-            records.append(ImageRecord(index + 1, root / name, name, size, size, boxes, classes, crowd))
-        write_json(root / "annotations" / f"instances_{split}.json", to_coco(records, categories))
+            records.append(
+                ImageRecord(index + 1, root / name, name, size, size, boxes, classes, crowd, outlines)
+            )
+        write_json(root / "annotations" / f"instances_{split}.json", to_coco(records, categories, shapes))
 
 
 def _surface(size: int, rng: np.random.Generator) -> np.ndarray:
