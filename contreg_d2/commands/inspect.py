@@ -1,6 +1,7 @@
 """Check a folder of labelled images as training will, describe it, and advise on settings.
 
-It reads the folders that labelling tools export, and masks, and changes nothing in them.
+It reads the folders that labelling tools export, masks, and images sorted into folders such as OK and NG.
+It changes nothing in them.
 
 example:
   contreg inspect my_folder
@@ -10,6 +11,7 @@ example:
 import argparse
 import tempfile
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 from contreg_d2.data.options import MASK_BACKGROUNDS, MASK_CLASSES, ReadOptions
@@ -65,6 +67,7 @@ def run(args: argparse.Namespace) -> None:
     from contreg_d2.data.dataset.advice import advise, measure_intensity_range
     from contreg_d2.data.dataset.folder import load_dataset
     from contreg_d2.data.dataset.summary import describe, every_image, preview
+    from contreg_d2.data.formats.registry import NoLabels
     from contreg_d2.data.records import to_coco
     from contreg_d2.runs.output import writing_file
     from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
@@ -81,7 +84,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--output {args.output} must end in .jpg or .png")
     max_pixels = DEFAULT_MAX_PIXELS if args.max_pixels is None else args.max_pixels
 
-    dataset = load_dataset(
+    load = partial(
+        load_dataset,
         args.path,
         format=args.format,
         group_pattern=args.group_pattern,
@@ -89,6 +93,13 @@ def run(args: argparse.Namespace) -> None:
         options=ReadOptions(**{option.name: getattr(args, option.name) for option in fields(ReadOptions)}),
         good=args.good,
     )
+    try:
+        dataset = load()
+    except NoLabels as no_labels:
+        try:
+            dataset = load(needs_boxes=False)
+        except UserError as error:
+            raise UserError(f"{no_labels}\nThat config cannot read it yet: {error}") from error
     advice = advise(dataset.splits["train"], scale=0)
     intensity_range = measure_intensity_range(dataset.splits["train"], max_pixels)
     print(describe(dataset, advice, intensity_range) + "\n")

@@ -11,7 +11,7 @@ from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
-from contreg_d2.schema.keys import chosen_fold, read_options
+from contreg_d2.schema.keys import chosen_fold, needs_boxes, read_options
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ def load_data(
             good=keys.GOOD,
             fold=chosen_fold(cfg),
             good_digest=good_digest,
+            needs_boxes=needs_boxes(cfg),
         )
     else:
         dataset = load_registered(

@@ -131,3 +131,14 @@ def test_it_replaces_its_own_file_until_that_is_edited(capsys, flag, name):
     assert main(["inspect", "new", flag, name]) == 1
     assert f"would overwrite your {name}" in capsys.readouterr().err
     assert Path(name).read_bytes() == written[1] + b" "
+
+
+def test_sorted_folders_are_described_and_get_the_surface_model(capsys):
+    write_images(Path("set/train"), [Sample(f"OK/{number}.png", []) for number in range(4)])
+    write_images(Path("set/test"), [Sample("OK/5.png", []), Sample("NG/dent/6.png", [])])
+    assert main(["inspect", "set"]) == 0
+    report = re.sub(" +", " ", capsys.readouterr().out)
+    assert all(line in report for line in ("good 3 1 1", "dent 0 0 1", "config surface/baseline.yaml"))
+    write_images(Path("set"), [Sample("other/7.png", [])])
+    assert main(["inspect", "set"]) == 1
+    assert "other/7.png: not sorted" in capsys.readouterr().err

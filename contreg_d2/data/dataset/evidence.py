@@ -38,7 +38,7 @@ _HELD_OUT = {"val", "test"}
 _SHORTEST_STRETCH = 5
 _BY_CHANCE = 0.005  # how often a shuffled folder may give a stretch that is called long
 _USUAL_STRETCHES = 8  # so many others show how long they are in this folder
-_LABEL_SUFFIXES = (".txt", ".xml", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+LABEL_SUFFIXES = (".txt", ".xml", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _NOT_LABELS = re.compile(
     r"(readme|licen[cs]e).*|notes\.\w+|(requirements|classes|class_names|labelmap|labels|names)\.txt"
     r"|.*\.(md|ya?ml|names|labels|data|cache)"
@@ -69,7 +69,7 @@ def entries_with_evidence(
         if image not in keep
         and _HELD_OUT.isdisjoint(members.get(image, [split_of_folder(image, strict=True)]))
     }
-    unused = _note_unused(tree, labels, used, findings)
+    unused = note_unused(tree, labels, used, findings)
     unlabelled = sorted(set(tree.images).difference(used, apart, *labels.other_formats.values()))
     doubts = _doubts_by_split(unlabelled, labels, members) | _doubts_by_place(unlabelled, labels)
     if candidates := [image for image in unlabelled if image not in doubts]:
@@ -80,7 +80,7 @@ def entries_with_evidence(
     for entry in labels.entries + [Entry(image, "", doubt=doubts.get(image, "")) for image in unlabelled]:
         # An image that the annotation file has lost is no longer what the run read.
         kept = keep if entry.source or not labels.lists_every_image else ()
-        if entry.boxes or not entry.doubt or _stays(entry.image, entry.doubt, kept, findings):
+        if entry.boxes or not entry.doubt or stays(entry.image, entry.doubt, kept, findings):
             entries.append(entry)
     return entries
 
@@ -123,7 +123,7 @@ def sift_good(
     evidence, left_out = {}, []
     for name in sorted(empty, key=natural):
         doubt = next((reason for reason, names in doubted.items() if name in names), "")
-        if doubt and not _stays(name, doubt, keep, findings, twin=copies.get(name)):
+        if doubt and not stays(name, doubt, keep, findings, twin=copies.get(name)):
             left_out.append(by_name[name])
         elif doubt or empty[name].doubt:
             evidence[name] = "in the run's saved splits"
@@ -134,7 +134,7 @@ def sift_good(
         else:
             evidence[name] = "its label marks nothing"
     for name, entry in listed.items():
-        if entry.incomplete and name not in empty and not _stays(name, entry.doubt, keep, findings):
+        if entry.incomplete and name not in empty and not stays(name, entry.doubt, keep, findings):
             left_out.append(by_name[name])
     if (count := sum(not in_good_folder(name) for name in unlabelled & evidence.keys())) > len(listed) / 2:
         findings.note(
@@ -144,7 +144,7 @@ def sift_good(
     return evidence, left_out
 
 
-def _stays(
+def stays(
     image: str, doubt: str, keep: Collection[str], findings: Findings, twin: ImageRecord | None = None
 ) -> bool:
     """Note the fate of an image in doubt."""
@@ -267,7 +267,7 @@ def _chance_to_miss(targets: int, total: int, draws: int) -> float:
     return math.prod(1 - targets / (total - drawn) for drawn in range(draws))
 
 
-def _note_unused(tree: Tree, labels: Labels, used: set[str], findings: Findings) -> list[str]:
+def note_unused(tree: Tree, labels: Labels, used: set[str], findings: Findings) -> list[str]:
     """Name the files that were not read. Returns those of no known format."""
     for file in tree.own_outputs:
         findings.note("files skipped because this program wrote them", file)
@@ -285,7 +285,7 @@ def _note_unused(tree: Tree, labels: Labels, used: set[str], findings: Findings)
         if file in known or is_list or _NOT_LABELS.fullmatch(name):
             continue
         unused.append(file)
-        if name.endswith(_LABEL_SUFFIXES):
+        if name.endswith(LABEL_SUFFIXES):
             findings.note("files that may be labels, but have no image or no known format", file)
         else:
             findings.note("files not read because they are no known kind of image or label", file)
@@ -336,7 +336,7 @@ def _named_in(files: list[str], images: list[str], tree: Tree) -> list[str]:
     every = {words(image)[-1] for image in tree.images}
     named: set[str] = set()
     for file in files:
-        if file.lower().endswith(_LABEL_SUFFIXES):
+        if file.lower().endswith(LABEL_SUFFIXES):
             text = parsing.skim(tree.root / file, tree.options.encoding)
             is_list = all(line.lower().endswith(IMAGE_SUFFIXES) for line in text.splitlines() if line)
             if not is_list and (mentioned := every.intersection(words(text))) != every:

@@ -9,11 +9,18 @@ from contreg_d2.data.dataset.bare import with_good_parts
 from contreg_d2.data.dataset.checks import make_records, scan_images
 from contreg_d2.data.dataset.evidence import entries_with_evidence, sift_good
 from contreg_d2.data.dataset.groups import compile_pattern
+from contreg_d2.data.dataset.sorting import (
+    SORTED,
+    SURFACE_CONFIG,
+    good_by_folder,
+    read_sorted,
+    sift_sorted,
+    with_bounded_good,
+)
 from contreg_d2.data.dataset.splits import Fold, listed_splits, split_records, with_own_splits
 from contreg_d2.data.findings import Findings
 from contreg_d2.data.formats import read_labels
-from contreg_d2.data.formats.names import in_good_folder
-from contreg_d2.data.formats.registry import Entry
+from contreg_d2.data.formats.registry import Entry, NoLabels
 from contreg_d2.data.formats.tree import Tree
 from contreg_d2.data.options import ReadOptions
 from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord, with_unique_ids
@@ -32,6 +39,7 @@ def load_dataset(
     good: str | Path = "",
     fold: Fold | None = None,
     good_digest: str = "",
+    needs_boxes: bool = True,
 ) -> Dataset:
     """Read, check and split the folder `path`. One `UserError` lists every file that cannot be used.
 
@@ -44,6 +52,7 @@ def load_dataset(
         good: a folder of defect-free parts, for `Dataset.good`.
         fold: a turn of cross-validation, which takes the place of the folder's own splits.
         good_digest: `Fingerprint.good` of the run that saved the splits.
+        needs_boxes: False for the surface model alone, which also takes images that only folders sort.
     """
     root = Path(path).expanduser().absolute()
     if not root.is_dir():
@@ -52,17 +61,36 @@ def load_dataset(
     compile_pattern(group_pattern)  # refused before the images are read
     findings = Findings()
     tree = Tree(root, options, max_pixels)
-    format, labels = read_labels(tree, format, findings)
     saved = {name for names in (saved_splits or {}).values() for name in names}
     apart = tree.images_within(good) if good else []
+    try:
+        format, labels = read_labels(tree, format, findings)
+    except NoLabels as error:
+        if not tree.images or format != "auto":
+            raise UserError(error) from None
+        if needs_boxes:
+            raise NoLabels(
+                f"{error}\nA detector needs boxes or masks. To train on good images alone, or on folders "
+                f"such as OK and NG, use the config {SURFACE_CONFIG}."
+            ) from None
+        findings = Findings()  # without the remarks of readers that found nothing
+        format, labels = SORTED, read_sorted(tree, findings, apart, bool(good))
     listed = listed_splits(tree, labels, findings)
-    entries = entries_with_evidence(tree, labels, listed, findings, saved, apart)
-    entries = with_own_splits(entries, listed, findings)
-    _settle_crowds(entries, tree.options.crowd_as_targets, findings)
+    if format == SORTED:
+        entries = with_own_splits(labels.entries, listed, findings)
+    else:
+        entries = entries_with_evidence(tree, labels, listed, findings, saved, apart)
+        entries = with_own_splits(entries, listed, findings)
+        _settle_crowds(entries, tree.options.crowd_as_targets, findings)
+    if not needs_boxes:
+        entries = with_bounded_good(entries, saved, findings)
     scans = scan_images(root, sorted({entry.image for entry in entries}), max_pixels, findings, tree.embedded)
     stated = make_records(tree, entries, scans, labels.categories, findings)
     findings.raise_problems(root)
-    evidence, doubted = sift_good(chain(*stated.values()), entries, tree, findings, saved, group_pattern)
+    if format == SORTED:
+        evidence, doubted = sift_sorted(chain(*stated.values()), labels, tree, findings, saved)
+    else:
+        evidence, doubted = sift_good(chain(*stated.values()), entries, tree, findings, saved, group_pattern)
     for record in doubted:
         del scans[record.name]
     stated = {split: kept for split, own in stated.items() if (kept := [r for r in own if r.name in scans])}
@@ -76,14 +104,16 @@ def load_dataset(
         {name: scan.digest for name, scan in scans.items()},
         findings,
         root=root,
-        spare_good={entry.image for entry in entries if not entry.source and in_good_folder(entry.image)},
+        spare_good={entry.image for entry in entries if good_by_folder(entry)},
         group_pattern=group_pattern,
         saved=saved_splits,
         fold=fold,
+        needs_boxes=needs_boxes,
     )
     splits = {split: _in_final_order(assigned[split], findings) for split in SPLITS}
     free = {r.name: evidence[r.name] for r in chain(*splits.values()) if r.name in evidence}
-    _note_gaps(splits, labels.categories, findings)
+    if format != SORTED:
+        _note_gaps(splits, labels.categories, findings)
     notes = findings.notes()
     dataset = Dataset(
         root, format, labels.categories, splits, notes, origin, defect_free=free, doubted=doubted

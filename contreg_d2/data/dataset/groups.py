@@ -51,6 +51,11 @@ def stated_part(name: str, pattern: re.Pattern[str] | None) -> str:
     return match[1] if (match := _ROBOFLOW_COPY.search(name)) else ""
 
 
+def defective_as_a_whole(record: ImageRecord) -> bool:
+    """Whether an image is only known to have a defect somewhere, which one crowd box over all of it says."""
+    return record.crowd.tolist() == [True] and record.boxes.tolist() == [[0, 0, record.width, record.height]]
+
+
 def most_of_one_part(images: int) -> float:
     """How many of a folder's `images` content alone may take for one part."""
     return max(_LONGEST_FILM, images / 5)
@@ -109,7 +114,7 @@ def _alike(records: list[ImageRecord], findings: Findings) -> dict[str, Hashable
             continue
         # So many are more likely one product, with defects too small for a signature. The labels tell.
         findings.note(f"images too alike to tell their parts apart, which {_KEY} can name", record.name)
-        if len(record.boxes):
+        if len(record.boxes) and not defective_as_a_whole(record):
             place, known = (record.boxes / ([record.width, record.height] * 2)).mean(0), places[number]
             near = np.flatnonzero(np.abs(np.array([*known, place]) - place).max(1) < _SAME_PLACE)[0]
             known += [place] if near == len(known) else []
@@ -182,6 +187,8 @@ def _defect_test(boxed: ImageRecord, max_pixels: int) -> Callable[[ImageRecord],
         # Blurred, against the ripples of JPEG.
         difference = np.abs(cv2.GaussianBlur(first - np.float32(gain) * second, (0, 0), 1))
         limit = 3 * np.median(difference[::4, ::4]) + 2
+        if defective_as_a_whole(boxed):  # the defect may be anywhere
+            return bool(np.sqrt(cv2.blur(difference**2, (7, 7)).max()) <= limit)
         corners = np.hstack([np.floor(boxed.boxes[:, :2] * scale), np.ceil(boxed.boxes[:, 2:] * scale)])
         inside = (difference[y0:y1, x0:x1] for x0, y0, x1, y1 in corners.astype(int))
         return any(np.sqrt(np.mean(each**2)) <= limit for each in inside)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from contreg_d2.data.dataset.groups import by_part, note_leaks, with_parts
+from contreg_d2.data.dataset.groups import by_part, defective_as_a_whole, note_leaks, with_parts
 from contreg_d2.data.findings import Findings, Malformed
 from contreg_d2.data.formats.names import (
     IMAGE_FOLDERS,
@@ -39,6 +39,8 @@ Place = TypeVar("Place", str, int)  # a split or a fold
 OWN = "the folder's own"
 FIFTHS = ("train", "train", "train", "val", "test")
 _QUARTERS = ("train", "train", "train", "val")
+_PLENTY = 200  # good parts, from which some can be spared for a test without defects
+_ENOUGH = 20  # good parts in val, up to which chance may not cut its share
 _BURST = 5  # the most parts in a burst, and the longest pause within it, in steps between two shots
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,30})([^0-9]*)", re.DOTALL)
 
@@ -140,6 +142,7 @@ def split_records(
     group_pattern: str,
     saved: Mapping[str, list[str]] | None,
     fold: Fold | None,
+    needs_boxes: bool,
 ) -> tuple[dict[str, list[ImageRecord]], str]:
     """The records of each split, with their parts, and the splits' origin in words.
 
@@ -148,24 +151,27 @@ def split_records(
         digests: a digest of the pixels for each image name.
         spare_good: the names of good parts that join train if they are in no split.
         saved: image names by split, which take the place of any other assignment.
+        needs_boxes: whether train must have defects. If not, val must have good parts.
     """
     stated = with_parts(stated, digests, group_pattern, findings)
     if saved is not None:
         splits, origin = _restore(stated, saved, root, findings), "saved with the run"
     else:
-        splits, origin = _complete(stated, spare_good, findings)
+        splits, origin = _complete(stated, spare_good, findings, needs_boxes)
         if fold:
             if any(stated.keys()):
                 findings.note("cross-validation ignores the folder's own splits")
             splits = fold_splits(chain(*splits.values()), fold)
             origin = f"fold {fold.index} of {fold.count}, by parts"
+        elif not needs_boxes:
+            splits = _with_good_in_val(splits, findings)
     splits = {split: splits.get(split, []) for split in SPLITS}
     note_leaks(splits, findings)
     return splits, origin
 
 
 def _complete(
-    stated: Stated, spare_good: Container[str], findings: Findings
+    stated: Stated, spare_good: Container[str], findings: Findings, needs_boxes: bool
 ) -> tuple[dict[str, list[ImageRecord]], str]:
     """The folder's own splits, with those that training needs added, and their origin in words."""
     own = {split: stated[split] for split in SPLITS if split in stated}
@@ -177,10 +183,13 @@ def _complete(
         fate = "good parts added to train" if record.name in spare_good else "images left out"
         findings.note(f"{fate} because they are in none of the folder's splits", record.name)
     every = {record.name: record for records in [*own.values(), spare] for record in records}
+    defects = any(len(record.boxes) for record in every.values())
+    if len(own) == 1 and not (needs_boxes or defects) and len(by_part(every.values())) < _PLENTY:
+        return deal(every.values(), _QUARTERS), "made 3:1 by parts, with none to spare for test"
     if len(own) == 1:
         return deal(every.values()), "made 6:2:2 by parts"
     only_good = all(in_good_folder(each.name) and not len(each.boxes) for each in own.get("train", []))
-    if "train" in own and only_good and any(len(record.boxes) for record in every.values()):
+    if needs_boxes and "train" in own and only_good and defects:
         origin = "made 6:2:2 by parts, because the folder's own train has only good parts"
         return deal(every.values()), origin
     origin = OWN
@@ -188,6 +197,27 @@ def _complete(
         own |= deal(own["train"], _QUARTERS)
         origin += ", with a quarter of train set aside as val"
     return own | {"train": own.get("train", []) + spare}, origin
+
+
+def _with_good_in_val(
+    splits: dict[str, list[ImageRecord]], findings: Findings
+) -> dict[str, list[ImageRecord]]:
+    """Good parts in val set the threshold. If it has none, it gets a quarter of those in train."""
+    train, val = splits.get("train", []), splits.get("val", [])
+    if any(not len(record.boxes) for record in val):
+        return splits
+    good = [record for record in train if not len(record.boxes)]
+    if len(by_part(good)) == 1 and good[1:]:
+        findings.note(
+            "all good images of train look like one part; val gets some even so, but new parts may be "
+            "stopped more often than these"
+        )
+        good = [replace(record, part="") for record in good]
+    if not (moved := {record.name for record in deal(good, _QUARTERS)["val"]}):
+        return splits
+    findings.note("val had no good parts, and gets a quarter of those in train")
+    val = val + [record for record in good if record.name in moved]
+    return splits | {"train": [record for record in train if record.name not in moved], "val": val}
 
 
 def _restore(
@@ -242,6 +272,10 @@ def deal(records: Iterable[ImageRecord], slots: Sequence[str] = FIFTHS) -> dict[
     good = set(range(len(parts))) - defective
     needs = [_Need(own, {"train"}) for own in classes]
     needs.insert(max(1, len(defective) - 1), _Need(defective, {"val"}))  # no run can do without
+    if all(defective_as_a_whole(record) for record in chain(*parts) if len(record.boxes)):
+        # Without boxes, it is the good parts that a model learns from, and that set its threshold.
+        due = min(_ENOUGH, max(1, len(good) // len(slots)))
+        needs[:0] = [_Need(good, {"train"}, (len(good) + 1) // 2), _Need(good, {"val"}, due)]
     needs += [_Need(defective, {split}) for split in splits]
     needs += [
         _Need(kind, {split}, len(kind) * slots.count(split) // (3 * len(slots)))  # a third of its due
@@ -280,8 +314,9 @@ def _with_defects(parts: list[Part]) -> tuple[set[int], list[set[int]]]:
     """The indices of the defective parts, and of those with each class."""
     classes = defaultdict(set)
     for index, part in enumerate(parts):
-        for label in {int(label) for record in part for label in record.classes[~record.crowd]}:
-            classes[label].add(index)
+        for record in part:
+            for label in record.classes[~record.crowd | defective_as_a_whole(record)].tolist():
+                classes[label].add(index)
     return set().union(*classes.values()), [classes[label] for label in sorted(classes)]
 
 
@@ -346,7 +381,7 @@ def _slot(key: str, count: int) -> int:
     """A number below `count`, as if by chance. `count` keys with serial numbers in a row get one each."""
     before, digits, after = match.groups() if (match := _LAST_NUMBER.fullmatch(key)) else (key, "0", "")
     block, position = divmod(int(digits), count)
-    return sorted(range(count), key=lambda slot: _hash(f"{before}/{block}/{after}/{slot}"))[position]
+    return sorted(range(count), key=lambda slot: name_hash(f"{before}/{block}/{after}/{slot}"))[position]
 
 
 def train_subset(records: list[ImageRecord], fraction: float, seed: int) -> list[ImageRecord]:
@@ -375,8 +410,9 @@ def _strata(records: list[ImageRecord], seed: int) -> list[list[ImageRecord]]:
 
 def _shuffled(record: ImageRecord, seed: int) -> tuple[bytes, str]:
     """A sort key from the file's stem, so that exporting to another layout keeps the order."""
-    return _hash(f"{seed}/{stem(record.name)}"), record.name
+    return name_hash(f"{seed}/{stem(record.name)}"), record.name
 
 
-def _hash(text: str) -> bytes:
+def name_hash(text: str) -> bytes:
+    """A sort key that is as good as chance, and the same on every machine."""
     return hashlib.sha256(os.fsencode(text)).digest()

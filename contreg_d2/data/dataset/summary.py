@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 from tabulate import tabulate
 
 from contreg_d2.data.dataset.advice import Advice
+from contreg_d2.data.dataset.sorting import SORTED, SURFACE_CONFIG
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.runtime.imaging.drawing import class_colour, contact_sheet, draw_boxes
 from contreg_d2.runtime.imaging.images import read_image
@@ -21,6 +22,8 @@ _COLUMNS = 4
 _SIDE = 400
 _LARGEST_OUTLINED = 25_000_000  # pixels; a colour copy of a larger image costs too much memory
 _MOST_TAGS = 12  # more would bury the picture; colours still tell the classes apart
+_WITHOUT_BOXES = f"""Advice
+  Without boxes no detector can be trained, but the surface model can: use the config {SURFACE_CONFIG}."""
 
 
 def describe(dataset: Dataset, advice: Advice, intensity_range: tuple[float, float] | None) -> str:
@@ -33,14 +36,14 @@ def describe(dataset: Dataset, advice: Advice, intensity_range: tuple[float, flo
     if dataset.good:
         counts = ", ".join(f"{split} {len(parts):,}" for split, parts in dataset.good.items())
         heading += f"\nGood parts, apart from the splits below: {counts}."
+    boxed = dataset.format != SORTED
     sections = [
         heading,
-        _by_split(dataset),
-        _by_class(dataset),
-        _sizes(records),
+        *([_by_split(dataset), _by_class(dataset)] if boxed else [_by_verdict(dataset)]),
+        _sizes(records, boxed),
         *([_defect_free(dataset.defect_free)] if dataset.defect_free else []),
         "\n".join(["Notes", *notes]),
-        _advice(advice),
+        _advice(advice) if boxed else _WITHOUT_BOXES,
     ]
     # A file name need not be valid text.
     return "\n\n".join(sections).encode(errors="backslashreplace").decode()
@@ -101,7 +104,14 @@ def _by_class(dataset: Dataset) -> str:
     return _table(["boxes in images", "id", *dataset.splits], rows)
 
 
-def _sizes(records: list[ImageRecord]) -> str:
+def _by_verdict(dataset: Dataset) -> str:
+    kinds = [Counter(tuple(record.classes.tolist()) for record in own) for own in dataset.splits.values()]
+    names = {(): "good", **{(label,): category.name for label, category in enumerate(dataset.categories)}}
+    rows = [[_printable(name), *(f"{counts[kind]:,}" for counts in kinds)] for kind, name in names.items()]
+    return _table(["images", *dataset.splits], rows)
+
+
+def _sizes(records: list[ImageRecord], boxed: bool) -> str:
     sides = np.concatenate([record.boxes[:, 2:] - record.boxes[:, :2] for record in records])
     measures = {
         "image width, px": np.array([record.width for record in records]),
@@ -114,7 +124,7 @@ def _sizes(records: list[ImageRecord]) -> str:
     rows = [
         [name, *map(_short, np.percentile(values, _PERCENTILES, method="nearest"))]
         for name, values in measures.items()
-        if len(values)
+        if len(values) and (boxed or name.startswith("image"))
     ]
     return _table(["size", "least", "10 %", "median", "90 %", "most"], rows)
 
