@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from contreg_d2.errors import UserError
+
 from .outlines import Joined, Mask
+from .sizes import measure
 
 MIN_SCORE = 0.001
 _MAX_BEFORE_NMS = 3000
@@ -40,6 +43,7 @@ class Detections:
         categories: the model's classes.
         shapes: N objects that `masks` are cut from, each a `Shape`. None if the model gives no masks.
         image_size: the image's height and width.
+        mm_per_pixel: its scale, or 0 if that is not known.
     """
 
     boxes: np.ndarray
@@ -48,6 +52,7 @@ class Detections:
     categories: Sequence[Category] = ()
     shapes: np.ndarray | None = None
     image_size: tuple[int, int] = (0, 0)
+    mm_per_pixel: float = 0.0
 
     @classmethod
     def none(cls, categories: Sequence[Category]) -> "Detections":
@@ -77,6 +82,50 @@ class Detections:
         if self.shapes is None:
             return None
         return [shape.within(box) for shape, box in zip(self.shapes, self.boxes.tolist(), strict=True)]
+
+    def mask(self, index: int) -> Mask | None:
+        """One of `masks`, without making the others."""
+        return None if self.shapes is None else self.shapes[index].within(self.boxes[index].tolist())
+
+    @property
+    def length_mm(self) -> np.ndarray:
+        """The length of each, along its curve. Like the other sizes it needs `mm_per_pixel`."""
+        return self._sizes[:, 0] * self._scale
+
+    @property
+    def width_mm(self) -> np.ndarray:
+        """The mean width of each."""
+        return self._sizes[:, 1] * self._scale
+
+    @property
+    def area_mm2(self) -> np.ndarray:
+        """The area of each."""
+        return self._sizes[:, 2] * self._scale**2
+
+    @property
+    def measured_on(self) -> list[str]:
+        """For each, "mask", or "box" if it has no mask that spans half of its box."""
+        return ["mask" if span else "box" for span in self._sizes[:, 3]]
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.reshape([*map(measure, self.boxes.tolist(), self.masks or [None] * len(self))], (-1, 4))
+
+    @property
+    def _scale(self) -> float:
+        if not self.mm_per_pixel:
+            raise UserError("sizes need a scale: `contreg calibrate` sets INPUT.MM_PER_PIXEL")
+        return self.mm_per_pixel
+
+    def size_entries(self) -> list[dict[str, Any]]:
+        """The sizes of each as JSON's entries, which are none without a scale."""
+        if not self.mm_per_pixel:
+            return [{} for _ in self.scores]
+        sizes = np.column_stack([self.length_mm, self.width_mm, self.area_mm2]).tolist()
+        return [
+            {"length_mm": length, "width_mm": width, "area_mm2": area, "measured_on": source}
+            for (length, width, area), source in zip(sizes, self.measured_on, strict=True)
+        ]
 
     def above(self, threshold: float) -> "Detections":
         """Those that score at least `threshold`."""

@@ -66,6 +66,12 @@ class Mask:
         inside = np.bincount(index, np.tile([1, -1], len(ends) // 2)).cumsum() >= least
         return cls(places[np.diff(inside, prepend=False)].reshape(-1, 2))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mask) and np.array_equal(self.runs, other.runs)
+
+    def __hash__(self) -> int:
+        return hash(self.runs.tobytes())
+
     def __bool__(self) -> bool:
         return len(self.runs) > 0
 
@@ -141,6 +147,17 @@ class Mask:
                 value >>= 5
             letters.append(48 + (value & 31))
         return {"size": [height, width], "counts": letters.decode()}
+
+    def to_text(self) -> str:
+        """Each run as its column, its first row and the row after its last."""
+        x, y = np.divmod(self.runs, _COLUMN)
+        return " ".join(map(str, np.column_stack([x[:, 0], y]).ravel().tolist()))
+
+    @classmethod
+    def from_text(cls, text: str) -> "Mask":
+        """What `to_text` gave. Other text raises `ValueError`."""
+        numbers = np.array(text.split(), np.int64).reshape(-1, 3)
+        return cls.union([cls(numbers[:, :1] * _COLUMN + numbers[:, 1:])])
 
     def _lengths(self, height: int, width: int) -> np.ndarray:
         """Of the runs outside and inside the mask in turn, through all columns of an image."""
