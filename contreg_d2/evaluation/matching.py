@@ -11,7 +11,9 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from contreg_d2.data.records import ImageRecord
-from contreg_d2.runtime.detections import Detections
+from contreg_d2.errors import UserError
+from contreg_d2.runtime.detections import Category, Detections
+from contreg_d2.runtime.limits import Limits
 from contreg_d2.runtime.outlines import Mask
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -290,6 +292,20 @@ def label_masks(record: ImageRecord) -> list[Mask]:
         Mask.of_outline(outline, record.height, record.width) if outline else Mask.of_box(box)
         for box, outline in zip(record.boxes, record.outlines or [[]] * len(record.boxes), strict=True)
     ]
+
+
+def tolerated_labels(record: ImageRecord, categories: Sequence[Category], limits: Limits) -> np.ndarray:
+    """Whether each label of an image is within `limits`, for a model of these classes."""
+    size = record.height, record.width
+    if misfit := limits.misfit(*size):
+        raise UserError(f"{record.path}: {misfit}")
+    shapes = (
+        np.array([Mask.of_outline(own, *size) for own in record.outlines], object)
+        if record.outlines
+        else None
+    )
+    labels, named = record.classes.clip(max=len(categories)), [*categories, Category(-1, "")]
+    return limits.tolerated(Detections(record.boxes, np.ones(len(labels)), labels, named, shapes, size))
 
 
 def _within(values: np.ndarray, limits: tuple[float, float]) -> np.ndarray:

@@ -271,7 +271,10 @@ def keep_boxes(record: ImageRecord, kept: np.ndarray) -> ImageRecord:
 
 def _rule_scores(matched: MatchedSplit, judged: JudgedSplit) -> RuleScores:
     defects = [verdict.defects for verdict in judged.verdicts[: len(matched.records)]]
-    matches = Matches.of(Matcher.of(matched.records, defects), len(matched.categories), len(defects))
+    # Not `matched.records`: the labels that the rule tolerates are crowds in these.
+    records = [each.record for each in judged.predictions[: len(defects)]]
+    records = [keep_boxes(record, record.classes < len(matched.categories)) for record in records]
+    matches = Matches.of(Matcher.of(records, defects), len(matched.categories), len(defects))
     means, totals = matches.precision_recall(0), matches.inspection_figures(0)
     return RuleScores(
         means["precision"], means["recall"], totals["missed_per_image"], totals["false_alarms_per_image"]

@@ -192,6 +192,7 @@ class Pipeline:
         batch_size: the most windows that the network gets at once.
         max_detections: the most detections of an image,
         keep_above: except that none with at least this score is dropped.
+        mm_per_pixel: the scale of the images, or 0 if it is not known.
     """
 
     categories: Sequence[Category]
@@ -206,6 +207,7 @@ class Pipeline:
     batch_size: int = 8
     max_detections: int = 100
     keep_above: float = math.inf
+    mm_per_pixel: float = 0.0
 
     def read(self, path: Path) -> np.ndarray:
         """An image file as H×W×C uint8, unchecked."""
@@ -294,4 +296,5 @@ class Pipeline:
             tiles = np.repeat(windows, [len(part) for part in parts], axis=0)
             found = replace(found, boxes=boxes + tiles[:, [0, 1, 0, 1]])
             found = merge_tiles(found, tiles, size[::-1], cap, self.scale)
-        return replace(found, boxes=found.boxes.astype(float), scores=found.scores.astype(float))
+        boxes, scores = found.boxes.astype(float), found.scores.astype(float)
+        return replace(found, boxes=boxes, scores=scores, mm_per_pixel=self.mm_per_pixel)
