@@ -7,6 +7,13 @@ EXTRAS = {
     "yolo": ["ultralytics-opencv-headless>=8.4.138,<8.5"],
     "transformers": ["transformers>=5.16,<6"],
     "onnx": ["onnx", "onnxruntime"],
+    "station": [
+        "onnxruntime",
+        "prometheus-client>=0.20",
+        "starlette>=0.49",
+        "uvicorn>=0.30",
+        "watchfiles>=1.0",
+    ],
     "slurm": ["submitit"],
 }
 EXTRAS["all"] = [requirement for extra in EXTRAS.values() for requirement in extra]
@@ -14,6 +21,7 @@ EXTRAS["dev"] = [
     "hypothesis",
     "import-linter",
     "mypy",
+    "playwright",  # drives a Chromium or Chrome that is installed
     "psutil",
     "py-rattler>=0.30,<0.31",
     "pytest",
@@ -32,7 +40,11 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["contreg_d2*"]), "contreg_d2.configs"],
     package_dir={"contreg_d2.configs": "configs"},
-    package_data={"contreg_d2.configs": ["**/*.yaml"], "contreg_d2.report": ["templates/*"]},
+    package_data={
+        "contreg_d2.configs": ["**/*.yaml"],
+        "contreg_d2.report": ["templates/*"],
+        "contreg_d2.runtime.station": ["*.html"],
+    },
     # Detectron2 is not on PyPI. It comes from environment.yml.
     install_requires=[
         "torch>=2.6",

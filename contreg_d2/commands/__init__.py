@@ -19,6 +19,8 @@ COMMANDS = {
     "visualize": "picture two checkpoints side by side",
     "predict": "run a trained model on new images",
     "export": "write a trained model as ONNX, a bundle or a slim checkpoint",
+    "serve": "run a station that judges images from HTTP or a folder, and records each verdict",
+    "records": "export a station's verdicts, or its images to review",
 }
 _NO_DETECTRON2 = """this command needs Detectron2, which is not on PyPI. Get it from conda-forge:
   conda create -n contreg -c conda-forge python=3.12 detectron2=0.6 torchvision scipy pip

@@ -11,6 +11,7 @@ from contreg_d2.runs.output import Output
 from contreg_d2.runtime.backends import import_extra
 from contreg_d2.runtime.imaging.drawing import FONT_FILES, font_folder
 from contreg_d2.runtime.inspector import BUNDLE_MODEL, BUNDLE_RULE, Inspector
+from contreg_d2.runtime.station.command import REQUIREMENTS
 from contreg_d2.runtime.upgrade import is_unrecorded_bundle
 
 from .export import same_graph
@@ -18,11 +19,17 @@ from .export import same_graph
 logger = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parents[1]
-_MODULES = ("__init__.py", "errors.py", "files.py", "runtime/**/*.py")
+_MODULES = ("__init__.py", "errors.py", "files.py", "runtime/**/*.py", "runtime/**/*.html")
 _FONTS = f"{_PACKAGE.name}/runtime/imaging"
 _REQUIREMENTS = "numpy>=1.26\nonnxruntime>=1.20\npillow>=11.1\ntifffile>=2024.8.30\n"
 _FOR_DEEP_IMAGES = "imagecodecs  # only for compressed TIFF files of more than 8 bits\n"
-_SCRIPT = '''"""Judge images with the model in this folder: python predict.py --input PATH --output DIR"""
+_FOR_THE_STATION = "".join(f"{package}  # only for serve.py\n" for package in REQUIREMENTS.values())
+_SCRIPTS = {  # what each does, and its module and call
+    "predict.py": ("Judge an image or a folder", "command", "bundle_main(Path(__file__).parent)"),
+    "serve.py": ("Run a station", "station.command", "serve_main(Path(__file__).parent)"),
+    "records.py": ("Export a station's record", "station.command", "records_main()"),
+}
+_SCRIPT = '''"""{}. For the flags, run it with --help."""
 
 import sys
 from pathlib import Path
@@ -30,9 +37,9 @@ from pathlib import Path
 if sys.version_info < (3, 11):
     sys.exit("error: this bundle needs Python 3.11 or later")
 
-from contreg_d2.runtime.command import bundle_main
+from contreg_d2.runtime.{} import {}
 
-sys.exit(bundle_main(Path(__file__).parent))
+sys.exit({})
 '''
 _README = """A surface defect detector, exported by contreg_d2. It needs Python 3.11 or later. In this folder:
 
@@ -42,6 +49,14 @@ _README = """A surface defect detector, exported by contreg_d2. It needs Python 
 PATH is an image or a folder of images. DIR/verdicts.csv then says pass, review, fail or unreadable for each.
 Only pass means that a part may go on. A kind of defect that the model was not trained on may pass.
 rule.json holds the thresholds, and `python predict.py --help` lists the options.
+
+For a station that keeps running, takes images by HTTP or from a folder, and records every verdict:
+
+    python serve.py --watch INCOMING --output RECORD
+    curl --data-binary @part.png localhost:8000/judge
+    python records.py RECORD --csv verdicts.csv --review to_label
+
+Its page is at http://localhost:8000, and /openapi.json there describes the calls.
 
 From a program in this folder, or with this folder on PYTHONPATH:
 
@@ -74,9 +89,12 @@ def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
     rule, deep = inspector.rule_at(None), inspector.pipeline.intensity_range is not None
     sources = [path for pattern in _MODULES for path in sorted(_PACKAGE.glob(pattern))]
     files = {
-        "predict.py": _SCRIPT.encode(),
+        **{
+            name: _SCRIPT.format(purpose, module, call.partition("(")[0], call).encode()
+            for name, (purpose, module, call) in _SCRIPTS.items()
+        },
         "README.txt": _README.encode(),
-        "requirements.txt": (_REQUIREMENTS + _FOR_DEEP_IMAGES * deep).encode(),
+        "requirements.txt": (_REQUIREMENTS + _FOR_DEEP_IMAGES * deep + _FOR_THE_STATION).encode(),
         **{str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in sources},
         **{f"{_FONTS}/{name}": (font_folder() / name).read_bytes() for name in FONT_FILES},
         BUNDLE_MODEL: model.read_bytes(),

@@ -20,6 +20,7 @@ from contreg_d2.inference.export import save_onnx
 from contreg_d2.inference.int8 import quantise
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runtime import AcceptanceRule, Inspector
+from contreg_d2.runtime.station.command import REQUIREMENTS
 from contreg_d2.scoring import quantising
 from tests.tiny import contents, read_json
 
@@ -72,7 +73,8 @@ def test_it_imports_nothing_that_windows_lacks(bundle):
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     others = {name.partition(".")[0] for name in names} - (sys.stdlib_module_names - UNIX_ONLY)
-    assert others == {"contreg_d2", *INSTALLED} - {"onnxruntime"}  # which is imported by name
+    assert others == {"contreg_d2", *INSTALLED, *REQUIREMENTS} - {"onnxruntime"}  # which is imported by name
+    assert all(package in (bundle / "requirements.txt").read_text() for package in REQUIREMENTS.values())
 
 
 def test_it_replaces_an_earlier_bundle_and_no_other_folder(quick_weights, quick_bundle, tmp_path, capsys):

@@ -1,0 +1,4 @@
+"""The process on the line's PC: images in by HTTP or from a folder, recorded verdicts out.
+
+Only `web` and `watching` need the packages of the `station` extra.
+"""
