@@ -1,4 +1,4 @@
-"""A bundle's station under load, killed at random, and fed slowly. Every verdict is checked against predict's.
+"""A bundle's station under load, killed at random, and fed slowly. Verdicts are checked against predict's.
 
 The images are files of IMAGES, each made unique by bytes after its end. So they must be PNG, JPEG or BMP.
 
@@ -188,7 +188,7 @@ def folder(line: Line, images: int, rate: float = 125) -> Figures:
 
 
 def kills(line: Line, times: int) -> Figures:
-    """Kill it while files and requests come. Every fifth kill falls in its start. Files come meanwhile too."""
+    """Kill it under load. Files come while it is down too. Every fifth kill falls in its start."""
     numbers, chance, done = count(), random.Random(0), Event()
     dropped: list[int] = []
     answered: dict[int, str] = {}
