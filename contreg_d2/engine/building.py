@@ -1,19 +1,30 @@
 """Puts a trainer and its model together from a resolved config, at a run's start or at a resume point."""
 
+import copy
 import logging
+import math
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.data.samplers import RepeatFactorTrainingSampler
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
+from fvcore.nn.precise_bn import update_bn_stats
 from torch import nn
 
 from contreg_d2.data.records import Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.modeling import ContinuityDetector, Detector, build_model
+from contreg_d2.modeling.detectors.detr import Detr
+from contreg_d2.modeling.detectors.detr.pretrained import load_transformers_weights
 from contreg_d2.modeling.weights.classes import keep_classes
 from contreg_d2.modeling.weights.detectron2_files import load_detectron2_weights
+from contreg_d2.modeling.weights.foreign import state_of_parts
 from contreg_d2.modeling.weights.hub import at_revision
 from contreg_d2.runs.checkpoint import Checkpoint, ForeignWeights, load_checkpoint
 from contreg_d2.schema.values import with_values
@@ -27,25 +38,35 @@ logger = logging.getLogger(__name__)
 
 
 def build_trainer(
-    cfg: CfgNode, dataset: Dataset, records: list[ImageRecord], pipeline: Pipeline, latest: Checkpoint | None
+    cfg: CfgNode,
+    dataset: Dataset,
+    records: list[ImageRecord],
+    pipeline: Pipeline,
+    latest: Checkpoint | None,
+    start: Checkpoint | None = None,
 ) -> Trainer:
-    """A trainer without hooks.
+    """A trainer without the run's hooks.
 
     Args:
         records: the images of the training split that the run learns from.
         latest: a resume point. The batches start after it, and the caller restores it.
+        start: `own_checkpoint` of MODEL.WEIGHTS, if it has been read already.
     """
-    scored_last = [*dataset.splits["test"], *dataset.good.get("val", ()), *dataset.good.get("test", ())]
+    tests = (images for split, images in dataset.splits.items() if split.startswith("test"))
+    scored_last = [*chain(*tests), *dataset.good.get("val", ()), *dataset.good.get("test", ())]
     pieces = (count_pieces(images, pipeline) for images in (dataset.splits["val"], scored_last))
-    good = dataset.good.get("train", [])
+    records, good = _sampled(cfg, records), dataset.good.get("train", [])
     schedule = Schedule.from_config(cfg, len(subjects_of(cfg, records, good)), *pieces)
     done, clock = latest.training["done"] if latest else 0, Clock(schedule)
     torch.manual_seed(cfg.SEED)
     torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
-    model = build_model(cfg, pretrained=False) if latest else build_initial_model(cfg, dataset.categories)
+    model = (
+        build_model(cfg, pretrained=False) if latest else build_initial_model(cfg, dataset.categories, start)
+    )
     device = next(model.parameters()).device
     loader = build_loader(cfg, records, pipeline, range(done, schedule.length), device, clock, good)
     trainer = Trainer(cfg, model, loader, schedule, dataset.categories, clock)
+    trainer.register_hooks([_PreciseNorms() if cfg.TEST.PRECISE_BN.ENABLED else None])
 
     shown = "in tiles of" if pipeline.tiled else "resized to"
     length = f"{schedule.length} iterations ({schedule.length / schedule.epoch:.1f} epochs)"
@@ -59,22 +80,75 @@ def build_trainer(
     return trainer
 
 
+def _sampled(cfg: CfgNode, records: list[ImageRecord]) -> list[ImageRecord]:
+    """The images of an epoch, after the keys under DATALOADER that only Detectron2's configs set."""
+    keys = cfg.DATALOADER
+    if keys.FILTER_EMPTY_ANNOTATIONS and (empty := sum(record.crowd.all() for record in records)):
+        logger.warning(
+            f"DATALOADER.FILTER_EMPTY_ANNOTATIONS leaves out {empty} training images without boxes."
+        )
+        records = [record for record in records if not record.crowd.all()]
+    if keys.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
+        items = [{"annotations": [{"category_id": label} for label in record.classes]} for record in records]
+        factors = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(
+            items, keys.REPEAT_THRESHOLD
+        )
+        counts = (factors + torch.rand(len(records), generator=torch.Generator().manual_seed(cfg.SEED))).int()
+        records = [
+            record for record, count in zip(records, counts.tolist(), strict=True) for _ in range(count)
+        ]
+    return records
+
+
+class _PreciseNorms(HookBase):
+    """TEST.PRECISE_BN: measures the batch norms' statistics anew before each validation."""
+
+    def after_step(self) -> None:
+        trainer, ranks = self.trainer, comm.get_world_size()
+        if not trainer.validation_due:
+            return
+        size, count = trainer.cfg.SOLVER.IMS_PER_BATCH, trainer.cfg.TEST.PRECISE_BN.NUM_ITER
+        shares = (range(i * size + comm.get_rank(), (i + 1) * size, ranks) for i in range(count))
+        batches = (trainer.data_loader.dataset[share, math.inf] for share in shares)
+        detector = trainer.final_detector
+        was_training = detector.training
+        with EventStorage():  # what the detector logs meanwhile is of no step
+            update_bn_stats(detector.train(), batches, count)
+        detector.train(was_training)
+
+
 def starting_config(cfg: CfgNode) -> CfgNode | None:
     """The config of MODEL.WEIGHTS, if that is one of this project's checkpoints."""
     own = own_checkpoint(cfg.MODEL.WEIGHTS)
     return own.cfg if own else None
 
 
-def build_initial_model(cfg: CfgNode, categories: list[Category]) -> ContinuityDetector:
-    """The model of a resolved config, with MODEL.WEIGHTS loaded as far as they fit `categories`."""
-    source, own = cfg.MODEL.WEIGHTS, own_checkpoint(cfg.MODEL.WEIGHTS)
-    model = build_model(cfg, pretrained=own is None)
+def build_initial_model(
+    cfg: CfgNode, categories: list[Category], start: Checkpoint | None = None
+) -> ContinuityDetector:
+    """The model of a resolved config, with MODEL.WEIGHTS loaded as far as they fit `categories`.
+
+    Args:
+        start: as for `build_trainer`.
+    """
+    source, parts = at_revision(cfg, cfg.MODEL.WEIGHTS), cfg.MODEL.WEIGHTS_PARTS
+    if parts and not source:
+        raise UserError("MODEL.WEIGHTS_PARTS needs MODEL.WEIGHTS, the file to take them from")
+    own = start or own_checkpoint(source)
+    model = build_model(cfg, pretrained=own is None or "backbone" not in (parts or ["backbone"]))
+    detector = model.detector
     if own is not None:
-        _fine_tune_from(own, model.detector, cfg, categories)
-    elif source and isinstance(model.detector, Detector):
-        model.detector.load_pretrained(at_revision(cfg, source))
+        _fine_tune_from(own, detector, cfg, categories)
+    elif source and not isinstance(detector, Detector):
+        load_detectron2_weights(detector, source, parts)
+    elif parts and isinstance(detector, Detr):
+        load_transformers_weights(detector, source, parts)
     elif source:
-        load_detectron2_weights(model.detector, source)
+        filled = copy.deepcopy(detector) if parts else detector
+        filled.load_pretrained(source)
+        detector.load_state_dict(state_of_parts(filled, parts), strict=False)
+    if parts:
+        logger.info(f"From {cfg.MODEL.WEIGHTS} come only these parts: {', '.join(map(str, parts))}.")
     return model
 
 
@@ -87,7 +161,7 @@ def own_checkpoint(source: str) -> Checkpoint | None:
 
 
 def _fine_tune_from(own: Checkpoint, detector: nn.Module, cfg: CfgNode, categories: list[Category]) -> None:
-    state, source = detector.state_dict(), cfg.MODEL.WEIGHTS
+    state, source = state_of_parts(detector, cfg.MODEL.WEIGHTS_PARTS), cfg.MODEL.WEIGHTS
     old, new = ([category.name for category in each] for each in (own.categories, categories))
 
     def shapes_for(count: int) -> dict[str, torch.Size]:
@@ -117,8 +191,9 @@ def _fine_tune_from(own: Checkpoint, detector: nn.Module, cfg: CfgNode, categori
         elif given is None or given.shape != as_stored[name]:
             raise UserError(
                 f"MODEL.WEIGHTS {source} is of another architecture: "
-                f"it has no {name} of shape {list(as_stored[name])}"
+                f"it has no {name} of shape {list(as_stored[name])}. "
+                "To load only a part, set MODEL.WEIGHTS_PARTS, such as [backbone]"
             )
         else:
             keep_classes(name, tensor, given.to(tensor.device), one_more[name], old, new)
-    detector.load_state_dict(state)
+    detector.load_state_dict(state, strict=False)

@@ -80,7 +80,7 @@ def test_weights_that_do_not_fit_are_named(tmp_path):
     for source, cause in [
         (WEIGHTS, "does not fit this model"),
         (tmp_path / "absent.pth", "no such file"),
-        (tmp_path / "notes.safetensors", "neither a contreg_d2 checkpoint nor DETR weights"),
+        (tmp_path / "notes.safetensors", "damaged, or not in safetensors"),
     ]:
         with pytest.raises(UserError, match=f"{source}.* {cause}"):
             detector.load_pretrained(str(source))

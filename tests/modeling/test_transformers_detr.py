@@ -93,14 +93,16 @@ def test_other_classes_leave_a_fresh_head_and_other_architectures_are_refused(tm
             other.load_pretrained(str(tmp_path))
 
 
-def test_pickled_weights_and_bad_folders_are_refused(tmp_path):
-    detector = small_model("deformable_detr").detector
-    native = native_model(detector)
+def test_a_bin_file_loads_by_itself_or_in_its_folder_but_needs_its_config(tmp_path):
+    native = native_model(small_model("deformable_detr").detector)
     native.config.save_pretrained(tmp_path)
     torch.save(native.state_dict(), tmp_path / "pytorch_model.bin")
-    for source in (tmp_path, tmp_path / "pytorch_model.bin", tmp_path / "absent"):
-        with pytest.raises(UserError, match=r"config\.json and safetensors"):
-            detector.load_pretrained(str(source))
+    for source in (tmp_path, tmp_path / "pytorch_model.bin"):
+        detector = small_model("deformable_detr").detector
+        detector.load_pretrained(str(source))
+        assert torch.equal(detector.network.model.level_embed, native.model.level_embed)
+    with pytest.raises(UserError, match="absent: no such file"):
+        detector.load_pretrained(str(tmp_path / "absent"))
     (tmp_path / "config.json").write_text(json.dumps([]))
-    with pytest.raises(UserError, match="no model_type"):
+    with pytest.raises(UserError, match=r"config\.json, with a model_type"):
         detector.load_pretrained(str(tmp_path))

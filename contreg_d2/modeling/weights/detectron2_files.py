@@ -2,20 +2,23 @@
 
 import logging
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
+from detectron2.utils.file_io import PathManager
 from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
 
-from .foreign import PICKLE_ERRORS, existing_file, read_torch_file
+from .foreign import PICKLE_ERRORS, existing_file, read_torch_file, state_of_parts
 
 logger = logging.getLogger(__name__)
 
+ZOO_PREFIXES = ("detectron2://", "catalog://")
 _ARRAY_PARTS = {
     ("_codecs", "encode"),
     ("collections", "OrderedDict"),
@@ -27,14 +30,14 @@ _ARRAY_PARTS = {
 }
 
 
-def load_detectron2_weights(detector: nn.Module, source: str) -> None:
+def load_detectron2_weights(detector: nn.Module, source: str, parts: Sequence[str] = ()) -> None:
     """Load a .pth checkpoint or a model-zoo .pkl. The backbone must fit; other misfits start fresh."""
-    ours = detector.state_dict()
-    theirs = _read(existing_file(source), ours)
+    ours = state_of_parts(detector, parts)
+    theirs = _read(_local_file(source), detector.state_dict())
     fitting = {
         name: value for name, value in theirs.items() if name in ours and ours[name].shape == value.shape
     }
-    fresh = [name for name, _ in detector.named_parameters() if name not in fitting]
+    fresh = [name for name, _ in detector.named_parameters() if name in ours and name not in fitting]
     backbone = "backbone.bottom_up." if hasattr(detector.backbone, "bottom_up") else "backbone."
     if not fitting or any(name.startswith(backbone) for name in fresh):
         raise UserError(
@@ -47,6 +50,19 @@ def load_detectron2_weights(detector: nn.Module, source: str) -> None:
             "%s: these layers are missing or have another shape, and start fresh: %s", source, layers
         )
     detector.load_state_dict(fitting, strict=False)
+
+
+def _local_file(source: str) -> Path:
+    """A file of the model zoo is downloaded into Detectron2's own cache."""
+    if not source.startswith(ZOO_PREFIXES) or ".." in source:
+        return existing_file(source)
+    try:
+        return Path(PathManager.get_local_path(source))
+    except (OSError, LookupError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"MODEL.WEIGHTS {source} cannot be downloaded from Detectron2's model zoo ({error}). "
+            "Get the file on a machine with access, and give its path as MODEL.WEIGHTS"
+        ) from error
 
 
 class _ArrayUnpickler(pickle.Unpickler):

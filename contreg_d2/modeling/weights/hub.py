@@ -1,17 +1,18 @@
-"""Pretrained weights from the Hugging Face hub, each at a fixed revision, and DETR's from there or disk."""
+"""Pretrained weights from the Hugging Face hub, each at a fixed revision, and DETR's backbone."""
 
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from detectron2.config import CfgNode
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
+
+from .foreign import read_weights
 
 # The weights of the shipped recipes, as they were measured.
 PINNED = {
@@ -21,13 +22,23 @@ PINNED = {
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
 }
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_BACKBONE = re.compile(r"^(model\.)?backbone\.(conv_encoder\.)?model\.")
+# In order, from each way of naming the layers of DETR's ResNet to torchvision's.
+_BACKBONE_RENAMES: list[tuple[str, Any]] = [
+    (r"^(module\.)?(detr\.)?(model\.)?", ""),
+    (r"^backbone\.(0\.body|(conv_encoder\.)?model)\.", "backbone."),
+    (r"\.embedder\.embedder\.", ".layer.0."),
+    (r"\.encoder\.stages\.(\d)\.layers\.", lambda match: f".layer{int(match[1]) + 1}."),
+    (r"\.layer\.(\d)\.convolution\.", lambda match: f".conv{int(match[1]) + 1}."),
+    (r"\.layer\.(\d)\.normalization\.", lambda match: f".bn{int(match[1]) + 1}."),
+    (r"\.shortcut\.convolution\.", ".downsample.0."),
+    (r"\.shortcut\.normalization\.", ".downsample.1."),
+]
 
 
 def is_hub_name(source: str) -> bool:
     """Whether `source` is a model's name, with or without `@revision`, and no file or folder."""
     name = source.partition("@")[0]
-    like_a_file = Path(source).exists() or name.endswith((".pth", ".pt", ".pkl", ".safetensors"))
+    like_a_file = Path(source).exists() or name.endswith((".pth", ".pt", ".pkl", ".bin", ".safetensors"))
     return bool(_HUB_NAME.fullmatch(name)) and not like_a_file
 
 
@@ -76,30 +87,39 @@ def downloading(source: str) -> Iterator[None]:
         retries.disabled = disabled
 
 
-def read_detr_weights(source: str) -> dict[str, Tensor]:
-    """The tensors of `source`: a name on the hub, a folder with model.safetensors, or such a file."""
-    path = Path(source)
-    if is_hub_name(source):
-        from huggingface_hub import hf_hub_download
+def local_weights(source: str) -> Path:
+    """`source` if it is a file or a folder. For a name on the hub, its weights in the cache."""
+    if not is_hub_name(source):
+        if not Path(source).exists():
+            raise UserError(f"MODEL.WEIGHTS {source}: no such file")
+        return Path(source)
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
-        name, _, revision = source.partition("@")
-        with downloading(source):
-            path = Path(hf_hub_download(name, "model.safetensors", revision=revision or None))
-    elif not path.exists():
-        raise UserError(f"MODEL.WEIGHTS {source}: no such file")
-    try:
-        return load_file(path / "model.safetensors" if path.is_dir() else path)
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(
-            f"MODEL.WEIGHTS {source}: neither a contreg_d2 checkpoint nor DETR weights in safetensors "
-            f"({cause})"
-        ) from error
+    name, _, revision = source.partition("@")
+    with downloading(source):
+        try:
+            return Path(hf_hub_download(name, "model.safetensors", revision=revision or None))
+        except EntryNotFoundError:
+            return Path(hf_hub_download(name, "pytorch_model.bin", revision=revision or None))
+
+
+def read_detr_weights(source: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """`read_weights` of a DETR, with torchvision's names for its ResNet, after `backbone.`."""
+    tensors, settings = read_weights(local_weights(source))
+    return renamed(tensors, _BACKBONE_RENAMES), settings
+
+
+def renamed(tensors: dict[str, Tensor], renames: list[tuple[str, Any]]) -> dict[str, Tensor]:
+    """The tensors, with each pair of a pattern and its replacement applied to their names in turn."""
+    for pattern, replacement in renames:
+        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    return tensors
 
 
 def load_detr_backbone(network: nn.Module, source: str) -> None:
     """Fill a timm ResNet with the backbone of the DETR in `source`. It may lack the later stages."""
-    given = {_BACKBONE.sub("", name): tensor for name, tensor in read_detr_weights(source).items()}
+    given = renamed(read_detr_weights(source)[0], [(r"^backbone\.", "")])
     state = network.state_dict()
     for name, own in state.items():
         if name.endswith("num_batches_tracked"):  # DETR's batch norms are frozen, and count nothing

@@ -1,10 +1,8 @@
 """Builds one of transformers' DETR relatives around a timm backbone, and reads its pretrained weights."""
 
 import importlib.util
-import json
 import math
 import re
-from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -12,7 +10,8 @@ from torch import Tensor, nn
 
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.backbones import TimmBackbone
-from contreg_d2.modeling.weights.hub import download, is_hub_name
+from contreg_d2.modeling.weights.foreign import read_weights
+from contreg_d2.modeling.weights.hub import download, is_hub_name, local_weights
 
 _CLASS_PRIOR = 0.01
 
@@ -97,24 +96,21 @@ def in_class_head(name: str) -> bool:
 
 
 def read_transformers_weights(source: str, network: Any) -> dict[str, Tensor]:
-    """The stored weights under the names that `network` gives them: safetensors only, and no remote code."""
-    from safetensors import SafetensorError
-
+    """The stored weights under the names that `network` gives them. No code is run from their files."""
+    if is_hub_name(source):
+        download(source, "config.json")
+    tensors, settings = read_weights(local_weights(source))
+    _check_settings(settings, network.config, source)
     try:
-        folder = _folder(source)
-        _check_settings(json.loads((folder / "config.json").read_bytes()), network.config, source)
         # The package knows how its layers were named in earlier versions.
         stored, report = type(network).from_pretrained(
-            folder,
-            use_safetensors=True,
-            local_files_only=True,
-            trust_remote_code=False,
+            None,
+            config=type(network.config).from_dict(settings),
+            state_dict=tensors,
             output_loading_info=True,
         )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise UserError(
-            f"MODEL.WEIGHTS {source}: not a folder or hub name with config.json and safetensors: {error}"
-        ) from error
+    except (OSError, TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"MODEL.WEIGHTS {source}: its weights do not fit its config.json: {error}") from error
     return {
         re.sub(r"^model\.backbone\.model\.(_backbone\.)?", "model.backbone.timm.network.", name): value
         for name, value in stored.state_dict().items()
@@ -122,21 +118,13 @@ def read_transformers_weights(source: str, network: Any) -> dict[str, Tensor]:
     }
 
 
-def _folder(source: str) -> Path:
-    if is_hub_name(source):
-        return download(source, "config.json", "model*.safetensors*")
-    if not Path(source).is_dir():
-        raise ValueError("it is a file" if Path(source).exists() else "there is no such folder")
-    return Path(source)
-
-
-def _check_settings(theirs: Any, ours: Any, source: str) -> None:
+def _check_settings(theirs: dict[str, Any], ours: Any, source: str) -> None:
     """Refuse the differences that the shapes of the weights would not show."""
     keys = {"model_type": "TYPE", "decoder_attention_heads": "NUM_HEADS"}
     if ours.model_type == "conditional_detr":
         keys["auxiliary_loss"] = "AUXILIARY_LOSSES"  # there it adds a norm between the decoder layers
-    if not isinstance(theirs, dict) or "model_type" not in theirs:
-        raise ValueError("config.json names no model_type")
+    if "model_type" not in theirs:
+        raise UserError(f"MODEL.WEIGHTS {source}: it needs transformers' config.json, with a model_type")
     for name, key in keys.items():
         if theirs.get(name, getattr(ours, name)) != getattr(ours, name):
             raise UserError(
