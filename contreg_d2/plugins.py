@@ -1,4 +1,4 @@
-"""Plug-ins: other packages that register detectors, regularisers, label formats, config keys or hooks.
+"""Plug-ins: other packages that register detectors, regularisers, data, label formats, keys or hooks.
 
 A plug-in is a module, and importing it registers its parts. It is imported because the user names it, or
 because its package lists it in the entry-point group `contreg_d2.plugins`. No file ever causes an import.
@@ -21,6 +21,7 @@ ENTRY_POINT_GROUP = "contreg_d2.plugins"
 ConfigFunction = TypeVar("ConfigFunction", bound=Callable[[Any], Any])
 CONFIG_FUNCTIONS: list[Callable[[Any], Any]] = []
 HOOK_BUILDERS: list[Callable[[Any], Any]] = []
+DATA_SET_PLUGINS: dict[str, str] = {}  # by the name in Detectron2's DatasetCatalog
 _named: list[str] = []
 
 
@@ -83,7 +84,14 @@ def _installed() -> list[str]:
 def _import(module: str) -> None:
     if module.endswith(".py") or not all(map(str.isidentifier, module.split("."))):
         raise UserError(f"the plug-in {module!r} is not a module's name; for my_plugin.py, say my_plugin")
+    known = _data_sets()
     try:
         importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"the plug-in {module} cannot be imported: {error}") from error
+    DATA_SET_PLUGINS.update(dict.fromkeys(_data_sets() - known, module))
+
+
+def _data_sets() -> set[str]:
+    # Some commands work without Detectron2, and start seconds sooner.
+    return set(getattr(sys.modules.get("detectron2.data.catalog"), "DatasetCatalog", ()))

@@ -85,6 +85,8 @@ def _score_again(cfg: "CfgNode", args: argparse.Namespace) -> None:
     if comm.is_main_process():
         scores_output(Path(cfg.OUTPUT_DIR)).clear()
     given = args.overrides[::2]
+    if unread := [key for key in given if key.startswith(("INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "TEST.AUG"))]:
+        raise UserError(f"{unread[0]} has no effect on a trained model, which is scored at its INPUT.SIZE")
     # In a config file, MODEL.WEIGHTS is what training started from.
     weights = Path(cfg.MODEL.WEIGHTS) if "MODEL.WEIGHTS" in given else RunFolder(cfg.OUTPUT_DIR).best
     stored, defaults = (dict(flatten(own)) for own in (load_checkpoint(weights).cfg, default_config()))

@@ -14,6 +14,7 @@ from contreg_d2.schema.values import MAX_DEPTH, apply_overrides, assign, flatten
 from .defaults import default_config
 from .stored import undo_derived
 from .upgrade import defaults_of, recipe_of, upgraded, version_of
+from .zoo import ZOO, adopt_recipe, is_recipe, recipe_defaults, wrap_detector
 
 # A wheel carries the shipped configs inside the package; a clone has them beside it.
 _SHIPPED = [folder / "configs" for folder in Path(__file__).resolve().parents[1:3]]
@@ -23,7 +24,8 @@ def load_config(config_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNo
     """Read and check a config. A mistake in it raises a `UserError` that names the key.
 
     Args:
-        config_file: a YAML file, or the name of a shipped one, such as "detr/r50_diff.yaml".
+        config_file: a YAML file, or the name of a shipped one, such as "detr/r50_diff.yaml", or of one in
+            Detectron2's model zoo, such as "COCO-Detection/retinanet_R_50_FPN_1x.yaml".
         overrides: dotted keys and their values in turn, such as `["SOLVER.EPOCHS", 40]`.
     Returns:
         A Detectron2 config, which may still be changed.
@@ -36,7 +38,11 @@ def load_as_of(version: int, config_file: str | Path, overrides: Sequence[Any] =
     path, cfg = find_config(config_file), default_config()
     _merge(cfg, defaults_of(version), path)
     _merge_file(cfg, path, version, depth=0)
+    as_in_file = cfg.DETECTRON2_RECIPE
     apply_overrides(cfg, overrides)
+    if as_in_file != cfg.DETECTRON2_RECIPE:
+        raise UserError("DETECTRON2_RECIPE chooses the defaults, so it must stand in the config file")
+    adopt_recipe(cfg)
     cfg.OUTPUT_DIR = cfg.OUTPUT_DIR or str(Path("output", path.resolve().parent.name, path.stem))
     validate(cfg)
     return cfg
@@ -50,8 +56,8 @@ def config_from_text(text: str | bytes, origin: str | Path) -> CfgNode:
 
 
 def find_config(name: str | Path, beside: Path = Path()) -> Path:
-    """The file `name` in the folder `beside`, or else among the shipped configs."""
-    for folder in (beside, *_SHIPPED):
+    """The file `name` in the folder `beside`, or else among the shipped configs, or in Detectron2's zoo."""
+    for folder in (beside, *_SHIPPED, ZOO):
         if (folder / name).is_file():
             return folder / name
     raise UserError(f"{name}: no such config file, and no shipped config has that name")
@@ -65,6 +71,9 @@ def _merge_file(cfg: CfgNode, path: Path, version: int, depth: int) -> None:
     if "CONTREG_VERSION" in content:
         version = min(version, version_of(content, path))
         _merge(cfg, defaults_of(version), path)
+    # Before version 2, such a file got our defaults.
+    if content.get("DETECTRON2_RECIPE", version > 1 and is_recipe(content)) and not cfg.DETECTRON2_RECIPE:
+        _merge(cfg, recipe_defaults(), path)
     bases = content.pop("_BASE_", [])
     for base in bases if isinstance(bases, list) else [bases]:
         _merge_file(cfg, find_config(str(base), path.parent), version, depth + 1)
@@ -81,5 +90,6 @@ def _merge(cfg: CfgNode, content: Mapping[str, Any], origin: str | Path) -> None
         for key, value in flatten(content):
             assign(cfg, key, value)
         undo_derived(cfg)
+        wrap_detector(cfg)
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None

@@ -9,9 +9,11 @@ from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY
 
 from contreg_d2.data.dataset.advice import Advice, advise, direction_tells_classes, measure_intensity_range
+from contreg_d2.data.formats.registry import FORMAT_REGISTRY
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.modeling.weights.hub import with_commits
+from contreg_d2.plugins import DATA_SET_PLUGINS, plugin_of
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 from contreg_d2.schema.keys import (
     CONFIG_VERSION,
@@ -25,6 +27,7 @@ from contreg_d2.schema.values import flatten, with_values
 
 from .stored import undo_derived
 from .upgrade import for_resuming
+from .zoo import adopt_recipe, follow_input_keys, refuse_unmarked_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ def checked_copy(cfg: CfgNode) -> CfgNode:
     cfg = cfg.clone()
     cfg.defrost()
     undo_derived(cfg)
+    adopt_recipe(cfg)
     validate(cfg)
     return with_values(cfg, {"CONTREG_VERSION": CONFIG_VERSION})
 
@@ -49,12 +53,20 @@ def resolve(
 
     Args:
         saved: the config of the run that is being resumed. What was chosen for it stands.
-        start: the config of the checkpoint to fine-tune. Its scale, tiling and levels stand.
+        start: the config of the checkpoint to fine-tune. Its scale, tiling and levels stand, unless
+            only parts of it are loaded.
     """
     resolved = cfg.clone()
     resolved.defrost()
-    fill_from_data(resolved, dataset, saved or start)
+    earlier = saved or (None if cfg.MODEL.WEIGHTS_PARTS else start)
+    fill_from_data(resolved, dataset, earlier)
+    usual = (list(cfg.MODEL.PIXEL_MEAN), list(cfg.MODEL.PIXEL_STD)) == (IMAGENET_MEAN, IMAGENET_STD)
+    if usual and (theirs := saved or start):
+        resolved.MODEL.PIXEL_MEAN, resolved.MODEL.PIXEL_STD = theirs.MODEL.PIXEL_MEAN, theirs.MODEL.PIXEL_STD
+        if cfg.INPUT.FORMAT == "RGB":
+            resolved.INPUT.FORMAT = theirs.INPUT.FORMAT
     if saved is None:
+        refuse_unmarked_recipe(cfg)
         return with_values(resolved, {})
     given, stored = dict(flatten(cfg)), dict(flatten(saved))
     chosen = [key for key, value in flatten(resolved) if value != given[key] and key not in DATA_FOLDERS]
@@ -63,12 +75,9 @@ def resolve(
 
 def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = None) -> None:
     """`resolve`, in place. The whole training split decides the input, so all fractions of it agree."""
-    own_normalisation = (list(cfg.MODEL.PIXEL_MEAN), list(cfg.MODEL.PIXEL_STD)) != (
-        IMAGENET_MEAN,
-        IMAGENET_STD,
-    )
     if earlier is not None:
         _keep_input_of(earlier, cfg)
+    follow_input_keys(cfg, dataset.splits["train"])
     advice = _choose_input(cfg, dataset.splits["train"])
     if cfg.INPUT.AUGMENT.QUARTER_TURN < 0:
         records = dataset.splits["train"]
@@ -100,8 +109,15 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
     if hasattr(detector, "adapt_config"):
         detector.adapt_config(cfg, advice)
     cfg.MODEL.REVISIONS = with_commits(cfg.MODEL.REVISIONS) if earlier is None else earlier.MODEL.REVISIONS
-    if earlier is not None and not own_normalisation:
-        cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD = earlier.MODEL.PIXEL_MEAN, earlier.MODEL.PIXEL_STD
+    cfg.DATASETS.PLUGINS = _plugins_of_data(cfg, dataset)
+
+
+def _plugins_of_data(cfg: CfgNode, dataset: Dataset) -> list[str]:
+    """Those that registered its sets, or its format."""
+    if dataset.format in FORMAT_REGISTRY:
+        return list(filter(None, [plugin_of(FORMAT_REGISTRY[dataset.format].read)]))
+    names = (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)
+    return sorted({DATA_SET_PLUGINS[name] for name in names if name in DATA_SET_PLUGINS})
 
 
 def _require_shapes(dataset: Dataset) -> None:

@@ -7,6 +7,7 @@ from detectron2.config import CfgNode, get_cfg
 
 from contreg_d2.continuity.registry import METHOD_REGISTRY, option_defaults
 from contreg_d2.errors import UserError
+from contreg_d2.modeling import CRITERION_REGISTRY, MATCHER_REGISTRY
 from contreg_d2.plugins import plugin_of
 from contreg_d2.schema.keys import add_keys, class_counts, detector_class
 from contreg_d2.schema.values import assign, flatten, value_of, with_values
@@ -24,7 +25,9 @@ def portable_config(cfg: CfgNode) -> CfgNode:
     stored = cfg.clone()
     stored.defrost()
     values, keys = dict(flatten(cfg)), _keys_by_plugin()
-    parts = (detector_class(cfg), METHOD_REGISTRY.get(cfg.MODEL.CONTINUITY.METHOD))
+    parts = [detector_class(cfg), METHOD_REGISTRY.get(cfg.MODEL.CONTINUITY.METHOD)]
+    parts += [part for name, part in MATCHER_REGISTRY if name == cfg.MODEL.DETR.MATCHER]
+    parts += [part for name, part in CRITERION_REGISTRY if name == cfg.MODEL.DETR.CRITERION]
     needed = {*cfg.PLUGINS, *(plugin_of(part) for part in parts if part)}
     needed |= {plugin for plugin, own in keys.items() if any(values.get(k, v) != v for k, v in own.items())}
     stored.PLUGINS = sorted(needed - {None})

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.solver import get_default_optimizer_params
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
@@ -28,6 +29,7 @@ class Updates:
 
     def __init__(self, cfg: CfgNode, model: ContinuityDetector, dtype: torch.dtype, length: int) -> None:
         self._model, self._clipping = model, cfg.SOLVER.CLIP_GRADIENTS
+        self._clips_each = cfg.DETECTRON2_RECIPE
         self.optimizer = build_optimizer(cfg, model)
         self.average = WeightAverage(model.detector, cfg.SOLVER.EMA_DECAY) if cfg.SOLVER.EMA_DECAY else None
         device = next(model.parameters()).device
@@ -76,7 +78,7 @@ class Updates:
             if isinstance(self.optimizer, FusedAdamW):
                 self.optimizer.view_gradients()
             self._scaler.unscale_(self.optimizer)
-        clip_gradients(self._model, self._clipping)
+        clip_gradients(self._model, self._clipping, self._clips_each)
         self._scaler.step(self.optimizer)
         self._scaler.update()
         if self.average:
@@ -94,13 +96,14 @@ def build_optimizer(cfg: CfgNode, model: ContinuityDetector) -> torch.optim.Opti
     # As in Ultralytics: the decay keeps its ratio to a gradient that sums more or fewer images than nominal.
     share = solver.IMS_PER_BATCH * batches_per_update(cfg) / (solver.NOMINAL_BATCH or solver.IMS_PER_BATCH)
     hidden = set(map(id, hidden_convolutions(model.detector))) if solver.OPTIMIZER == "muon" else set()
-    members = defaultdict(list)
+    members, stock = defaultdict(list), _detectron2_settings(solver, model) if cfg.DETECTRON2_RECIPE else {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            rate = solver.BASE_LR * (solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1)
             decays = parameter.dim() > 1 and not name.endswith("bias")
-            decay = share * (solver.WEIGHT_DECAY if decays else solver.WEIGHT_DECAY_NORM)
-            members[rate, decay, id(parameter) in hidden].append(parameter)
+            usual = solver.BASE_LR, solver.WEIGHT_DECAY if decays else solver.WEIGHT_DECAY_NORM
+            rate, decay = stock.get(id(parameter), usual)
+            rate *= solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1
+            members[rate, share * decay, id(parameter) in hidden].append(parameter)
     groups = [
         {
             "params": group,
@@ -122,6 +125,13 @@ def build_optimizer(cfg: CfgNode, model: ContinuityDetector) -> torch.optim.Opti
     return Muon(groups, torch.bfloat16 if halved else torch.float32, **settings)
 
 
+def _detectron2_settings(solver: CfgNode, model: nn.Module) -> dict[int, tuple[float, float]]:
+    """The rate and the decay that Detectron2 gives each parameter, by its id. It decays biases too."""
+    keys = ("BASE_LR", "WEIGHT_DECAY", "WEIGHT_DECAY_NORM", "BIAS_LR_FACTOR", "WEIGHT_DECAY_BIAS")
+    groups = get_default_optimizer_params(model, **{key.lower(): solver[key] for key in keys})
+    return {id(each): (group["lr"], group["weight_decay"]) for group in groups for each in group["params"]}
+
+
 def batches_per_update(cfg: CfgNode) -> int:
     """How many batches add up their gradients, to come nearest to SOLVER.NOMINAL_BATCH images."""
     return max(round(cfg.SOLVER.NOMINAL_BATCH / cfg.SOLVER.IMS_PER_BATCH), 1)
@@ -135,15 +145,19 @@ def _pretrained_parameters(detector: nn.Module) -> Iterable[nn.Parameter]:
     return getattr(backbone, "pretrained_parameters", backbone.parameters)()
 
 
-def clip_gradients(model: ContinuityDetector, keys: CfgNode) -> None:
-    """Clip the detector and the regulariser apart, so that the latter's own gradients slow nothing else."""
+def clip_gradients(model: ContinuityDetector, keys: CfgNode, each: bool = False) -> None:
+    """Clip the detector and the regulariser apart, so that the latter's own gradients slow nothing else.
+
+    Args:
+        each: clip every parameter by itself, as Detectron2 does.
+    """
     if not keys.ENABLED:
         return
-    for part in model.children():
+    for part in model.parameters() if each else (child.parameters() for child in model.children()):
         if keys.CLIP_TYPE == "norm":
-            nn.utils.clip_grad_norm_(part.parameters(), keys.CLIP_VALUE, keys.NORM_TYPE, foreach=True)
+            nn.utils.clip_grad_norm_(part, keys.CLIP_VALUE, keys.NORM_TYPE, foreach=True)
         else:
-            nn.utils.clip_grad_value_(part.parameters(), keys.CLIP_VALUE, foreach=True)
+            nn.utils.clip_grad_value_(part, keys.CLIP_VALUE, foreach=True)
 
 
 class WeightAverage:

@@ -1,11 +1,14 @@
 """How long a run lasts, when it validates, its learning rate, and how all that fits into a time budget."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from detectron2.config import CfgNode
 from fvcore.common.param_scheduler import CosineParamScheduler, LinearParamScheduler
+
+logger = logging.getLogger(__name__)
 
 MOST_VALIDATIONS = 10
 # Evaluating a piece costs about a third of training on it, so this keeps validation near a tenth of the run.
@@ -31,6 +34,7 @@ class Schedule:
         own_period: whether the user chose `validation_period`.
         validation_cost: a first guess at the time of one validation, in iterations.
         test_cost: the time of the final scoring, of the test split and the good parts, in validations.
+        warmup_method: SOLVER.WARMUP_METHOD, for a warm-up exactly as Detectron2's. Otherwise empty.
     """
 
     epoch: float
@@ -48,6 +52,7 @@ class Schedule:
     own_period: bool = False
     validation_cost: float = 0.0
     test_cost: float = 0.0
+    warmup_method: str = ""
 
     @classmethod
     def from_config(
@@ -63,10 +68,16 @@ class Schedule:
         length = solver.MAX_ITER or max(solver.MIN_ITER, iterations(solver.EPOCHS))
         affordable = length * solver.IMS_PER_BATCH // (_TRAINED_PER_VALIDATED * validation_pieces)
         period = cfg.TEST.EVAL_PERIOD or iterations(cfg.TEST.EVAL_EPOCHS)
+        # A time budget could squeeze Detectron2's warm-up, which is a share of the run, into a few steps.
+        method = solver.WARMUP_METHOD if cfg.DETECTRON2_RECIPE and not solver.MAX_MINUTES else ""
+        if solver.LR_SCHEDULER_NAME == "WarmupMultiStepLR" and max(solver.STEPS, default=0) > length:
+            logger.warning(f"SOLVER.STEPS has drops of the rate past the run's {length} iterations.")
         return cls(
             epoch=epoch,
             length=length,
-            warmup=min(iterations(solver.WARMUP_EPOCHS) or solver.WARMUP_ITERS, length // 2),
+            warmup=min(
+                iterations(solver.WARMUP_EPOCHS) or solver.WARMUP_ITERS, length // (1 if method else 2)
+            ),
             drops=[*solver.STEPS, *map(iterations, solver.STEP_EPOCHS)],
             validation_period=period or math.ceil(length / min(max(affordable, 1), MOST_VALIDATIONS)),
             patience=iterations(solver.PATIENCE_EPOCHS),
@@ -79,6 +90,7 @@ class Schedule:
             own_period=bool(period),
             validation_cost=_VALIDATION_COST * validation_pieces / solver.IMS_PER_BATCH,
             test_cost=test_pieces / validation_pieces,
+            warmup_method=method,
         )
 
     def warmup_share(self, iteration: int, progress: float) -> float:
@@ -92,14 +104,19 @@ class Schedule:
             progress: the share of the run that is over, where that is not `iteration / length`.
         """
         progress = iteration / self.length if progress is None else progress
-        # Detectron2's step scheduler refuses drops past the end, and its warm-up replaces the decay where
-        # ours multiplies it. Stopped runs must go on at the rates that they began with.
-        if self.shape == "WarmupMultiStepLR":
-            factor = self.drop_factor ** sum(progress >= drop / self.length for drop in self.drops)
-        else:
-            decay = CosineParamScheduler if self.shape == "WarmupCosineLR" else LinearParamScheduler
-            factor = decay(1, self.final_factor)(progress)
-        return factor * LinearParamScheduler(self.warmup_factor, 1)(self.warmup_share(iteration, progress))
+        if not self.warmup_method:
+            warmup = LinearParamScheduler(self.warmup_factor, 1)(self.warmup_share(iteration, progress))
+            return self._decay(progress) * warmup
+        if iteration >= self.warmup:
+            return self._decay(progress)
+        end = self._decay(self.warmup / self.length) if self.warmup_method == "linear" else self.warmup_factor
+        return LinearParamScheduler(self.warmup_factor, end)(iteration / self.warmup)
+
+    def _decay(self, progress: float) -> float:
+        if self.shape == "WarmupMultiStepLR":  # Detectron2's own refuses drops past the end
+            return self.drop_factor ** sum(progress >= drop / self.length for drop in self.drops)
+        decay = CosineParamScheduler if self.shape == "WarmupCosineLR" else LinearParamScheduler
+        return decay(1, self.final_factor)(progress)
 
 
 class Clock:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
 
 from contreg_d2.config.datasets import load_data
 from contreg_d2.config.defaults import default_config
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 Request = dict[str, Any]  # every config key but OUTPUT_DIR, dotted, as JSON gives it back
 _FOLD, _FOLDS = "DATASETS.FOLD", "DATASETS.FOLDS"
-_SPLIT_KEYS = ("DATASETS.PATH", "DATASETS.GROUP_PATTERN", _FOLDS)
+_SPLIT_KEYS = ("DATASETS.PATH", "DATASETS.TRAIN", "DATASETS.TEST", "DATASETS.GROUP_PATTERN", _FOLDS)
 
 
 def as_request(cfg: Mapping[str, Any]) -> Request:
@@ -40,6 +41,11 @@ def as_config(request: Request) -> CfgNode:
     """The config that a request stands for, without an OUTPUT_DIR."""
     require_plugins(request.get("PLUGINS", ()))
     return with_values(default_config(), request)
+
+
+def registered_sets(request: Request) -> list[str]:
+    """The names in Detectron2's `DatasetCatalog` that a request reads."""
+    return [*request["DATASETS.TRAIN"], *request["DATASETS.TEST"]]
 
 
 def read_request(folder: Path) -> Request:
@@ -127,7 +133,9 @@ class StudyData:
         """What is known to differ from the data that `run` read, however it would be split today."""
         # The data may be absent, as when a study was copied from a cluster for its report.
         absent = not all(Path(request.get(key) or "").exists() for key in DATA_FOLDERS)
-        if absent or not request["DATASETS.PATH"] or not run.saved_fingerprint():
+        sets = registered_sets(request)
+        named = all(name in DatasetCatalog for name in sets) if sets else request["DATASETS.PATH"]
+        if absent or not named or not run.saved_fingerprint():
             return []
         reading = self._as_split_by(run, request)
         return run.data_changes(reading.fingerprint) if reading else ["images"]

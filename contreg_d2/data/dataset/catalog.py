@@ -1,5 +1,6 @@
 """Data sets that a user registered in Detectron2's `DatasetCatalog`."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,19 +32,22 @@ def load_registered(
 
     Args:
         train: the names of the training sets, which are joined.
-        test: the name of the validation set, and perhaps that of a test set.
+        test: the name of the validation set, and then those of any test sets. The first of these becomes
+            the split "test", and each other one "test_<its name>".
         max_pixels: larger images are refused.
         crowd_as_targets: whether `iscrowd` is ignored.
         group_pattern: a regular expression. Images whose names give the same captures are one part.
     """
-    if not 1 <= len(test) <= 2:
-        raise UserError("DATASETS.TEST must name a validation set, and may name a test set after it")
-    names = {"train": train, "val": test[:1], "test": test[1:]}
-    for name in (*train, *test):
-        if name not in DatasetCatalog:
-            raise UserError(f"{name} is not registered in DatasetCatalog; for a folder, set DATASETS.PATH")
+    if not test:
+        raise UserError("DATASETS.TEST must name a validation set, and may name test sets after it")
+    # A split's name is also that of its folder.
+    others = {re.sub(r"[^\w.-]", "_", f"test_{name}"): [name] for name in test[2:]}
+    if len(others) < len(test[2:]):
+        raise UserError(f"DATASETS.TEST names a set twice, or two that differ only in punctuation: {test}")
+    names = {"train": train, "val": test[:1], **others, "test": test[1:2]}
+    require_registered([*train, *test])
     # Some loaders only fill in their metadata when called.
-    items = {name: DatasetCatalog.get(name) for name in (*train, *test)}
+    items = {name: _items(name) for name in (*train, *test)}
     categories = _categories(next(iter(items)))
     labels = {category.name: label for label, category in enumerate(categories)}
     problems: list[str] = []
@@ -65,8 +69,26 @@ def load_registered(
     findings = Findings()
     digests = {record.name: file_digest(record.path) for records in splits.values() for record in records}
     splits = with_parts(splits, digests, group_pattern, findings)
-    note_leaks(splits, findings)
+    tested = [record for split in (*others, "test") for record in splits[split]]  # these may well overlap
+    note_leaks({"train": splits["train"], "val": splits["val"], "test": tested}, findings)
     return Dataset(Path(), "catalog", categories, splits, findings.notes())
+
+
+def require_registered(names: Sequence[str]) -> None:
+    """Refuse a name that `DatasetCatalog` lacks."""
+    for name in names:
+        if not isinstance(name, str) or name not in DatasetCatalog:
+            raise UserError(
+                f"{name} is not registered in DatasetCatalog. Pass --plugin MODULE for the module that "
+                "registers it or, for a folder, set DATASETS.PATH"
+            )
+
+
+def _items(name: str) -> list[dict[str, Any]]:
+    try:
+        return DatasetCatalog.get(name)
+    except (OSError, ImportError, AssertionError) as error:  # as when a config of the zoo still names COCO
+        raise UserError(f"{name} cannot be read ({error}); for your own folder, set DATASETS.PATH") from error
 
 
 def _categories(name: str) -> list[Category]:
