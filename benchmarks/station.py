@@ -122,18 +122,22 @@ def _latency(milliseconds: Any) -> Figures:
 def added(line: Line, images: int) -> Figures:
     """A request's time less that of `Inspector.judge` on the same file. They take turns, 30 ms apart."""
     inspector, pairs = Inspector(line.bundle), []
-    with line.running() as (_, port), _connection(port) as connection:
+    with line.running() as (process, port), _connection(port) as connection:
+        line.post(connection, images)
+        spent = -sum(process.cpu_times()[:2])
         for number in range(images):
             path = line.images[number % len(line.images)][0]
             time.sleep(0.03)
-            started = time.perf_counter()
+            started, spent = time.perf_counter(), spent + time.process_time()
             inspector.judge(path)
-            alone = 1000 * (time.perf_counter() - started)
+            alone, spent = 1000 * (time.perf_counter() - started), spent - time.process_time()
             time.sleep(0.03)
             pairs.append((alone, line.post(connection, number)[1]))
+        spent += sum(process.cpu_times()[:2])
     bare, served = np.transpose(pairs)
     figures = {"judge ms": np.median(bare), "request ms": np.median(served)}
-    return figures | {"added ms": np.median(served - bare)} | line.audit([*range(images)])
+    figures |= {"added ms": np.median(served - bare), "added CPU ms, with pictures": 1000 * spent / images}
+    return figures | line.audit([*range(images)])
 
 
 def _soak(line: Line, images: int, send: Callable[[int, range], Any]) -> tuple[Figures, list[Any]]:

@@ -262,7 +262,7 @@ class Station:
         }
         picture = cache(lambda: self._draw(pixels, verdict))
         answer = self._conclude(job, found, model, picture)
-        if answer["verdict"] != "pass":
+        if answer["verdict"] not in ("pass", "error"):
             with suppress(OSError):
                 image = job.image.replace(self.scratch())
                 self._undrawn.acquire()
@@ -285,7 +285,7 @@ class Station:
             self._expire()
             now = time.monotonic()
             if now > job.deadline:
-                found = found | {"verdict": "error", "reason": self.too_late}
+                found, picture = found | {"verdict": "error", "reason": self.too_late}, bytes
             part = self._joined(job, _View(found["verdict"], printable(found["reason"]), job.file))
             state = part.state()
             row = dict.fromkeys(("top_score", "brightness", "page")) | {"defects": [], "doubts": []} | found

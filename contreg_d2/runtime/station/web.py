@@ -260,7 +260,7 @@ class Web:
         return Response(self._page, media_type="text/html", headers=self._page_headers)
 
     def status(self, request: Request) -> Response:
-        """The last event with its picture, faults, warnings, the models, and the parts of 24 hours."""
+        """The last event with its picture, faults, warnings, the models, and the parts of 12 hours."""
         station, now, last = self._station, datetime.now(UTC), None
         if shown := station.shown:
             age = time.monotonic() - shown.at
@@ -272,7 +272,7 @@ class Web:
             if request.query_params.get("shown") != last["key"]:
                 with suppress(OSError):  # another view's, which is not drawn yet
                     last["picture"] = _base64(shown.picture())
-        hours: dict[str, dict[str, int]] = {f"{now - timedelta(hours=n):%Y-%m-%dT%H}": {} for n in range(24)}
+        hours: dict[str, dict[str, int]] = {f"{now - timedelta(hours=n):%Y-%m-%dT%H}": {} for n in range(12)}
         latest = []
         with suppress(OSError, sqlite3.Error):  # the faults say so
             query = "SELECT * FROM counts WHERE hour BETWEEN ? AND ?"
