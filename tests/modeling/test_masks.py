@@ -62,14 +62,14 @@ def test_a_bare_box_teaches_nothing_inside_it_and_bitmaps_teach_as_polygons_do()
     target.gt_classes[1] = 0
     for masks in (target.gt_masks, BitMasks(torch.stack([wedge, torch.zeros_like(wedge)]))):
         target.gt_masks, logits = masks, torch.zeros(1, 2, 32, 32, requires_grad=True)
-        gradients += torch.autograd.grad(sum(mask_losses(logits, [target]).values()), logits)
+        gradients += torch.autograd.grad(sum(mask_losses(logits, (64, 64), [target]).values()), logits)
     own, other = gradients[0][0]
     assert own[5, 5] < 0 < own[16, 20]
     assert not own[19:29, 19:29].any() and not other.any()
     assert torch.equal(*gradients)
 
 
-@pytest.mark.parametrize("family", ["dense", "fast_detr", "mask_rcnn"])
+@pytest.mark.parametrize("family", ["dense", "quick", "mask_rcnn"])
 def test_a_batch_without_shapes_leaves_the_mask_head_alone_but_reaches_it(family):
     model, bare = small_model(family, overrides=MASK_ON).train(), wedge_and_bare_box()[0]
     bare["instances"] = bare["instances"][1]

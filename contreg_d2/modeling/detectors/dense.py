@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
+from detectron2.modeling import META_ARCH_REGISTRY, Backbone
 from detectron2.structures import Instances
 from detectron2.utils import comm
 from torch import Tensor
@@ -21,7 +21,7 @@ from contreg_d2.modeling.heads.dense import (
     inherit_head,
 )
 from contreg_d2.modeling.heads.dense_loss import dense_losses
-from contreg_d2.modeling.heads.masks import MaskHead, build_mask_head, mask_losses
+from contreg_d2.modeling.heads.masks import MaskHead, build_backbone_for_masks, build_mask_head, mask_losses
 from contreg_d2.modeling.ops.selection import Suppression
 from contreg_d2.modeling.weights.hub import load_detr_backbone, note_download
 from contreg_d2.schema.values import NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, SHARE, one_of, require
@@ -91,18 +91,18 @@ class DenseDetector(Detector):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        backbone, keys = build_backbone(cfg), cfg.MODEL.DENSE
-        shapes, width = list(backbone.output_shape().values()), keys.WIDTH
+        (backbone, shapes), keys = build_backbone_for_masks(cfg), cfg.MODEL.DENSE
+        pyramid = Pyramid(shapes, keys.WIDTH)
         return {
             "backbone": backbone,
-            "pyramid": Pyramid(shapes, width),
+            "pyramid": pyramid,
             "head": DenseHead(
-                [width] * len(shapes),
+                [keys.WIDTH] * len(shapes),
                 [shape.stride for shape in shapes],
                 cfg.MODEL.NUM_CLASSES,
                 assignment_of(cfg),
             ),
-            "mask_head": build_mask_head(cfg, width, shapes[0].stride),
+            "mask_head": build_mask_head(cfg, backbone, pyramid),
             "suppression": Suppression(keys.NMS_IOU, keys.NMS_SIGMA, keys.VOTE_IOU),
             "flip_averaging": keys.FLIP_AVERAGING == "on",
             "vertical_flips": cfg.INPUT.AUGMENT.VERTICAL_FLIP > 0,
@@ -116,27 +116,27 @@ class DenseDetector(Detector):
         return named_outputs(self.backbone) | named_outputs(self.pyramid)
 
     def losses(self, images: Tensor, sizes: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
-        levels = self._levels(images)
+        levels = self._levels(maps := self.backbone(images))
         losses = dense_losses(self.head(levels), targets)
         if self.mask_head is not None:
-            for name, loss in mask_losses(self.mask_head(images, levels[0]), targets).items():
+            for name, loss in mask_losses(self.mask_head(maps, levels[0]), images.shape[2:], targets).items():
                 losses[name] = loss * len(targets) * comm.get_world_size()
         return losses
 
     def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
-        levels = self._levels(images)
+        levels = self._levels(maps := self.backbone(images))
         output = self.head(levels)
         if self.flip_averaging:
             found = average_flips(output, self._predict, images, sizes, self.head.strides, self._views)
         else:
             found = output.boxes, output.logits.sigmoid()
-        return found if self.mask_head is None else (*found, self.mask_head(images, levels[0]))
+        return found if self.mask_head is None else (*found, self.mask_head(maps, levels[0]))
 
-    def _levels(self, images: Tensor) -> list[Tensor]:
-        return list(self.pyramid(list(self.backbone(images).values())).values())
+    def _levels(self, maps: dict[str, Tensor]) -> list[Tensor]:
+        return list(self.pyramid(list(maps.values())[-len(self.head.strides) :]).values())
 
     def _predict(self, images: Tensor) -> DenseOutput:
-        return self.head(self._levels(images))
+        return self.head(self._levels(self.backbone(images)))
 
 
 def average_flips(

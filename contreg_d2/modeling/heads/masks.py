@@ -1,58 +1,81 @@
 """A light semantic head, whose map each detection's box cuts to give its mask, and the head's loss."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import Backbone, build_backbone
 from detectron2.structures import BitMasks, Instances, PolygonMasks
 from torch import Tensor, nn
 
 from contreg_d2.modeling.detector import mean_over_ranks
 from contreg_d2.runtime.outlines import Mask
+from contreg_d2.schema.values import with_values
 
-from .dense import conv_block
+from .dense import Pyramid, conv_block
 
-_WIDTH, _STRIDE = 32, 2
+_WIDTH = 32
+_BACKBONE_KEYS = {"build_timm_backbone": "TIMM", "build_resnet_backbone": "RESNETS"}
 _GAIN = 2.0
 _MARGIN_SHARE, _MARGIN = 0.15, 4  # of a box's side, and pixels: a predicted box may reach so far past it
 
 
 class MaskHead(nn.Module):
-    """Logits for each class at stride 2. A pyramid's level says what is there, the image where it ends."""
+    """Logits for each class, twice as fine as the backbone's finest map, and at stride 4 at most.
 
-    def __init__(self, channels: int, stride: int, num_classes: int) -> None:
+    Args:
+        maps: the backbone's. The finest shows where a defect ends.
+        level: the finest of the pyramid, which shows what is there.
+    """
+
+    def __init__(self, maps: Mapping[str, ShapeSpec], level: ShapeSpec, num_classes: int) -> None:
         super().__init__()
-        self._zoom = stride / 4
-        self.detail = nn.Sequential(conv_block(3, _WIDTH // 2, 3, 2), conv_block(_WIDTH // 2, _WIDTH, 3, 2))
-        self.context = conv_block(channels, _WIDTH, 1)
-        self.blend = conv_block(_WIDTH, _WIDTH, 3)
-        self.output = nn.ConvTranspose2d(_WIDTH, num_classes, 4, stride=2, padding=1)
+        self._name, finest = min(maps.items(), key=lambda item: item[1].stride)
+        self._zoom, step = level.stride / finest.stride, max(2, finest.stride // 4)
+        self.detail = conv_block(finest.channels, _WIDTH, 1)
+        self.context = conv_block(level.channels, _WIDTH, 1)
+        self.blend = nn.Sequential(conv_block(_WIDTH, _WIDTH, 3), conv_block(_WIDTH, _WIDTH, 3))
+        self.output = nn.ConvTranspose2d(_WIDTH, num_classes, 2 * step, step, padding=step // 2)
         _start_with_whole_boxes(self.output)
 
-    def forward(self, images: Tensor, level: Tensor) -> Tensor:
+    def forward(self, maps: Mapping[str, Tensor], level: Tensor) -> Tensor:
         context = self.context(level)
         if self._zoom != 1:
             context = F.interpolate(context, scale_factor=self._zoom, mode="bilinear")
-        return self.output(self.blend(self.detail(images) + context)).float()
+        return self.output(self.blend(self.detail(maps[self._name]) + context)).float()
 
 
-def build_mask_head(cfg: CfgNode, channels: int, stride: int) -> MaskHead | None:
-    """The head on a level of this shape, if MODEL.MASK_ON asks for one."""
-    return MaskHead(channels, stride, cfg.MODEL.NUM_CLASSES) if cfg.MODEL.MASK_ON else None
+def build_backbone_for_masks(cfg: CfgNode) -> tuple[Backbone, list[ShapeSpec]]:
+    """The backbone, and the maps that its config names. With MODEL.MASK_ON it gives res2 before them."""
+    group = _BACKBONE_KEYS.get(cfg.MODEL.BACKBONE.NAME)
+    added = bool(cfg.MODEL.MASK_ON and group and "res2" not in cfg.MODEL[group].OUT_FEATURES)
+    if added:
+        cfg = with_values(cfg, {f"MODEL.{group}.OUT_FEATURES": ["res2", *cfg.MODEL[group].OUT_FEATURES]})
+    backbone = build_backbone(cfg)
+    return backbone, list(backbone.output_shape().values())[added:]
 
 
-def mask_losses(logits: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
+def build_mask_head(cfg: CfgNode, backbone: Backbone, pyramid: Pyramid) -> MaskHead | None:
+    """The head on these two, if MODEL.MASK_ON asks for one."""
+    level = next(iter(pyramid.output_shape().values()))
+    return MaskHead(backbone.output_shape(), level, cfg.MODEL.NUM_CLASSES) if cfg.MODEL.MASK_ON else None
+
+
+def mask_losses(logits: Tensor, size: Sequence[int], targets: list[Instances]) -> dict[str, Tensor]:
     """Cross-entropy and Dice, as means over the defects that have a shape.
 
     Each defect weighs the same, and only the pixels near its box count, since no others are ever used.
 
     Args:
         logits: of a `MaskHead`.
+        size: the height and width of the padded input.
         targets: with `gt_masks`, as polygons or bitmaps. An empty one means that only the box is known.
     """
-    height, width = (_STRIDE * side for side in logits.shape[2:])
+    height, width = size
     places, truths, weights, counts = [], [], [], []
     for image, target in enumerate(targets):
         if not target.has("gt_masks"):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
+from detectron2.modeling import META_ARCH_REGISTRY, Backbone
 from detectron2.structures import Instances
 from detectron2.utils import comm
 from torch import Tensor
@@ -19,7 +19,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
 from contreg_d2.modeling.heads.dense import adapt_head, assignment_of, inherit_head
 from contreg_d2.modeling.heads.dense_loss import dense_losses
-from contreg_d2.modeling.heads.masks import MaskHead, build_mask_head, mask_losses
+from contreg_d2.modeling.heads.masks import MaskHead, build_backbone_for_masks, build_mask_head, mask_losses
 from contreg_d2.modeling.ops.boxes import PaddedTargets, box_extents
 from contreg_d2.modeling.weights.hub import note_download
 from contreg_d2.schema.values import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule, one_of, require
@@ -124,7 +124,7 @@ class Detr(Detector):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        keys, backbone = cfg.MODEL.DETR, build_backbone(cfg)
+        keys, backbone = cfg.MODEL.DETR, build_backbone_for_masks(cfg)[0]
         if not keys.NUM_QUERIES:
             raise UserError("MODEL.DETR.NUM_QUERIES is 0: set it, or use the config.yaml in a run's folder")
         offered = backbone.output_shape()
@@ -142,6 +142,7 @@ class Detr(Detector):
             "outputs": cfg.MODEL.NUM_CLASSES + (not criterion.iou_aware),
         }
         decoder: LearnedQueryDecoder | ProposedQueryDecoder
+        mask_head = None
         if keys.QUERIES == "proposed":
             sources = [*finer, ShapeSpec(channels=shape.width, stride=coarsest.stride)]
             decoder = ProposedQueryDecoder(
@@ -151,6 +152,7 @@ class Detr(Detector):
                 assignment=assignment_of(cfg),
                 **common,
             )
+            mask_head = build_mask_head(cfg, backbone, decoder.pyramid)
         elif finer:
             raise UserError(
                 "MODEL.DETR.IN_FEATURES: learned queries read one map; set QUERIES proposed for more"
@@ -162,7 +164,7 @@ class Detr(Detector):
             "in_features": keys.IN_FEATURES,
             "encoder": Encoder(coarsest, shape, keys.ENCODER_LAYERS),
             "decoder": decoder,
-            "mask_head": build_mask_head(cfg, shape.width, offered[keys.IN_FEATURES[0]].stride),
+            "mask_head": mask_head,
             "criterion": criterion,
             "auxiliary_losses": keys.AUXILIARY_LOSSES,
             "dense_weight": keys.DENSE_WEIGHT,
@@ -180,7 +182,10 @@ class Detr(Detector):
     def decode(self, images: Tensor, sizes: Tensor) -> Decoded:
         features = self.backbone(images)
         *finer, coarsest = (features[name] for name in self.in_features)
-        return self.decoder([*finer, self.encoder(coarsest, sizes)], sizes)
+        decoded = self.decoder([*finer, self.encoder(coarsest, sizes)], sizes)
+        if self.mask_head is None:
+            return decoded
+        return decoded._replace(masks=self.mask_head(features, decoded.finest))
 
     def losses(self, images: Tensor, sizes: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
         decoded, truth = self.decode(images, sizes), PaddedTargets.of(targets)
@@ -191,8 +196,8 @@ class Detr(Detector):
             scale = self.dense_weight / (len(targets) * comm.get_world_size())
             for name, loss in dense_losses(decoded.proposals, targets).items():
                 losses[name.replace("loss_", "loss_proposal_")] = scale * loss
-        if self.mask_head is not None:
-            losses |= mask_losses(self.mask_head(images, decoded.finest), targets)
+        if decoded.masks is not None:
+            losses |= mask_losses(decoded.masks, images.shape[2:], targets)
         return losses
 
     def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
@@ -202,7 +207,7 @@ class Detr(Detector):
             # As in the original, a query stands for its best class only.
             scores = torch.where(scores == scores.amax(2, keepdim=True), scores, 0.0)
         found = box_convert(decoded.boxes[-1], "cxcywh", "xyxy") * box_extents(sizes), scores
-        return found if self.mask_head is None else (*found, self.mask_head(images, decoded.finest))
+        return found if decoded.masks is None else (*found, decoded.masks)
 
 
 @contextmanager

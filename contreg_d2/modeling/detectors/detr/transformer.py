@@ -152,6 +152,7 @@ class Decoded(NamedTuple):
     boxes: Tensor  # layers×B×Q×4: centre x, centre y, width and height, as shares of each image
     proposals: DenseOutput | None = None
     finest: Tensor | None = None  # level of the pyramid that the proposals come from
+    masks: Tensor | None = None  # the logits of a `MaskHead`
 
 
 class LearnedQueryDecoder(nn.Module):
