@@ -61,6 +61,7 @@ def install(wheel, folder, leave_out=()):
 def test_the_wheel_trains_exports_and_predicts(wheel, surfaces, tmp_path):
     run = install(wheel, tmp_path)
     assert str(tmp_path) in run("python", "-c", "import contreg_d2; print(contreg_d2.__file__)").stdout
+    assert list(tmp_path.glob("env/lib/*/site-packages/contreg_d2/runtime/station/page.html"))
     data = shutil.copytree(surfaces, tmp_path / "data")
     trained = run(
         "contreg", "train", "--config-file", "quick/diff.yaml", "DATASETS.PATH", "data", "SOLVER.MAX_ITER", 2
@@ -93,11 +94,14 @@ def test_without_detectron2_the_method_works_and_commands_say_how_to_get_it(whee
         "visualize": "--weights a --output b",
         "predict": "--weights a --input b --output c",
         "export": "--weights a --output b",
+        "serve": "--weights a --output b",
+        "records": "a --csv b",
     }
     for name in COMMANDS:
         refused = run("contreg", name, *arguments[name].split())
         assert refused.returncode == 1
-        assert "conda-forge python=3.12 detectron2=0.6" in refused.stderr
+        cause = "not a station's output" if name == "records" else "conda-forge python=3.12 detectron2=0.6"
+        assert cause in refused.stderr
         helped = run("python", "-X", "importtime", "-m", "contreg_d2", name, "--help")
         assert f"  contreg {name} " in helped.stdout.partition("example")[2]
         assert "torch" not in helped.stderr
