@@ -52,6 +52,7 @@ CHANGES: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
             "MODEL.DENSE_HEAD.LEVELS": ("given", "auto"),
             "MODEL.DENSE.FLIP_AVERAGING": ("off", "auto"),
             "MODEL.DENSE.VOTE_IOU": (0.0, 0.6),
+            "SOLVER.PATIENCE_MIN_AP": (0.0, 10.0),
         },
         # These two set what has since become the default.
         "base/small_data.yaml": {

@@ -84,7 +84,7 @@ class Validation(StatefulHook):
             self._best = predictions
             if comm.is_main_process():
                 save_checkpoint(self.checkpoint(resumable=False), self._folder.best)
-        elif 0 < trainer.schedule.patience <= trainer.done - state["best_at"]:
+        elif self._out_of_patience():
             logger.info(f"Stopping early: no gain since iteration {state['best_at']}.")
             trainer.converged = True
 
@@ -106,6 +106,11 @@ class Validation(StatefulHook):
             if comm.is_main_process():
                 save_checkpoint(best, self._folder.best)
         return best, self._best
+
+    def _out_of_patience(self) -> bool:
+        # An untrained network's first boxes fit a few defects by luck, and learning loses those at first.
+        learnt = self.state["best_ap"] >= self.trainer.cfg.SOLVER.PATIENCE_MIN_AP
+        return learnt and 0 < self.trainer.schedule.patience <= self.trainer.done - self.state["best_at"]
 
     def _validate(self) -> tuple[list[Prediction], tuple]:
         """The predictions, then AP, AP50, both thresholds and the rule, in values that a checkpoint holds."""

@@ -135,6 +135,7 @@ def _add_run_keys(cfg: CfgNode) -> None:
     solver.AMP.ENABLED = None  # by the device
     solver.EMA_DECAY = 0.0
     solver.PATIENCE_EPOCHS = 0.0
+    solver.PATIENCE_MIN_AP = 10.0
     solver.CHECKPOINT_PERIOD = 200
     solver.KEEP_CHECKPOINTS = 2
 
@@ -144,7 +145,7 @@ def _check_run_keys(cfg: CfgNode) -> None:
     require(cfg, "DATALOADER", "NUM_WORKERS", Rule("-1 or more", lambda v: v >= -1))
     require(cfg, "SOLVER", "BASE_LR IMS_PER_BATCH EPOCHS CHECKPOINT_PERIOD KEEP_CHECKPOINTS GAMMA", POSITIVE)
     require(cfg, "SOLVER", "MAX_ITER MIN_ITER WARMUP_ITERS WARMUP_EPOCHS PATIENCE_EPOCHS", NOT_NEGATIVE)
-    require(cfg, "SOLVER", "MAX_MINUTES NOMINAL_BATCH", NOT_NEGATIVE)
+    require(cfg, "SOLVER", "MAX_MINUTES NOMINAL_BATCH PATIENCE_MIN_AP", NOT_NEGATIVE)
     require(cfg, "SOLVER", "BACKBONE_LR_FACTOR MUON_LR_FACTOR WEIGHT_DECAY WEIGHT_DECAY_NORM", NOT_NEGATIVE)
     require(cfg, "SOLVER", "FINAL_LR_FACTOR WARMUP_FACTOR", SHARE)
     require(cfg, "SOLVER", "EMA_DECAY MOMENTUM", BELOW_ONE)
@@ -174,6 +175,7 @@ def _add_model_keys(cfg: CfgNode) -> None:
     model.CONTINUITY.DETECTOR = "Detr"
     model.CONTINUITY.SOURCES = []
     model.CONTINUITY.REGIONS = "box"
+    model.CONTINUITY.STOP_ITER = 0  # never
 
     # Of the pyramid and head that several detectors share.
     model.DENSE_HEAD = CfgNode()
@@ -204,6 +206,7 @@ def _check_model_keys(cfg: CfgNode) -> None:
     require(cfg, "MODEL.RESNETS", "NUM_GROUPS WIDTH_PER_GROUP STEM_OUT_CHANNELS RES2_OUT_CHANNELS", POSITIVE)
     norm = Rule(f"one of {', '.join(_NORMS)}, or empty", lambda value: value in ("", *_NORMS))
     require(cfg, "MODEL", "RESNETS.NORM FPN.NORM RETINANET.NORM ROI_BOX_HEAD.NORM", norm)
+    require(cfg, "MODEL.CONTINUITY", "STOP_ITER", NOT_NEGATIVE)
     require(cfg, "MODEL.CONTINUITY", "REGIONS", one_of(["box", "outline"]))
     if cfg.MODEL.CONTINUITY.REGIONS == "outline":
         require(cfg, "MODEL.CONTINUITY", "MASK_SCALE", Rule("1 with REGIONS outline", lambda v: v == 1))

@@ -40,6 +40,7 @@ def test_two_processes_that_have_met_refuse_to_share_a_gpu(shared_gradients):
 
 def test_two_processes_stop_early_together_and_score_each_image_once(surfaces, tmp_path):
     changes = {"SOLVER.MAX_ITER": 400, "TEST.EVAL_EPOCHS": 1, "SOLVER.PATIENCE_EPOCHS": 1}
+    changes["SOLVER.PATIENCE_MIN_AP"] = 0
     overrides = tiny_overrides(surfaces, tmp_path, changes)
     process = start_command("train", "--config-file", CONFIG, "--num-gpus", 2, *overrides)
     output = process.communicate(timeout=600)[0]

@@ -108,9 +108,16 @@ def test_a_bad_key_is_one_line_before_any_work(surfaces, tmp_path, capsys, key, 
 
 def test_a_run_that_has_ceased_to_improve_stops(surfaces, tmp_path):
     still = {"SOLVER.BASE_LR": 1e-12, "SOLVER.MAX_ITER": 400, "TEST.EVAL_EPOCHS": 1}
-    tiny_run(surfaces, tmp_path, still | {"SOLVER.PATIENCE_EPOCHS": 2})
+    tiny_run(surfaces, tmp_path, still | {"SOLVER.PATIENCE_EPOCHS": 2, "SOLVER.PATIENCE_MIN_AP": 0})
     summary = read_json(tmp_path / "run.json")
     assert summary["iterations"] == summary["best_iteration"] + 8 < 400
+
+
+def test_a_run_that_has_not_begun_to_learn_does_not_stop(surfaces, tmp_path):
+    still = {"SOLVER.BASE_LR": 1e-12, "SOLVER.MAX_ITER": 20, "TEST.EVAL_EPOCHS": 1}
+    tiny_run(surfaces, tmp_path, still | {"SOLVER.PATIENCE_EPOCHS": 1})
+    summary = read_json(tmp_path / "run.json")
+    assert summary["best_iteration"] + 4 < summary["iterations"] == 20
 
 
 def test_a_fraction_leaves_val_and_test_alone(surfaces, finished_run, tmp_path):
