@@ -4,12 +4,14 @@ import logging
 from collections.abc import Mapping
 
 from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
 
 from contreg_d2.data.dataset.bare import with_good_parts, with_unlabelled
 from contreg_d2.data.dataset.catalog import load_registered
 from contreg_d2.data.dataset.folder import load_dataset
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
+from contreg_d2.plugins import require_plugins
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 from contreg_d2.schema.keys import chosen_fold, needs_boxes, read_options
 
@@ -35,6 +37,8 @@ def load_data(
         raise UserError(
             "set DATASETS.PATH to a folder of labelled images, or DATASETS.TRAIN and TEST to registered sets"
         )
+    if not all(name in DatasetCatalog for name in (*keys.TRAIN, *keys.TEST)):
+        require_plugins(map(str, keys.PLUGINS))
     if keys.PATH:
         dataset = load_dataset(
             keys.PATH,

@@ -12,6 +12,11 @@ from contreg_d2.runtime.detections import Category
 SPLITS = ("train", "val", "test")
 
 
+def role_of(split: str) -> str:
+    """Which of SPLITS a split is. Registered data may have further test sets, named `test_<set>`."""
+    return split.partition("_")[0]
+
+
 @dataclass(frozen=True, eq=False)
 class ImageRecord:
     """One image and its N checked boxes.

@@ -30,7 +30,7 @@ from contreg_d2.schema.values import value_of, with_values
 from contreg_d2.scoring.labelled import Seen, signatures_of
 from contreg_d2.scoring.scorer import log_results, score_dataset
 
-from .building import build_trainer, own_checkpoint, starting_config
+from .building import build_trainer, own_checkpoint
 from .forecast import Forecast
 from .hooks import CollapseWatch, MetricLog, ProgressBar, UnassignedWatch, UserHooks
 from .resuming import ResumePoints, latest_resume_point, refuse_changed_data
@@ -66,10 +66,8 @@ def train(cfg: CfgNode, resume: bool = False, hooks: Sequence[HookBase | None] =
         dataset = load_data(cfg, *(folder.saved_data() if resuming else folder.given_data()), training=True)
         require_boxes(dataset.splits["train"], "training split")
         require_boxes(dataset.splits["val"], "validation split")
-        cfg, digests = (
-            resolve(cfg, dataset, saved, None if saved else starting_config(cfg)),
-            fingerprint(dataset),
-        )
+        start = None if folder.finished or folder.checkpoints() else own_checkpoint(cfg.MODEL.WEIGHTS)
+        cfg, digests = resolve(cfg, dataset, saved, start.cfg if start else None), fingerprint(dataset)
         if resuming:
             folder.refuse_conflicts(cfg)
             refuse_changed_data(folder, digests)
@@ -77,7 +75,7 @@ def train(cfg: CfgNode, resume: bool = False, hooks: Sequence[HookBase | None] =
             logger.info(f"{folder.path} is finished already.")
             results = folder.read_results()
         else:
-            results = _train_and_score(cfg, dataset, digests, folder, UserHooks(cfg, hooks))
+            results = _train_and_score(cfg, dataset, digests, folder, UserHooks(cfg, hooks), start)
         log_results(results)
     return results
 
@@ -102,14 +100,19 @@ def _with_seed_and_precision(cfg: CfgNode, device: torch.device, saved: CfgNode 
 
 
 def _train_and_score(
-    cfg: CfgNode, dataset: Dataset, digests: Fingerprint, folder: RunFolder, hooks: UserHooks
+    cfg: CfgNode,
+    dataset: Dataset,
+    digests: Fingerprint,
+    folder: RunFolder,
+    hooks: UserHooks,
+    start: Checkpoint | None,
 ) -> dict[str, Any]:
     records = train_subset(dataset.splits["train"], cfg.DATASETS.TRAIN_FRACTION, cfg.SEED)
     require_boxes(records, "subset that DATASETS.TRAIN_FRACTION keeps")
     pipeline = Pipeline.from_config(cfg, dataset.categories)
     latest = latest_resume_point(folder, dataset.categories)
-    trainer = build_trainer(cfg, dataset, records, pipeline, latest)
-    seen = _seen_in_training(cfg, dataset, latest)
+    trainer = build_trainer(cfg, dataset, records, pipeline, latest, start)
+    seen = _seen_in_training(cfg, dataset, latest, start)
     trained = Seen(dataset.splits["train"], seen["train"])
     validation, watch = Validation(folder, pipeline, dataset.splits["val"], trained, seen), CollapseWatch()
     forecast = Forecast(pipeline, dataset.splits["val"])
@@ -149,9 +152,11 @@ def _train_and_score(
     return results
 
 
-def _seen_in_training(cfg: CfgNode, dataset: Dataset, latest: Checkpoint | None) -> dict[str, np.ndarray]:
+def _seen_in_training(
+    cfg: CfgNode, dataset: Dataset, latest: Checkpoint | None, start: Checkpoint | None
+) -> dict[str, np.ndarray]:
     """`Checkpoint.seen` for this run, with what the model that it starts from had seen."""
-    start = latest or own_checkpoint(cfg.MODEL.WEIGHTS)
+    start = latest or start
     if start and start.rule and not latest:
         logger.info(
             f"The rule of {cfg.MODEL.WEIGHTS} is for its weights, so this run chooses its own on val."

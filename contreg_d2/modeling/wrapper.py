@@ -25,6 +25,7 @@ from .devices import resolve_device
 from .heads.masks import allow_bare_boxes
 from .masked_pass import hide_blocks, running_statistics_held
 from .ops.cpu_tuning import tune_for_cpu
+from .stock import repair
 
 
 @dataclass(frozen=True)
@@ -191,6 +192,7 @@ def build_detector(cfg: CfgNode, name: str) -> nn.Module:
     detector = detector_class(with_values(cfg, class_counts(cfg)))
     if cfg.MODEL.MASK_ON and isinstance(detector, GeneralizedRCNN):
         allow_bare_boxes(detector.roi_heads.mask_head)
+    repair(detector)
     if cfg.MODEL.CPU_TUNING:
         tune_for_cpu(detector)
     return detector

@@ -65,7 +65,7 @@ def scores_output(given: Path, compared: bool = False) -> Output:
     earlier = set() if output.record.exists() else unrecorded_scores(folder.path)
     written = [folder.report, folder.difference, folder.changes, *earlier]
     for own in (folder, *(sides(folder) if compared else ())):
-        written += own.score_files(SPLITS)
+        written += own.score_files([*SPLITS, "test_*"])
     names = [path.relative_to(folder.path).as_posix() for path in written]
     return replace(output, patterns=names, movable=earlier.__contains__)
 

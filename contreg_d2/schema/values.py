@@ -6,6 +6,7 @@ yacs does the merging. A file can neither run code nor exhaust memory.
 import ast
 import difflib
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -67,6 +68,22 @@ class _UniqueKeyLoader(yaml.CSafeLoader):
 
 # No key holds a date, and a folder may well be named like one.
 _UniqueKeyLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def _anchor_sizes(loader: Any, node: yaml.Node) -> list[list[float]]:
+    """Detectron2's RetinaNet configs have Python work out their anchors. That formula is known here."""
+    text = "".join(
+        word for line in loader.construct_sequence(node) if type(line) is str for word in line.split()
+    )
+    formula = re.escape("[[x,x*2**(1.0/3),x*2**(2.0/3)]forxin[") + r"((?:\d{1,6},)*\d{1,6})\]\]"
+    if not (match := re.fullmatch(formula, text)):
+        raise yaml.YAMLError(
+            f"line {node.start_mark.line + 1} is Python, which is never run; write its result"
+        )
+    return [[side * 2 ** (step / 3) for step in range(3)] for side in map(int, match[1].split(","))]
+
+
+_UniqueKeyLoader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _anchor_sizes)
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -158,7 +158,9 @@ def evaluate_models(
         pipelines = [predictor.pipeline for predictor in predictors]
         evaluated = Evaluated(dataset.root, stage, models, {}, cautions, pipelines=pipelines)
         if len(scored) == 2:
-            evaluated = _compared(evaluated, scored[0], scored[1], trained, max_extra_stops)
+            evaluated = _compared(
+                evaluated, scored[0], scored[1], trained, max_extra_stops, cfg.TEST.PART_RATES
+            )
         report(evaluated)
     _log_comparison(evaluated)
     return replace(evaluated, folder=destination.folder, models=_places(weights, destination.folder))
@@ -174,7 +176,7 @@ def _score(
 ) -> dict[str, ScoredSplit]:
     allow_for_crowded_images(cfg, dataset)
     predictor.pipeline = replace(predictor.pipeline, max_detections=cfg.TEST.DETECTIONS_PER_IMAGE)
-    scorer = Scorer(predictor)
+    scorer = Scorer(predictor, part_rates=cfg.TEST.PART_RATES)
     scored = {split: scorer.score(dataset, split) for split in splits}
     best_f1, for_recall = (
         WITHOUT_HITS if t is None else t for t in (predictor.threshold, predictor.recall_threshold)
@@ -191,6 +193,7 @@ def _compared(
     b: dict[str, ScoredSplit],
     trained: Seen,
     max_extra_stops: float,
+    part_rates: bool,
 ) -> Evaluated:
     """Add the differences, the changed verdicts and the gate, and write difference.json.
 
@@ -200,7 +203,7 @@ def _compared(
     differences = {split: ap_differences(a[split][0], b[split][0]) for split in a}
     first, second = ({split: judged for split, (_, judged) in own.items() if judged} for own in (a, b))
     if first and second:
-        for split, own in differences.items():
+        for split, own in differences.items() if part_rates else ():
             own.update(rate_differences(first[split], second[split]))
         predictions = [prediction for own in second.values() for prediction in own.predictions]
         defective = np.array([prediction.defective for prediction in predictions], bool)

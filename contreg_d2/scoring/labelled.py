@@ -15,7 +15,7 @@ from contreg_d2.config.defaults import default_config
 from contreg_d2.data.dataset.fingerprint import fingerprint
 from contreg_d2.data.dataset.likeness import find_alike
 from contreg_d2.data.dataset.splits import OWN
-from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord, with_unique_ids
+from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord, role_of, with_unique_ids
 from contreg_d2.errors import UserError
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.schema.keys import validate
@@ -109,7 +109,7 @@ def load_splits(
     records = {record.name: record for record in chain(*dataset.splits.values())}
     saved, splits = run.saved_splits() or {}, dataset.splits
     known = records | {record.name: record for record in dataset.doubted}
-    as_in_run = {split: [known[n] for n in saved.get(split, []) if n in known] for split in SPLITS}
+    as_in_run = {split: [known[n] for n in saved.get(split, []) if n in known] for split in splits}
     if not pool and saved and (in_place or _is_moved_copy(replace(dataset, splits=as_in_run), run)):
         if cfg.DATASETS.GOOD and splits != as_in_run:  # good shots follow the labelled ones of their part
             names = {split: [record.name for record in own] for split, own in as_in_run.items()}
@@ -147,9 +147,9 @@ def with_unseen_good(dataset: Dataset, given: str, trained_with: str) -> Dataset
 def choose_splits(dataset: Dataset, wanted: Sequence[str] | None, default: Sequence[str]) -> list[str]:
     """The `wanted` splits, or those of `default` that have images, in their usual order."""
     wanted = ["test"] if wanted and ALL in wanted else wanted
-    present = [split for split in SPLITS if dataset.splits[split]]
-    chosen = [split for split in present if split in (wanted or default)]
-    if not chosen or len(chosen) < len(set(wanted or ())):
+    present = [split for split, records in dataset.splits.items() if records]
+    chosen = [split for split in present if role_of(split) in (wanted or default)]
+    if not chosen or not set(wanted or ()) <= set(chosen):
         absent = next(split for split in wanted or default if split not in present)
         raise UserError(f"{dataset.root} has no {absent} images, only {' and '.join(present)}: set --split")
     return chosen

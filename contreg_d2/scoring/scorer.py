@@ -25,7 +25,7 @@ from contreg_d2.evaluation.results import (
 )
 from contreg_d2.evaluation.wording import results_text
 from contreg_d2.modeling.devices import scoring_autocast
-from contreg_d2.runs.folder import SCORED_SPLITS, RunFolder
+from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import write_coco, write_findings
 from contreg_d2.runs.upgrade import scores_of
 from contreg_d2.runtime import pipeline as runtime
@@ -47,10 +47,12 @@ class Scorer:
     Attributes:
         inspector: one without a rule gives no verdicts.
         amp: whether to run in mixed precision, where that pays.
+        part_rates: whether the results hold them.
     """
 
     inspector: Inspector
     amp: bool = False
+    part_rates: bool = True
 
     def predict(self, records: Sequence[ImageRecord], known: Sequence[Prediction] = ()) -> list[Prediction]:
         """A prediction for each record, on every rank.
@@ -97,6 +99,11 @@ class Scorer:
             results[split] = asdict(
                 split_scores(matched, judged, thresholds, trained.among(records).tolist())
             )
+            if not self.part_rates:
+                results[split]["parts"] = None
+                (results[split]["without_leaks"] or {}).update(
+                    escape_rate=None, stopped_rate=None, auroc=None
+                )
         return results
 
     def _observe(
@@ -143,11 +150,11 @@ def score_dataset(
         trained: the parts that the model trained on.
         on_val: its predictions on val without a rule, if they are at hand.
     """
-    scorer = Scorer(inspector, keys.AMP)
+    scorer = Scorer(inspector, keys.AMP, keys.PART_RATES)
     scored = {
         split: scorer.score(dataset, split, on_val if split == "val" else ())
-        for split in SCORED_SPLITS
-        if dataset.splits[split]
+        for split, records in dataset.splits.items()
+        if records and split != "train"
     }
     thresholds = Thresholds.choose(scored["val"][0].matches, keys.TARGET_RECALL)
     return scorer.write(RunFolder(folder), scored, thresholds, trained)

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from contreg_d2.data.dataset.catalog import require_registered
 from contreg_d2.errors import UserError
+from contreg_d2.modeling.weights.detectron2_files import ZOO_PREFIXES
 from contreg_d2.modeling.weights.hub import is_hub_name
 from contreg_d2.report.comparison import Arm, Comparison, Trial
 from contreg_d2.runs.finished import Run
@@ -14,7 +16,7 @@ from contreg_d2.runs.output import locked
 from contreg_d2.schema.keys import DATA_FOLDERS
 
 from .executors import Executor
-from .jobs import Job
+from .jobs import Job, registered_sets
 from .plan import Plan, PlannedArm
 
 logger = logging.getLogger(__name__)
@@ -34,7 +36,8 @@ def list_runs(plan: Plan) -> list[str]:
 
 def train_all(plan: Plan, executor: Executor) -> int:
     """Train whatever has not finished, failed runs included. Returns how many runs failed."""
-    if not all(candidate.request["DATASETS.PATH"] for arm in plan.arms for candidate in arm.candidates):
+    requests = (candidate.request for arm in plan.arms for candidate in arm.candidates)
+    if not all(request["DATASETS.PATH"] or registered_sets(request) for request in requests):
         raise UserError(f"{plan.study.path}: name the data by adding DATASETS.PATH FOLDER to the command")
     _require_files(plan)
     folder = plan.study.output_dir
@@ -65,9 +68,11 @@ def _require_files(plan: Plan) -> None:
             for key in filter(request.get, DATA_FOLDERS):
                 if not Path(request[key]).is_dir():
                     raise UserError(f"{key} {request[key]}: no such folder")
+            require_registered(registered_sets(request))
             source = request["MODEL.WEIGHTS"]
             # A bare word may mean something to a plug-in's detector.
-            if ("." in source or "/" in source) and not is_hub_name(source) and not Path(source).exists():
+            remote = is_hub_name(source) or source.startswith(ZOO_PREFIXES)
+            if ("." in source or "/" in source) and not remote and not Path(source).exists():
                 raise UserError(f"MODEL.WEIGHTS {source}: no such file")
 
 

@@ -35,7 +35,7 @@ from contreg_d2.data.formats.masks.pairing import pair_masks
 from contreg_d2.data.formats.names import apart_from_good, named_not_good, natural
 from contreg_d2.data.formats.registry import recognised_files
 from contreg_d2.data.formats.tree import Tree
-from contreg_d2.data.records import SPLITS, Dataset, ImageRecord
+from contreg_d2.data.records import SPLITS, Dataset, ImageRecord, role_of
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.imaging.decoding import BadImage, read_header
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
@@ -162,7 +162,7 @@ def with_good_parts(
     With a `fold`, the hash deals the parts to folds instead, which take turns as the labelled ones do.
     """
     folder, pattern = BareFolder(path, _GOOD, max_pixels), compile_pattern(group_pattern)
-    split_of = {record: split for split, records in dataset.splits.items() for record in records}
+    split_of = {record: role_of(split) for split, records in dataset.splits.items() for record in records}
     by_key = {group_key(record.name, pattern): record for record in reversed(split_of)}
     folder.leave_out(folder.same_files(split_of), "the labelled data has them too")
     listed, first_notes = folder.records, folder.findings.notes()
@@ -240,7 +240,10 @@ def with_unlabelled(
     folder, pattern = BareFolder(path, _UNLABELLED, max_pixels), compile_pattern(group_pattern)
     for file in filter(folder.tree.has_image_for, folder.tree.ending(".txt", ".xml", ".json")):
         folder.findings.note(f"label files in {_UNLABELLED} that are not read", file)
-    trained, val, test = ([*dataset.splits[split], *dataset.good.get(split, ())] for split in SPLITS)
+    every = [*dataset.splits.items(), *dataset.good.items()]
+    trained, val, test = (
+        [r for split, own in every if role_of(split) == role for r in own] for role in SPLITS
+    )
     scored = val + test
     groups = {group_key(record.name, pattern) for record in scored} - {None}
     folder.leave_out(folder.same_files(scored), "val or test has them too")
