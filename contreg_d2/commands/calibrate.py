@@ -4,6 +4,7 @@ Without keys it is the default rule, which aims at an escape rate of 5 %. The ke
   ESCAPE_RATE       with 95 % confidence, at most this share of defective parts pass
   REVIEW            True reaches that rate with a review band, and leaves the threshold for failing
   THRESHOLD, CLASS_THRESHOLDS, PER_CLASS, REVIEW_THRESHOLD, MIN_SIZE, ONE_PER_PLACE
+  LIMITS            a JSON file of least sizes in millimetres, and zones: see docs/masks.md
 
 examples:
   contreg calibrate --weights output/run/model_best.pth --output line.pth TEST.RULE.ESCAPE_RATE 0.05
@@ -33,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="for want of held-out parts, train K more models and calibrate on all parts of the model's data",
     )
-    add("overrides", nargs="*", metavar="KEY VALUE", help="keys under TEST.RULE or DATASETS")
+    add(
+        "overrides", nargs="*", metavar="KEY VALUE", help="under TEST.RULE or DATASETS, or INPUT.MM_PER_PIXEL"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

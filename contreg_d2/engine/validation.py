@@ -18,6 +18,7 @@ from contreg_d2.evaluation.calibration import (
     with_review_band,
     without_pass,
 )
+from contreg_d2.evaluation.matching import tolerated_labels
 from contreg_d2.evaluation.parts import Prediction, count_defective_parts
 from contreg_d2.evaluation.results import MatchedSplit, Thresholds
 from contreg_d2.inference.pipeline import Pipeline
@@ -62,9 +63,10 @@ class Validation(StatefulHook):
         """Refuse a rule that these images cannot give, before any time is spent."""
         names = [category.name for category in self._pipeline.categories]
         self._settings = RuleSettings.from_config(self.trainer.cfg, names)
+        limits, unseen = self._settings.limits, compress(self._records, self._unseen)
+        faulty = [r for r in unseen if not tolerated_labels(r, self._pipeline.categories, limits).all()]
         if self._settings.escape_rate:
-            parts = count_defective_parts([*compress(self._records, self._unseen)])
-            require_parts(parts, self._settings.escape_rate, "val")
+            require_parts(count_defective_parts(faulty), self._settings.escape_rate, "val")
 
     def after_step(self) -> None:
         """Validate, if it is time to."""
@@ -137,6 +139,7 @@ class Validation(StatefulHook):
             return figures.AP, figures.AP50, (None, None), None
         chosen = Thresholds.choose(matched.matches, self.trainer.cfg.TEST.TARGET_RECALL)
         rule = choose_rule(settings, chosen.best_f1, matched.matches, matched.class_names)
+        for_rule = [each.under(rule.limits) for each in for_rule]
         if settings.escape_rate:
             try:
                 rule = calibrate_rule(rule, settings, for_rule, "val", "chose the checkpoint")

@@ -16,6 +16,7 @@ from scipy.stats import binom
 from contreg_d2.errors import UserError
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.detections import MIN_SCORE, box_overlaps
+from contreg_d2.runtime.limits import Limits
 
 from .parts import Prediction, part_scores
 from .precision import Matches, just_below
@@ -39,6 +40,7 @@ class RuleSettings:
     review_threshold: float = 0.0
     escape_rate: float = 0.0
     review: bool = False
+    limits: Limits = field(default_factory=Limits)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, class_names: Sequence[str]) -> "RuleSettings":
@@ -49,7 +51,11 @@ class RuleSettings:
             raise UserError(
                 f"TEST.RULE.CLASS_THRESHOLDS names {unknown[0]}, but the classes are {', '.join(class_names)}"
             )
-        return cls(**values, class_thresholds=by_class)
+        file, scale = values.pop("limits"), cfg.INPUT.MM_PER_PIXEL
+        limits = Limits.read(file, class_names, scale) if file else Limits(mm_per_pixel=scale)
+        if scale and limits.mm_per_pixel != scale:
+            raise UserError(f"{file}: its mm_per_pixel differs from INPUT.MM_PER_PIXEL {scale:g}")
+        return cls(**values, class_thresholds=by_class, limits=limits)
 
 
 def choose_rule(
@@ -72,6 +78,7 @@ def choose_rule(
         settings.min_size,
         settings.one_per_place,
         settings.review_threshold or None,
+        limits=settings.limits,
     )
 
 
@@ -91,7 +98,7 @@ def with_review_band(rule: AcceptanceRule, predictions: Sequence[Prediction], pl
             f"and {place} has {len(scores)}. Label more parts.",
         )
     # Scores that come from anything but the defects would hold the rate only until the light changes.
-    on_labels = [_is_on_a_label(each) for each in predictions if each.defective and each.judged]
+    on_labels = [_is_on_a_label(each, rule) for each in predictions if each.defective and each.judged]
     if np.mean(on_labels) < _LEAST_FOUND:
         return without_pass(
             rule,
@@ -207,8 +214,8 @@ def aimed_score(scores: np.ndarray, escape_rate: float) -> float:
     return min(float(ranked[int(rank) - 1]), bounding_score(scores, ruled_out))
 
 
-def _is_on_a_label(prediction: Prediction) -> bool:
-    return bool(box_overlaps(prediction.found.boxes[:1], prediction.record.boxes).any())
+def _is_on_a_label(prediction: Prediction, rule: AcceptanceRule) -> bool:
+    return bool(box_overlaps(rule.large_enough(prediction.found).boxes[:1], prediction.record.boxes).any())
 
 
 def _lowest_bound(count: int) -> float:
@@ -218,7 +225,7 @@ def _lowest_bound(count: int) -> float:
 
 def _one_threshold(rule: AcceptanceRule) -> AcceptanceRule:
     """The rule whose `score` a review band judges: the same for all classes."""
-    return AcceptanceRule(1.0, min_size=rule.min_size)
+    return AcceptanceRule(1.0, min_size=rule.min_size, limits=rule.limits)
 
 
 def _between(limit: float, predictions: Sequence[Prediction], rule: AcceptanceRule) -> float:
@@ -228,6 +235,7 @@ def _between(limit: float, predictions: Sequence[Prediction], rule: AcceptanceRu
 def _unseen(scores: np.ndarray, rule: AcceptanceRule, place: str) -> str:
     faint = max(1, int((scores <= 10 * MIN_SCORE).sum()))
     size = f" of TEST.RULE.MIN_SIZE {rule.min_size:g} or more" * bool(rule.min_size)
+    size += " that counts under TEST.RULE.LIMITS" * bool(rule.limits)
     return (
         f"in {faint} of the {len(scores)} defective parts of {place}, the model detects next to "
         f"nothing{size}. {REMEDIES}"

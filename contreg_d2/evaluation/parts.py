@@ -13,16 +13,32 @@ from scipy.special import betaincinv
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.runtime.acceptance import AcceptanceRule, Observation, Outcome, Verdict
 from contreg_d2.runtime.detections import Detections
+from contreg_d2.runtime.limits import Limits
+
+from .matching import tolerated_labels
 
 _CURVE_POINTS = 101
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """A labelled image, with what a model saw in it."""
+    """A labelled image, with what a model saw in it. `tolerated` flags the labels within specification."""
 
     record: ImageRecord
     seen: Observation
+    tolerated: np.ndarray | None = None
+
+    def under(self, limits: Limits) -> "Prediction":
+        """With the labels that `limits` tolerate as crowds, which are neither misses nor false alarms."""
+        if not limits:
+            return self
+        tolerated = tolerated_labels(self.record, self.found.categories, limits)
+        return Prediction(replace(self.record, crowd=self.record.crowd | tolerated), self.seen, tolerated)
+
+    @property
+    def classes(self) -> np.ndarray:
+        """Those of the labels that are not tolerated."""
+        return self.record.classes if self.tolerated is None else self.record.classes[~self.tolerated]
 
     @property
     def found(self) -> Detections:
@@ -36,8 +52,8 @@ class Prediction:
 
     @property
     def defective(self) -> bool:
-        """Whether the image has any label, be it a crowd region or of a class that the model lacks."""
-        return len(self.record.boxes) > 0
+        """Whether the image has any label that counts, be it a crowd or of a class that the model lacks."""
+        return len(self.classes) > 0
 
 
 @dataclass(frozen=True)
@@ -153,7 +169,7 @@ class JudgedSplit:
         """The rates of its verdicts."""
         holding, escapes, rejects = Counter[str](), Counter[str](), Counter[str]()
         for prediction, verdict in zip(self.predictions, self.verdicts, strict=True):
-            names = {self.class_names[label] for label in prediction.record.classes}
+            names = {self.class_names[label] for label in prediction.classes}
             holding.update(names)
             escapes.update(names if verdict.passed else ())
             rejects.update(() if prediction.defective else set(verdict.defects.names))

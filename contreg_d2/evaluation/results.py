@@ -23,6 +23,8 @@ from .precision import (
     within_cap,
 )
 
+MASK_METRICS = ("segm.AP50", "segm.AP", "segm.mIoU")  # for `SplitScores.metric`
+
 
 @dataclass(frozen=True)
 class OperatingPoint:

@@ -10,7 +10,7 @@ from contreg_d2.runtime.acceptance import AcceptanceRule
 from .calibration import REMEDIES
 from .paired import Difference
 from .parts import Parts, Tally
-from .results import Results, SplitScores
+from .results import MASK_METRICS, Results, SplitScores
 
 _MOST_STOPPED = 50
 DIFFERENCE_HEADER = ["Figure", "A", "B", "B - A", "95 % interval", "Better"]
@@ -25,7 +25,7 @@ def results_text(results: Results) -> str:
     rows = [[name, own.AP, own.AP50] for name, own in scores.per_class.items()]
     headers = [f"class, on {split}", "AP", "AP50"]
     classes = tabulate(rows, headers, floatfmt=".1f", missingval="-", disable_numparse=[0])
-    paragraphs = ["", overall, classes, _recall_text(results, split)]
+    paragraphs = ["", overall, *_mask_table(results), classes, _recall_text(results, split)]
     if parts := scores.parts:
         rule = [rule_text(parts.rule), *stored_rule_findings(scores, split)] if parts.rule else []
         paragraphs.append("\n".join([*rule, *part_findings(parts, split), *part_cautions(parts, split)]))
@@ -38,7 +38,10 @@ def stored_rule_findings(scores: SplitScores, split: str) -> list[str]:
     own, rule = scores.stored_rule, scores.parts.rule if scores.parts else None
     if own is None or own.recall is None or rule is None:
         return []
-    if replace(rule, review_threshold=None, basis="") == AcceptanceRule(scores.confidence):
+    if (
+        replace(rule, review_threshold=None).decides_like(AcceptanceRule(scores.confidence))
+        and not rule.one_per_place
+    ):
         return []
     return [
         f"At this stored rule, precision on {split} is {own.precision:.1f} and recall {own.recall:.1f}. The "
@@ -57,6 +60,8 @@ def rule_text(rule: AcceptanceRule) -> str:
         text += f", and goes to review from {rule.review_threshold:.3g}"
     if rule.min_size:
         text += f". Detections under {rule.min_size:g} px do not count"
+    if rule.limits:
+        text += f". {rule.limits}"
     return f"{text}. {rule.basis}".strip()
 
 
@@ -127,6 +132,11 @@ def difference_rows(differences: Mapping[str, Difference]) -> list[list[str]]:
         figures = [f"{own.a:.1f}", f"{own.b:.1f}", f"{own.difference:+.1f}", f"{low:+.1f} to {high:+.1f}"]
         rows.append([name.replace("_", " "), *figures, better])
     return rows
+
+
+def _mask_table(results: Results) -> list[str]:
+    rows = [[split, *map(own.metric, MASK_METRICS)] for split, own in results.items() if own.segm]
+    return [tabulate(rows, ["split", *MASK_METRICS], floatfmt=".1f", missingval="-")] if rows else []
 
 
 def _recall_text(results: Results, split: str) -> str:

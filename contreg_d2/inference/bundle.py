@@ -23,6 +23,7 @@ _MODULES = ("__init__.py", "errors.py", "files.py", "runtime/**/*.py", "runtime/
 _FONTS = f"{_PACKAGE.name}/runtime/imaging"
 _REQUIREMENTS = "numpy>=1.26\nonnxruntime>=1.20\npillow>=11.1\ntifffile>=2024.8.30\n"
 _FOR_DEEP_IMAGES = "imagecodecs  # only for compressed TIFF files of more than 8 bits\n"
+_FOR_MASKS = "shapely>=2  # only to measure masks, and to write them as labels\n"
 _FOR_THE_STATION = "".join(f"{package}  # only for serve.py\n" for package in REQUIREMENTS.values())
 _SCRIPTS = {  # what each does, and its module and call
     "predict.py": ("Judge an image or a folder", "command", "bundle_main(Path(__file__).parent)"),
@@ -48,7 +49,7 @@ _README = """A surface defect detector, exported by contreg_d2. It needs Python 
 
 PATH is an image or a folder of images. DIR/verdicts.csv then says pass, review, fail or unreadable for each.
 Only pass means that a part may go on. A kind of defect that the model was not trained on may pass.
-rule.json holds the thresholds, and `python predict.py --help` lists the options.
+rule.json holds the thresholds and limits, and `python predict.py --help` lists the options.
 
 For a station that keeps running, takes images by HTTP or from a folder, and records every verdict:
 
@@ -87,6 +88,7 @@ def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
     inspector = Inspector(model)
     inspector.path = origin or model
     rule, deep = inspector.rule_at(None), inspector.pipeline.intensity_range is not None
+    extras = _FOR_DEEP_IMAGES * deep + _FOR_MASKS * ("masks" in inspector.model.graph.outputs)
     sources = [path for pattern in _MODULES for path in sorted(_PACKAGE.glob(pattern))]
     files = {
         **{
@@ -94,7 +96,7 @@ def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
             for name, (purpose, module, call) in _SCRIPTS.items()
         },
         "README.txt": _README.encode(),
-        "requirements.txt": (_REQUIREMENTS + _FOR_DEEP_IMAGES * deep + _FOR_THE_STATION).encode(),
+        "requirements.txt": (_REQUIREMENTS + extras + _FOR_THE_STATION).encode(),
         **{str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in sources},
         **{f"{_FONTS}/{name}": (font_folder() / name).read_bytes() for name in FONT_FILES},
         BUNDLE_MODEL: model.read_bytes(),

@@ -46,6 +46,7 @@ class Pipeline(pipeline.Pipeline):
             bgr=cfg.INPUT.FORMAT == "BGR",
             batch_size=cfg.TEST.IMS_PER_BATCH,
             max_detections=cfg.TEST.DETECTIONS_PER_IMAGE,
+            mm_per_pixel=cfg.INPUT.MM_PER_PIXEL,
         )
 
     def detect(

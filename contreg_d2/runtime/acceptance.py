@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from contreg_d2.errors import UserError
 
 from .detections import Detections, suppress
+from .limits import Limits
 
 _SAME_PLACE_IOU = 0.5
 _CLAIM = "escape rate"  # every basis that claims one names it
@@ -85,6 +87,7 @@ class AcceptanceRule:
         review_threshold: a detection from this score up to its class's threshold sends the part to review.
             With 0 no part passes, not even one without a detection.
         basis: how the rule was chosen, in words for people, and any escape rate that it claims.
+        limits: the sizes in millimetres and the zones in which a defect counts.
     """
 
     threshold: float
@@ -93,6 +96,7 @@ class AcceptanceRule:
     one_per_place: bool = False
     review_threshold: float | None = None
     basis: str = ""
+    limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         # Plain floats: a NumPy scalar would make a checkpoint unloadable.
@@ -113,11 +117,16 @@ class AcceptanceRule:
         return float(self._pass_limit(self.threshold))
 
     @property
+    def ignores_some(self) -> bool:
+        """Whether a detection may not count, for its size or its place."""
+        return bool(self.min_size or self.limits)
+
+    @property
     def kept_from(self) -> float:
         """The score from which the cap on detections must drop none, or a defect could go unreported."""
         failing = min([self.threshold, *self.class_thresholds.values()])
-        # Only detections that are too small to count can crowd the best doubt out.
-        return float(self._pass_limit(failing)) if self.min_size else failing
+        # Only detections that do not count can crowd the best doubt out.
+        return float(self._pass_limit(failing)) if self.ignores_some else failing
 
     @property
     def claims(self) -> bool:
@@ -131,23 +140,25 @@ class AcceptanceRule:
 
     def decides_like(self, other: "AcceptanceRule") -> bool:
         """Whether both rules give every image the same outcome."""
-        return replace(self, basis=other.basis, one_per_place=other.one_per_place) == other
+        alike = replace(self, basis=other.basis, one_per_place=other.one_per_place, limits=other.limits)
+        return alike == other and self.limits.decide_like(other.limits)
 
     def scaled(self, factor: float) -> "AcceptanceRule":
         """The rule with all its thresholds multiplied by `factor`, up to 1."""
         by_class = {name: min(1.0, value * factor) for name, value in self.class_thresholds.items()}
         review = self.review_threshold and min(1.0, self.review_threshold * factor)
         moved = AcceptanceRule(min(1.0, self.threshold * factor), by_class, review_threshold=review)
-        return replace(moved, min_size=self.min_size, one_per_place=self.one_per_place)
+        return replace(moved, min_size=self.min_size, one_per_place=self.one_per_place, limits=self.limits)
 
     def thresholds(self, found: Detections) -> np.ndarray:
         """For each detection, the threshold of its class."""
         by_label = [self.class_thresholds.get(category.name, self.threshold) for category in found.categories]
         return np.array(by_label)[found.labels]
 
-    def large_enough(self, found: Detections) -> Detections:
-        """The detections that reach `min_size`, whatever their scores."""
-        return found[(found.boxes[:, 2:] - found.boxes[:, :2]).max(1) >= self.min_size]
+    def large_enough(self, found: Detections, floor: float = 0.0) -> Detections:
+        """The detections that reach `min_size` and the `limits`. Below `floor`, the best one is enough."""
+        found = found[(found.boxes[:, 2:] - found.boxes[:, :2]).max(1) >= self.min_size]
+        return self.limits.counted(found, floor)
 
     def scores(self, found: Detections) -> np.ndarray:
         """The scores of the detections that count, scaled so that `passes_below` serves for every class."""
@@ -167,9 +178,9 @@ class AcceptanceRule:
         return min(verdicts, key=lambda verdict: _WORST_FIRST.index(verdict.outcome))
 
     def _judge_page(self, seen: Observation, page: int) -> Verdict:
-        if seen.fault:
-            return Verdict(Outcome.UNREADABLE, seen.found[:0], seen.found[:0], reason=seen.fault, page=page)
-        found = self.large_enough(seen.found)
+        if fault := seen.fault or self.limits.misfit(*seen.found.image_size):
+            return Verdict(Outcome.UNREADABLE, seen.found[:0], seen.found[:0], reason=fault, page=page)
+        found = self.large_enough(seen.found, self.kept_from)
         failing = found.scores >= self.thresholds(found)
         doubted = ~failing & (found.scores >= (self.review_threshold or np.inf))
         # Defects first, so that a doubt in the same place never takes the place of one.
@@ -189,10 +200,10 @@ class AcceptanceRule:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, content: Any) -> "AcceptanceRule":
-        """The rule that `to_json` gave."""
+    def from_json(cls, content: Any, folder: Path | None = None) -> "AcceptanceRule":
+        """The rule that `to_json` gave. Its zones may name mask images in `folder`."""
         try:
-            return cls(**content)
+            return cls(**{**content, "limits": Limits.from_json(content.get("limits", {}), folder)})
         except (TypeError, AttributeError) as error:
             raise UserError(f"not an acceptance rule: {error}") from error
 

@@ -27,6 +27,7 @@ from .folders import (
 )
 from .imaging.drawing import Preview
 from .inspector import Inspector
+from .limits import Limits
 from .pipeline import Frame
 from .prelabels import SUFFIXES, LabelWriter, doubt, has_label
 
@@ -51,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--review", type=_score, metavar="SCORE", help="from this score up to the threshold, it is review")
     add("--min-size", type=float, metavar="PIXELS", help="ignore detections whose longer side is shorter")
+    add("--limits", type=Path, metavar="FILE", help="a scale, least sizes in millimetres and zones, in JSON")
     add("--one-per-place", action="store_true", help="count a place found under several classes once")
     add("--no-frame-check", action="store_true", help="judge blank, blurred or otherwise unusual images too")
     add("--pictures", choices=("all", "failed", "none"), default="all", help="which to draw (default: all)")
@@ -123,6 +125,9 @@ def _chosen_rule(inspector: Inspector, args: argparse.Namespace) -> AcceptanceRu
         "one_per_place": args.one_per_place or None,
     }
     stored_rule = inspector.rule_at(threshold)
+    if args.limits:
+        scale = stored_rule.limits.mm_per_pixel or inspector.pipeline.mm_per_pixel
+        given["limits"] = Limits.read(args.limits, [each.name for each in inspector.categories], scale)
     inspector.rule = replace(stored_rule, **{key: value for key, value in given.items() if value is not None})
     rule = inspector.rule_at(None)
     if rule.review_threshold == 0:
@@ -181,7 +186,7 @@ def predict_files(
         rows.append((image.name, verdict.outcome.value, *figures, classes, error))
         if image.preview and (pictures == "all" or not verdict.passed):
             with folder.writing(folder.picture_name(image.name)) as stream:
-                image.preview.draw(verdict).save(stream, "JPEG", quality=90)
+                image.preview.draw(verdict, rule.limits).save(stream, "JPEG", quality=90)
 
     def frames() -> Iterator[tuple[_Image, Frame]]:
         for name, path in progress(inputs.items()):
@@ -196,9 +201,9 @@ def predict_files(
         written = 0
         for number, (image, seen) in enumerate(inspector.observe_frames(frames(), rule), 1):
             record(image, verdict := rule.judge(seen))
-            if seen.fault:
+            if verdict.reason:
                 continue
-            written = _write_annotations(stream, seen.found, number, written)
+            written = _write_annotations(stream, rule.limits.scaled(seen.found), number, written)
             height, width, _ = image.shape
             images.append({"id": number, "file_name": image.name, "width": width, "height": height})
             if writer and image.path:
@@ -222,7 +227,9 @@ def predict_files(
 
 
 def _write_annotations(stream: BinaryIO, found: Detections, image_id: int, written: int) -> int:
-    for number, result in enumerate(found.to_coco(image_id), written + 1):
-        annotation = {"id": number, **result, "area": result["bbox"][2] * result["bbox"][3], "iscrowd": 0}
+    for index, (result, sizes) in enumerate(zip(found.to_coco(image_id), found.size_entries(), strict=True)):
+        number, area = written + index + 1, found.masks and found.masks[index].area
+        area = area or result["bbox"][2] * result["bbox"][3]
+        annotation = {"id": number, **result, "area": area, "iscrowd": 0, **sizes}
         stream.write((b",\n" if number > 1 else b"\n") + json.dumps(annotation).encode())
     return written + len(found)

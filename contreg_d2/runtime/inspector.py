@@ -74,7 +74,7 @@ class Inspector:
         if path.is_dir():
             try:
                 content = json.loads((path / BUNDLE_RULE).read_bytes())
-                self.rule = AcceptanceRule.from_json(upgrade_rule(content))
+                self.rule = AcceptanceRule.from_json(upgrade_rule(content), path)
             except (OSError, ValueError, RecursionError, UserError) as error:
                 raise UserError(f"{path / BUNDLE_RULE}: {error}") from error
 
@@ -98,13 +98,15 @@ class Inspector:
         names = [category.name for category in self.categories]
         if unknown := sorted(set(rule.class_thresholds) - set(names)):
             raise UserError(f"the model has no class {unknown[0]!r}, only {', '.join(names)}")
+        rule.limits.require_classes(names)
         self._rule = rule
 
     def rule_at(self, threshold: float | None) -> AcceptanceRule:
         """The model's rule, with `threshold`, if given, in place of its thresholds and review band."""
         rule = self.rule
         if threshold is not None:
-            return AcceptanceRule(threshold, {}, *((rule.min_size, rule.one_per_place) if rule else ()))
+            plain = {"class_thresholds": {}, "review_threshold": None, "basis": ""}
+            return replace(rule, threshold=threshold, **plain) if rule else AcceptanceRule(threshold)
         if rule is None:
             raise UserError(
                 f"{self.path} has no threshold, as it was saved before its first validation or found no "
@@ -139,9 +141,9 @@ class Inspector:
     ) -> Iterator[tuple[Key, Observation]]:
         """Each key, in order, with what is seen in its frame. One with a fault never reaches the network."""
         kept_from = rule.kept_from if rule else np.inf
-        # So low a score asks for weak detections, not for every candidate. But small ones that the rule
+        # So low a score asks for weak detections, not for every candidate. But those that the rule
         # ignores must not crowd out one that counts.
-        if rule and kept_from <= MIN_SCORE and not rule.min_size:
+        if rule and kept_from <= MIN_SCORE and not rule.ignores_some:
             kept_from = self.threshold or np.inf
         pipeline, nothing = replace(self.pipeline, keep_above=kept_from), Detections.none(self.categories)
         for faulty, run in groupby(frames, lambda pair: bool(pair[1].fault)):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import product
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from .sizes import measure
 Limit = float | Mapping[str, float]  # for all classes, or by class name
 
 _EDGE = 1.0  # pixels: a defect that ends this near to the image's edge may go on beyond it
-_TOUCH = 2.0  # pixels between two boxes that may be pieces of one defect
+_TOUCH = 2  # pixels by which a box or an outline may fall short of what the defect touches
 _IGNORED = (math.inf, math.inf)
 
 
@@ -38,6 +39,13 @@ class _Area:
             if isinstance(own := getattr(self, key), Mapping):
                 own = {name: _number(value, f"{key} of {name}") for name, value in own.items()}
             object.__setattr__(self, key, own if isinstance(own, dict) else _number(own, key))
+
+    def __str__(self) -> str:
+        parts = []
+        for limit, unit in (self.min_length_mm, "mm"), (self.min_area_mm2, "mm²"):
+            by_class = limit if isinstance(limit, Mapping) else {"any defect": limit}
+            parts += [f"{name} from {value:g} {unit}" for name, value in by_class.items()]
+        return ", ".join(parts) or "any defect"
 
     def least(self, name: str) -> tuple[float, float]:
         """The length and the area from which a defect of this class counts."""
@@ -165,6 +173,13 @@ class Limits(_Area):
             if unknown := [name for name in limit if name not in names] if isinstance(limit, Mapping) else []:
                 raise UserError(f"the model has no class {unknown[0]!r}, only {', '.join(names)}")
 
+    def __str__(self) -> str:
+        zones = (
+            f"; in {zone.name or f'zone {number}'}: {'none' if zone.ignore else zone}"
+            for number, zone in enumerate(self.zones, 1)
+        )
+        return f"Limits for detections and labels alike: {super().__str__()}{''.join(zones)}"
+
     def __bool__(self) -> bool:
         """Whether they can spare any defect."""
         return bool(self.zones) or self.in_mm
@@ -276,7 +291,8 @@ class Limits(_Area):
         touched = [(place, part) for place, mask in self._places if (part := mask.within(whole))]
         # The box of a slanted scratch reaches into places that the scratch does not.
         if len(touched) > 1 and (mask := found.mask(index)) and measure(box, mask).span >= 1 - self.margin:
-            touched = [(place, part) for place, part in touched if part & mask]
+            grown = Mask.union(mask.moved(*step) for step in product((-_TOUCH, 0, _TOUCH), repeat=2))
+            touched = [(place, part) for place, part in touched if part & grown]
         return np.min([place.least(name) for place, _ in touched] or [(0, 0)], 0)
 
 

@@ -23,7 +23,8 @@ FORMAT_VERSION = 2
 OUTPUTS = ("boxes", "scores", "masks")  # of the graph; not every model has the last
 _ENTRIES = ["contreg_format_version", "config", "categories", "preprocessing", "postprocessing"]
 _ENTRIES += ["threshold", "recall_threshold", "rule", "frames"]
-_SETTINGS = ("size", "tiled", "scale", "window", "max_pixels", "batch_size")  # stored under their own names
+# Of the pipeline, stored under their own names.
+_SETTINGS = ("size", "tiled", "scale", "window", "max_pixels", "batch_size", "mm_per_pixel")
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ class Mask:
         return Mask(runs[runs[:, 0] < runs[:, 1]])
 
     def moved(self, right: int, down: int) -> "Mask":
-        """The same shape elsewhere. No pixel may move above the image."""
+        """The same shape elsewhere. Pixels that leave the image are then only fit for `&` and `union`."""
         return Mask(self.runs + (int(right) * _COLUMN + int(down)))
 
     def contains(self, points: np.ndarray) -> np.ndarray:

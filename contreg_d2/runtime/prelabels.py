@@ -12,6 +12,7 @@ from contreg_d2.errors import UserError
 from .acceptance import AcceptanceRule
 from .detections import Category, Detections
 from .folders import LABELS, OutputFolder
+from .outlines import Mask, signed_area
 
 SUFFIXES = {"yolo": ".txt", "voc": ".xml", "labelme": ".json"}
 # LabelImg needs the first beside each YOLO label, and rewrites it. The second shows what it was.
@@ -101,11 +102,31 @@ def doubt(found: Detections, rule: AcceptanceRule) -> float:
     return float(np.sum(np.minimum(found.scores / thresholds, (1 - found.scores) / (1 - thresholds)) ** 2))
 
 
+def _polygons(defects: Detections) -> list[list[np.ndarray]]:
+    """For each defect with a fit mask, K×2 points around each of its pieces: few enough to correct."""
+
+    def simplified(mask: Mask) -> list[np.ndarray]:
+        import shapely  # only a bundle with masks has it
+
+        pieces = (shapely.Polygon(ring) for ring in mask.polygons() if signed_area(ring) > 0)
+        return [shapely.get_coordinates(piece.simplify(1))[:-1] for piece in pieces]
+
+    pairs = zip(defects.masks or [None] * len(defects), defects.measured_on, strict=True)
+    return [simplified(mask) if mask and source == "mask" else [] for mask, source in pairs]
+
+
 def _yolo(shape: tuple[int, ...], defects: Detections) -> bytes:
-    corners = defects.boxes.reshape(-1, 2, 2) / (shape[1], shape[0])
-    boxes = np.hstack([corners.mean(1), corners[:, 1] - corners[:, 0]])
-    rows = zip(defects.labels, boxes, strict=True)
-    return "".join(f"{label} {x:.8f} {y:.8f} {w:.8f} {h:.8f}\n" for label, (x, y, w, h) in rows).encode()
+    lines = []
+    for label, box, pieces in zip(defects.labels, defects.boxes, _polygons(defects), strict=True):
+        if pieces:  # a line holds one polygon, so it goes on to each piece and comes back the same way
+            loops = [np.vstack([piece, piece[:1]]) for piece in pieces]
+            points = np.vstack([*loops, *(piece[:1] for piece in pieces[-2::-1])])[:-1]
+        elif defects.masks:  # Ultralytics misreads a file that mixes boxes and polygons
+            points = box[[[0, 1], [2, 1], [2, 3], [0, 3]]]
+        else:
+            points = np.array([(box[:2] + box[2:]) / 2, box[2:] - box[:2]])
+        lines.append(f"{label} {' '.join(f'{value:.8f}' for value in (points / shape[1::-1]).ravel())}\n")
+    return "".join(lines).encode()
 
 
 def _voc(image: Path, shape: tuple[int, ...], defects: Detections) -> bytes:
@@ -131,16 +152,18 @@ def _voc(image: Path, shape: tuple[int, ...], defects: Detections) -> bytes:
 def _labelme(image: Path, label: Path, shape: tuple[int, ...], defects: Detections) -> bytes:
     image, folder = image.absolute(), label.parent.resolve()
     link = os.path.relpath(image, folder) if image.drive == folder.drive else image
+    drawn = zip(defects.names, defects.boxes, defects.scores, _polygons(defects), strict=True)
     shapes = [
         {
             "label": name,
-            "points": box.reshape(2, 2).round(2).tolist(),
-            "group_id": None,
+            "points": points.round(2).tolist(),
+            "group_id": number if len(pieces) > 1 else None,
             "description": f"{_MARK}, score {score:.2f}",
-            "shape_type": "rectangle",
+            "shape_type": "polygon" if pieces else "rectangle",
             "flags": {},
         }
-        for name, box, score in zip(defects.names, defects.boxes, defects.scores, strict=True)
+        for number, (name, box, score, pieces) in enumerate(drawn, 1)
+        for points in pieces or [box.reshape(2, 2)]
     ]
     content = {
         "version": "5.0.1",

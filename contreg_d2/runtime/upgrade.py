@@ -20,6 +20,7 @@ def upgrade_metadata(content: Mapping[str, Any]) -> dict[str, Any]:
             "scale": 1.0,
             "window": 0,
             "batch_size": 8,
+            "mm_per_pixel": 0.0,
         }
         content = {**content, "preprocessing": then | content["preprocessing"]}
     return upgrade_judging(content, version)

@@ -312,6 +312,7 @@ def _add_input_keys(cfg: CfgNode) -> None:
     cfg.INPUT.FORMAT = "RGB"
     cfg.INPUT.SIZE = 0  # from the data
     cfg.INPUT.INTENSITY_RANGE = []  # from the data
+    cfg.INPUT.MM_PER_PIXEL = 0.0  # of the image files; 0: not known
 
     tiling = cfg.INPUT.TILING = CfgNode()
     tiling.MODE = "auto"
@@ -352,6 +353,7 @@ def _check_input_keys(cfg: CfgNode) -> None:
         Rule("from 0.01 to 2, or 0 to follow the data", lambda v: not v or 0.01 <= v <= 2),
     )
     require(cfg, "INPUT", "INTENSITY_RANGE", _INTENSITIES)
+    require(cfg, "INPUT", "MM_PER_PIXEL", NOT_NEGATIVE)
     require(cfg, "INPUT.TILING", "MODE", one_of(["auto", "on", "off"]))
     require(cfg, "INPUT.TILING", "OVERLAP EMPTY_SHARE", BELOW_ONE)
     require(cfg, "INPUT", "TILING.MIN_VISIBLE AUGMENT.CROP_MIN_SIDE", POSITIVE_SHARE)
@@ -375,6 +377,7 @@ def _add_test_keys(cfg: CfgNode) -> None:
     rule.PER_CLASS = False
     rule.CLASS_THRESHOLDS = []
     rule.MIN_SIZE = 0.0
+    rule.LIMITS = ""  # a JSON file of least sizes in millimetres, and zones
     rule.ONE_PER_PLACE = False
     rule.REVIEW_THRESHOLD = 0.0
     rule.ESCAPE_RATE = 0.0

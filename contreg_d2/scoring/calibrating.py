@@ -54,13 +54,16 @@ def calibrate(
     """Write a copy of the checkpoint `weights` with the rule that TEST.RULE describes, and return that rule.
 
     Args:
-        overrides: `KEY VALUE` pairs under TEST.RULE, which change the model's own, or under DATASETS.
+        overrides: `KEY VALUE` pairs: INPUT.MM_PER_PIXEL, or keys under TEST.RULE or DATASETS.
         data: a labelled folder. By default, the model's own.
         split: where to choose the rule, or "all". By default test for an ESCAPE_RATE, and otherwise val.
         train_folds: for cross-validation. It trains the folds of a config, and gives their checkpoints.
     """
-    if others := [key for key in overrides[::2] if not str(key).startswith(("TEST.RULE.", "DATASETS."))]:
-        raise UserError(f"{others[0]}: only keys under TEST.RULE and DATASETS can be set here")
+    allowed = ("TEST.RULE.", "DATASETS.", "INPUT.MM_PER_PIXEL")
+    if others := [key for key in overrides[::2] if not str(key).startswith(allowed)]:
+        raise UserError(
+            f"{others[0]}: only keys under TEST.RULE and DATASETS can be set here, and {allowed[2]}"
+        )
     if is_onnx(weights) or output.suffix.lower() != ".pth":
         raise UserError("calibrate reads and writes .pth files; `contreg export` then carries the rule over")
     checkpoint = load_checkpoint(weights)
@@ -77,7 +80,8 @@ def calibrate(
     elif not settings.review_threshold:
         rule = _stopping_like(rule, earlier)
     logger.info(f"\n{rule_text(rule)}")
-    stored = with_values(checkpoint.cfg, dict(flatten(cfg.TEST.RULE, "TEST.RULE.")))
+    scale = {"INPUT.MM_PER_PIXEL": cfg.INPUT.MM_PER_PIXEL}
+    stored = with_values(checkpoint.cfg, dict(flatten(cfg.TEST.RULE, "TEST.RULE.")) | scale)
     save_checkpoint(replace(checkpoint, cfg=stored, rule=rule, training={}), output)
     return rule
 
@@ -91,7 +95,8 @@ def _stopping_like(rule: AcceptanceRule, earlier: AcceptanceRule) -> AcceptanceR
     by_class = earlier.class_thresholds.items()
     raised = [then for name, then in by_class if rule.class_thresholds.get(name, rule.threshold) > then]
     basis = "The model's data was not found, so the rule stops what the one before it did"
-    basis += ", but for detections that are now too small." if rule.min_size > earlier.min_size else "."
+    spared = rule.min_size > earlier.min_size or (rule.limits and rule.limits != earlier.limits)
+    basis += ", but for detections that no longer count." if spared else "."
     return replace(rule, review_threshold=min([earlier.passes_below, *raised]), basis=basis)
 
 

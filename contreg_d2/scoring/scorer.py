@@ -65,7 +65,8 @@ class Scorer:
         # detections that suppression scored down afterwards.
         seen = {index: own.seen for index, own in enumerate(known) if 4 * len(own.found.above(floor)) < cap}
         seen |= self._observe(records, [index for index in range(len(records)) if index not in seen], rule)
-        return [Prediction(record, seen[index]) for index, record in enumerate(records)]
+        predictions = [Prediction(record, seen[index]) for index, record in enumerate(records)]
+        return [each.under(rule.limits) for each in predictions] if rule else predictions
 
     def score(self, dataset: Dataset, split: str, known: Sequence[Prediction] = ()) -> ScoredSplit:
         """Match and judge one split of a data set whose first classes are the model's, in its order."""

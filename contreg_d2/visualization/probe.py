@@ -195,7 +195,9 @@ def worst_errors(
         progress = tqdm(records, desc="finding errors", unit="image", delay=2, leave=False)
         observed = ((record, probe.observe(record)) for record in progress)
         predictions = [
-            Prediction(record, replace(seen, found=_renumbered(seen.found, categories)))
+            Prediction(record, replace(seen, found=_renumbered(seen.found, categories))).under(
+                probe.rule.limits
+            )
             for record, seen in observed
         ]
         names = [category.name for category in predictions[0].found.categories]

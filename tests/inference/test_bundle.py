@@ -73,7 +73,9 @@ def test_it_imports_nothing_that_windows_lacks(bundle):
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     others = {name.partition(".")[0] for name in names} - (sys.stdlib_module_names - UNIX_ONLY)
-    assert others == {"contreg_d2", *INSTALLED, *REQUIREMENTS} - {"onnxruntime"}  # which is imported by name
+    assert others == {"contreg_d2", "shapely", *INSTALLED, *REQUIREMENTS} - {
+        "onnxruntime"
+    }  # imported by name
     assert all(package in (bundle / "requirements.txt").read_text() for package in REQUIREMENTS.values())
 
 

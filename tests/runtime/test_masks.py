@@ -7,9 +7,16 @@ import pytest
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
-from contreg_d2.runtime import outlines
+from contreg_d2.data.dataset.folder import load_dataset
+from contreg_d2.data.options import ReadOptions
+from contreg_d2.evaluation.matching import label_masks
+from contreg_d2.runtime import AcceptanceRule, Observation, outlines
 from contreg_d2.runtime.detections import Cap, Category, Detections, merge_tiles
+from contreg_d2.runtime.folders import OutputFolder
+from contreg_d2.runtime.imaging.drawing import Preview, class_colour
+from contreg_d2.runtime.outlines import Mask
 from contreg_d2.runtime.pipeline import CandidateNetwork, Pipeline
+from contreg_d2.runtime.prelabels import LabelWriter
 
 CATEGORIES = [Category(1, "pit"), Category(2, "scratch")]
 
@@ -77,3 +84,30 @@ def test_memory_follows_the_defects_and_not_the_image():
     pixels = np.zeros((512, 512, 1), np.uint8)
     pixels[10:20, 10:30] = 255
     assert len(pickle.dumps(detect(Tracer(512), pixels, size=512))) < pixels.size / 30
+
+
+def three_pieces_and_a_bare_box():
+    pieces = Mask.union(map(Mask.of_box, [(10, 10, 30, 16), (40, 20, 60, 26), (70, 40, 90, 46)]))
+    boxes, shapes = np.array([[10.0, 10, 90, 46], [5, 50, 25, 60]]), np.array([pieces, Mask.union([])])
+    return Detections(boxes, np.array([0.9, 0.8]), np.array([1, 0]), CATEGORIES, shapes, (64, 128))
+
+
+@pytest.mark.parametrize("format", ["yolo", "labelme"])
+def test_prelabels_are_polygons_that_read_back_as_the_masks(tmp_path, format):
+    found, image = three_pieces_and_a_bare_box(), tmp_path / "a.png"
+    Image.linear_gradient("L").resize((128, 64)).save(image)
+    with (folder := OutputFolder(tmp_path / "out")).cleared([]):
+        LabelWriter(folder, format, CATEGORIES).write("a.png", image, (64, 128, 1), found)
+    splits = load_dataset(tmp_path, options=ReadOptions(accept_prelabels=True)).splits
+    [record] = [record for records in splits.values() for record in records]
+    assert set(label_masks(record)) == {found.masks[0], Mask.of_box(found.boxes[1])}
+
+
+def test_a_picture_shows_the_outline():
+    verdict = AcceptanceRule(0.5).judge(Observation(three_pieces_and_a_bare_box()))
+    picture = Preview(np.zeros((64, 128, 1), np.uint8)).draw(verdict)
+    assert [picture.getpixel((200, y)) for y in (80, 92, 104)] == [
+        class_colour(1),
+        (0, 0, 0),
+        class_colour(1),
+    ]

@@ -1,4 +1,4 @@
-"""Pictures of boxes on images, and of a judged image with its verdict."""
+"""Pictures of boxes and outlines on images, and of a judged image with its verdict."""
 
 import colorsys
 import importlib.util
@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from contreg_d2.runtime.acceptance import Outcome, Verdict
 from contreg_d2.runtime.detections import box_overlaps
+from contreg_d2.runtime.limits import Limits
 
 from .images import resize
 
@@ -21,6 +22,7 @@ Colour = tuple[int, int, int]
 FONT_FILES = ("DejaVuSans.ttf", "LICENSE_DEJAVU")
 _SMALLEST_OUTLINE = 10  # pixels across, so that a speck on a line-scan image can be found
 _PAPER = (255, 255, 255)
+_ZONE, _IGNORED_ZONE = (0, 110, 255), (255, 0, 255)
 _GAP = 8
 _CAPTION_SIZE = 13
 # Fonts that systems ship for scripts which DejaVu lacks. Pillow looks them up by file name.
@@ -43,22 +45,27 @@ class Preview:
         self._pixels = resize(pixels, min(1, _SIDES[1] / max(pixels.shape[:2])))
         self._zoom = np.tile(np.divide(self._pixels.shape[:2], pixels.shape[:2])[::-1], 2)
 
-    def draw(self, verdict: Verdict) -> Image.Image:
-        """The picture. The best boxes of the review band carry a question mark."""
+    def draw(self, verdict: Verdict, limits: Limits | None = None) -> Image.Image:
+        """The picture, with the zones of `limits`. The best doubts carry a question mark."""
         defects, doubts = verdict.defects, verdict.doubts[np.argsort(-verdict.doubts.scores, kind="stable")]
         # One for each place, and none where a defect is drawn.
         boxes = np.vstack([defects.boxes, doubts.boxes])
         covered = np.tril(box_overlaps(doubts.boxes, boxes) > _SAME_PLACE, len(defects) - 1).any(1)
         doubts = doubts[~covered][:_MOST_DOUBTS]
         tags = [
-            f"{name}{mark} {score:.2f}"
+            f"{name}{mark} {score:.2f}" + (f", {sizes['length_mm']:.3g} mm" if sizes else "")
             for found, mark in ((defects, ""), (doubts, "?"))
-            for name, score in zip(found.names, found.scores, strict=True)
+            for name, score, sizes in zip(found.names, found.scores, found.size_entries(), strict=True)
         ]
         boxes = np.vstack([defects.boxes, doubts.boxes]) * self._zoom
         colours = [class_colour(label) for label in (*defects.labels, *doubts.labels)]
+        shapes = [*zip([*(defects.masks or ()), *(doubts.masks or ())], colours, strict=False)]
+        if limits and not verdict.reason:
+            shades = [_IGNORED_ZONE if zone.ignore else _ZONE for zone in limits.zones]
+            shapes[:0] = zip(limits.zone_masks, shades, strict=True)
+        rings = [(ring * self._zoom[:2], colour) for mask, colour in shapes for ring in mask.polygons()]
         longer = max(self._pixels.shape[:2])
-        picture = draw_boxes(self._pixels, boxes, tags, colours, max(_SIDES[0], longer))
+        picture = draw_boxes(self._pixels, boxes, tags, colours, max(_SIDES[0], longer), rings)
         reason = verdict.reason
         if verdict.outcome is Outcome.REVIEW and len(doubts) < len(verdict.doubts):
             reason = f"the best {len(doubts)} of {len(verdict.doubts)} doubts"
@@ -85,11 +92,17 @@ def class_colour(index: int) -> Colour:
 
 
 def draw_boxes(
-    image: np.ndarray, boxes: np.ndarray, labels: Sequence[str], colours: Sequence[Colour], longest_side: int
+    image: np.ndarray,
+    boxes: np.ndarray,
+    labels: Sequence[str],
+    colours: Sequence[Colour],
+    longest_side: int,
+    rings: Sequence[tuple[np.ndarray, Colour]] = (),
 ) -> Image.Image:
     """An RGB picture of an H×W×C uint8 `image`, resized to `longest_side`, with its N×4 corner `boxes`.
 
-    `labels` and `colours` have one item for each box. An empty label draws no tag.
+    `labels` and `colours` have one item for each box. An empty label draws no tag. `rings` are outlines, each
+    K×2 points with its colour.
     """
     pixels = resize(image, longest_side / max(image.shape[:2]))
     picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[:, :, 0]).convert("RGB")
@@ -101,6 +114,9 @@ def draw_boxes(
     last = [picture.width - 1, picture.height - 1] * 2
     outlines = np.hstack([centres - halves, centres + halves]).round().clip(0, last).tolist()
     draw = ImageDraw.Draw(picture)
+    for ring, colour in rings:
+        points = (np.vstack([ring, ring[:1]]) * scale).clip(0, last[:2])
+        draw.line(points.ravel().tolist(), tuple(colour), thickness // 2)
     font_size = max(12, longest_side // 64)
     for outline, colour in zip(outlines, colours, strict=True):
         draw.rectangle(outline, outline=tuple(colour), width=thickness)

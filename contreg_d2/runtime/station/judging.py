@@ -260,7 +260,7 @@ class Station:
             "defects": _described(verdict.defects),
             "doubts": _described(verdict.doubts[np.argsort(-verdict.doubts.scores)[:_MOST_DOUBTS]]),
         }
-        picture = cache(lambda: self._draw(pixels, verdict))
+        picture = cache(lambda: self._draw(pixels, verdict, model))
         answer = self._conclude(job, found, model, picture)
         if answer["verdict"] not in ("pass", "error"):
             with suppress(OSError):
@@ -356,11 +356,11 @@ class Station:
         with self._writing():
             self.record.note_file(name, then, digest)
 
-    def _draw(self, pixels: np.ndarray, verdict: Verdict) -> bytes:
+    def _draw(self, pixels: np.ndarray, verdict: Verdict, model: Model) -> bytes:
         stream = BytesIO()
         if pixels.size:
             with self._drawing:  # fonts are shared
-                Preview(pixels).draw(verdict).save(stream, "JPEG", quality=90)
+                Preview(pixels).draw(verdict, model.rule.limits).save(stream, "JPEG", quality=90)
         return stream.getvalue()
 
     def _keep(self, image: Path, picture: Callable[[], bytes], answer: Answer) -> None:
@@ -402,5 +402,7 @@ class Station:
 
 def _described(found: Detections) -> list[dict[str, Any]]:
     """As in `predict`'s predictions.json, with the class's name."""
-    results = zip(found.names, found.to_coco(0), strict=True)
-    return [{"name": name} | {k: v for k, v in result.items() if k != "image_id"} for name, result in results]
+    return [
+        {"name": name} | {k: v for k, v in result.items() if k != "image_id"} | sizes
+        for name, result, sizes in zip(found.names, found.to_coco(0), found.size_entries(), strict=True)
+    ]
