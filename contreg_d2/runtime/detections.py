@@ -284,19 +284,19 @@ def merge_tiles(
             return 0.0
         first, second = shape_of([one]).within(parts[0]), shape_of([other]).within(parts[1])
         shared = (first & second).area if first and second else 0
-        return shared and shared / (first.area + second.area - shared)
+        return shared and shared / min(own.area for own, view in ((first, one), (second, other)) if cut[view])
 
     partners = _partners(
         boxes, scores, labels, distinct, tile_of, None if found.shapes is None else masks_agree
     )
-    free = np.ones(len(pool), bool)
+    free, parted = np.ones(len(pool), bool), cut & (found.shapes is not None)
     seeds: list[int] = []
     merged, views = [], []
     for seed in range(len(pool)):
         if len(seeds) >= cap.count and scores[seed] < cap.keep_above:
             break
         if free[seed]:
-            strong = _gather(seed, scores, tile_of, partners, free)
+            strong = _gather(seed, scores, tile_of, partners, free, parted)
             around = np.append(boxes[strong, :2].min(0), boxes[strong, 2:].max(0))
             # A box that stops short of a seam is still a part, if another tile sees the defect go on.
             sees_all = ((around - tiles[strong]) * (1, 1, -1, -1) >= -_EDGE_PIXELS / scale).all(1)
@@ -309,14 +309,22 @@ def merge_tiles(
 
 
 def _gather(
-    seed: int, scores: np.ndarray, tile_of: np.ndarray, partners: dict[int, list[int]], free: np.ndarray
+    seed: int,
+    scores: np.ndarray,
+    tile_of: np.ndarray,
+    partners: dict[int, list[int]],
+    free: np.ndarray,
+    parted: np.ndarray,
 ) -> list[int]:
-    """Take the views of the seed's defect out of `free`, one a tile at most. Returns the strong ones."""
+    """Take the views of the seed's defect out of `free`, and return the strong ones.
+
+    It takes one from a tile, and any that are `parted`: a curved scratch may leave a tile and come back.
+    """
     strong, used = [seed], {tile_of[seed]}
     free[seed] = False
     for member in strong:  # only these: a weak view must not lead on to other defects
         for other in partners.get(member, ()):
-            if free[other] and tile_of[other] not in used:
+            if free[other] and (parted[other] or tile_of[other] not in used):
                 free[other] = False
                 used.add(tile_of[other])
                 if scores[other] >= _WEAK_SHARE * scores[seed]:
@@ -334,7 +342,7 @@ def _partners(
 ) -> dict[int, list[int]]:
     """For each detection, those of other tiles that agree with it, by falling agreement × score.
 
-    `masks_agree` gives the IoU of two masks within these parts of their boxes.
+    `masks_agree` gives the share of a cut view's mask that the other has too, in these parts of their boxes.
     """
     members = np.split(np.argsort(tile_of, kind="stable"), np.cumsum(np.bincount(tile_of))[:-1])
     links = []

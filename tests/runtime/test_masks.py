@@ -63,10 +63,10 @@ def test_a_mask_is_the_resized_logits_above_zero_in_the_box(height, width, level
         assert (mask.pixels(height, width) == above & (x0 <= x) & (x < x1) & (y0 <= y) & (y < y1)).all()
 
 
-@pytest.mark.parametrize("end", [(690, 20), (690, 95), (480, 490), (25, 490)])
-def test_a_long_scratch_is_joined_across_tiles(end):
+@pytest.mark.parametrize("path", [(690, 20), (690, 95), (480, 490), (25, 490), (130, 30, 10, 45)])
+def test_a_long_scratch_is_joined_across_tiles(path):
     picture = Image.new("L", (700, 500))
-    ImageDraw.Draw(picture).line([(10, 20), end], 255, 4)
+    ImageDraw.Draw(picture).line([10, 20, *path], 255, 4)
     ImageDraw.Draw(picture).ellipse((600, 400, 612, 410), 255)
     pixels = np.asarray(picture)
     found = detect(Tracer(64), pixels[..., None], tiled=True)
