@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from contreg_d2.data.records import ImageRecord
 from contreg_d2.runtime.acceptance import Outcome, Verdict
 from contreg_d2.runtime.pipeline import Pipeline
 
-from .matching import IOU_THRESHOLDS, RECALL_LEVELS, Matcher
+from .matching import IOU_THRESHOLDS, RECALL_LEVELS, Matcher, label_masks
 from .parts import JudgedSplit, part_numbers
 from .results import MatchedSplit, keep_boxes
 
@@ -103,20 +104,26 @@ class Evaluated:
 
 
 def ap_differences(a: MatchedSplit, b: MatchedSplit) -> dict[str, Difference]:
-    """AP50 and AP on the classes that both models know, by a bootstrap over the parts."""
+    """AP50 and AP on the classes that both models know, by a bootstrap over the parts.
+
+    If both give masks, their segm.AP50 and segm.AP follow.
+    """
     shared, groups = set(a.class_names) & set(b.class_names), part_numbers(r.part for r in a.records)
-    matchers = []
+    matchers: dict[str, list[Matcher]] = {"": [], "segm.": []}
     for split in (a, b):
         counted = np.array([name in shared for name in split.class_names])
-        matchers.append(Matcher.of([keep_boxes(r, counted[r.classes]) for r in split.records], split.found))
-    if matchers[0].crowd.all():
-        return {}
+        records = [keep_boxes(record, counted[record.classes]) for record in split.records]
+        matchers[""].append(Matcher.of(records, split.found))
+        if a.true_masks and b.true_masks:
+            matchers["segm."].append(Matcher.of(records, split.found, [*map(label_masks, records)]))
     draws = np.column_stack([np.ones(len(groups)), draw_images(groups, seed=0)])
     differences = {}
-    for metric in METRIC_IOUS:
-        first, second = (resampled_ap(matcher, draws, metric) for matcher in matchers)
+    for (kind, pair), metric in product(matchers.items(), METRIC_IOUS):
+        if not pair or pair[0].crowd.all():
+            continue
+        first, second = (resampled_ap(matcher, draws, metric) for matcher in pair)
         a_value, b_value = float(first[0]), float(second[0])
-        differences[metric] = Difference(
+        differences[kind + metric] = Difference(
             a_value, b_value, b_value - a_value, percentile_interval((second - first)[1:])
         )
     return differences

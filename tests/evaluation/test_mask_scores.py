@@ -8,6 +8,7 @@ from pycocotools.cocoeval import COCOeval
 
 from contreg_d2.data.records import Category, ImageRecord, to_coco
 from contreg_d2.evaluation.matching import label_masks
+from contreg_d2.evaluation.paired import ap_differences
 from contreg_d2.evaluation.results import MatchedSplit
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import write_coco
@@ -82,3 +83,12 @@ def test_a_box_without_an_outline_counts_neither_for_nor_against(split):
     assert (scores.AP, scores.mIoU) == pytest.approx((100, 100))
     assert MatchedSplit([replace(record, outlines=None)], [found], CATEGORIES).mask_scores(0.5) is None
     assert MatchedSplit([record], [replace(found, shapes=None)], CATEGORIES).mask_scores(0.5) is None
+
+
+def test_two_models_are_compared_by_their_masks_too(split):
+    records, found = split
+    filled = [replace(own, shapes=np.array([*map(Mask.of_box, own.boxes)], object)) for own in found]
+    a, b = (MatchedSplit(records, own, CATEGORIES) for own in (filled, found))
+    differences = ap_differences(a, b)
+    assert differences["AP"].difference == 0 < differences["segm.AP"].interval[0]
+    assert differences["segm.AP"].b == pytest.approx(b.mask_scores(0.5).AP)
