@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from contreg_d2.evaluation.paired import draw_images, percentile_interval, resampled_ap
+from contreg_d2.evaluation.paired import METRIC_IOUS, draw_images, percentile_interval, resampled_ap
 from contreg_d2.runs.finished import Run
 
 from .statistics import Estimate, Interval, judge
@@ -205,6 +205,8 @@ class Comparison:
         return run.scores[self.split].metric(self.metric)
 
     def _image_interval(self, units: list[list[tuple[Run, Run]]]) -> Interval | None:
+        if self.metric not in METRIC_IOUS:  # only boxes are matched again
+            return None
         resampled = [
             np.mean([self._resampled[run] - self._resampled[base] for run, base in unit], axis=0)
             for unit in units

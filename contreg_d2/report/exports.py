@@ -18,7 +18,7 @@ from contreg_d2.runs.upgrade import FORMAT_VERSION, holds_unrecorded_report
 from .comparison import Arm, Comparison, settings_text
 from .findings import smallest_gain
 from .statistics import mean_and_spread
-from .tables import METRICS, Table
+from .tables import METRICS, Table, mask_metrics
 
 _REPORT_FILES = (
     "report.html",
@@ -111,7 +111,9 @@ def _run_rows(comparison: Comparison, folder: Path) -> list[dict[str, Any]]:
             row = {**dict(arm.condition), "arm": arm.name, "seed": seed, "problem": arm.missing.get(seed, "")}
             if run := arm.runs.get(seed):
                 row |= {
-                    f"{split}_{key}": own.metric(key) for split, own in run.scores.items() for key in METRICS
+                    f"{split}_{key}": own.metric(key)
+                    for split, own in run.scores.items()
+                    for key in (*METRICS, *mask_metrics([run]))
                 }
                 row["folder"] = os.path.relpath(run.folder, folder)
             rows.append(row)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.paired import RESAMPLES, ChangeKind, Evaluated
-from contreg_d2.evaluation.results import Results
+from contreg_d2.evaluation.results import MASK_METRICS, Results
 from contreg_d2.evaluation.wording import (
     DIFFERENCE_HEADER,
     difference_rows,
@@ -184,6 +184,7 @@ def _model_section(run: Run) -> dict[str, Any]:
 
 def _condition_section(comparison: Comparison, arms: list[Arm], styles: plots.Styles) -> dict[str, Any]:
     split, metric = comparison.split, comparison.metric
+    metric = "AP" if metric in MASK_METRICS else metric  # training's curves and the classes are of boxes
     return {
         "name": condition_text(arms[0].condition),
         "curves": _curve_plots(arms, split, metric, styles),

@@ -1,11 +1,12 @@
 """The report's tables, as text that each output format escapes for itself."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from contreg_d2.evaluation.parts import Parts
+from contreg_d2.evaluation.results import MASK_METRICS
 from contreg_d2.runs.finished import Run
 from contreg_d2.runtime.acceptance import Outcome
 
@@ -76,18 +77,23 @@ def gain_table(comparison: Comparison) -> Table:
     )
 
 
+def mask_metrics(runs: Iterable[Run]) -> Sequence[str]:
+    """The figures of masks, if any of these runs has them."""
+    return MASK_METRICS if any(own.segm for run in runs for own in run.scores.values()) else ()
+
+
 def score_table(comparison: Comparison) -> Table:
     """A row for each arm, with its scores over the seeds."""
-    rows = []
+    rows, masks = [], mask_metrics(run for arm in comparison.arms for run in arm.runs.values())
     for arm in comparison.arms:
         minutes, _ = mean_and_spread([run.summary.train_seconds / 60 for run in arm.runs.values()])
-        scores = [spread_text(arm.scores(comparison.split, metric)) for metric in METRICS]
+        scores = [spread_text(arm.scores(comparison.split, metric)) for metric in (*METRICS, *masks)]
         steps, _ = mean_and_spread([run.summary.iterations for run in arm.runs.values()])
         effort = [number(minutes), number(steps, ",.0f")]
         rows.append((arm.condition, [arm.name, str(len(arm.runs)), *scores, *effort]))
     return by_condition(
         f"Scores on {comparison.split}, mean ± standard deviation over seeds",
-        ["Arm", "Seeds", "Precision", "Recall", "AP50", "AP", "Minutes a run", "Iterations"],
+        ["Arm", "Seeds", "Precision", "Recall", "AP50", "AP", *masks, "Minutes a run", "Iterations"],
         rows,
     )
 
@@ -152,7 +158,7 @@ def confusion_table(title: str, runs: Sequence[Run], split: str) -> Table:
 
 def run_tables(run: Run) -> list[Table]:
     """A single model's scores, operating point and classes."""
-    columns = ("AP50", "AP", "AP75", "APs", "APm", "APl", "precision", "recall")
+    columns = ("AP50", "AP", "AP75", "APs", "APm", "APl", *mask_metrics([run]), "precision", "recall")
     scores, points = [], []
     for split, own in run.scores.items():
         scores.append([split, *(number(own.metric(key)) for key in columns), number(own.confidence, ".3f")])

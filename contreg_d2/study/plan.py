@@ -16,6 +16,7 @@ from contreg_d2.config.stored import portable_config
 from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import Condition, settings_text
 from contreg_d2.runs.folder import RunFolder
+from contreg_d2.runs.upgrade import scores_of
 from contreg_d2.schema.keys import DATA_FOLDERS
 
 from .jobs import Folders, Job, Request, StudyData, as_request, first_version
@@ -36,8 +37,10 @@ class Candidate:
         """The mean on validation. Nothing else of a trial's results is ever used."""
         if not all(job.finished for job in self.trials):
             return None
-        scores = [RunFolder(job.folder).read_results()["val"][metric] for job in self.trials]
-        return None if None in scores else sum(scores) / len(scores)
+        scores = [
+            scores_of(RunFolder(job.folder).read_results())["val"].metric(metric) for job in self.trials
+        ]
+        return None if None in scores else sum(filter(None, scores)) / len(scores)
 
 
 @dataclass(frozen=True, eq=False)

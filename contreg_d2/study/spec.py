@@ -11,6 +11,7 @@ from typing import Any
 from contreg_d2.config.loading import find_config
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.paired import METRIC_IOUS
+from contreg_d2.evaluation.results import MASK_METRICS
 from contreg_d2.files import require_version
 from contreg_d2.schema.values import flatten, parse_yaml, read_yaml
 
@@ -76,8 +77,8 @@ def is_placeholder(key: str) -> bool:
 
 def check_study(study: Study) -> None:
     """Refuse a study whose comparisons would not be fair, or that is too large."""
-    if study.metric not in METRIC_IOUS:
-        raise UserError(f"METRIC must be {' or '.join(METRIC_IOUS)}, not {study.metric}")
+    if study.metric not in (metrics := [*METRIC_IOUS, *MASK_METRICS]):
+        raise UserError(f"METRIC must be {' or '.join(metrics)}, not {study.metric}")
     if study.baseline not in study.arms:
         raise UserError(f"BASELINE {study.baseline} is not one of the arms: {', '.join(study.arms)}")
     if study.arms[study.baseline].axes:

@@ -6,8 +6,11 @@ from xml.etree import ElementTree
 import pytest
 
 from contreg_d2.errors import UserError
+from contreg_d2.files import read_json, write_json
 from contreg_d2.report import write_comparison, write_run_report
+from contreg_d2.report.comparison import Arm, Comparison
 from contreg_d2.report.exports import latex, markdown
+from contreg_d2.report.pages import write_report
 from contreg_d2.report.tables import Table
 from contreg_d2.runs.finished import DETECTOR_LOSS, Run
 from tests.report.fabricated import make_detections, make_truth, write_run
@@ -94,3 +97,22 @@ def test_control_characters_in_names_leave_every_file_valid(tmp_path):
         assert "a\ufffdb\ufffd" in page and not re.search("[\x00-\x08\x0b-\x1f\ufffe]", page)
         assert {"a\ufffdb\ufffd", "d\ufffd"} <= plot_texts(page)[-1]
     assert "y\ufffd" in "".join(ElementTree.parse(tmp_path / "out/gains.svg").getroot().itertext())
+
+
+def test_a_study_shows_the_scores_of_masks_and_can_go_by_them(tmp_path):
+    runs = {}
+    for name, values in {"base": [40, 42, 44], "better": [50, 52.5, 53.5]}.items():
+        runs[name] = [write_run(tmp_path / f"{name}{n}", TRUTH, make_detections(TRUTH), n) for n in range(3)]
+        for folder, value in zip(runs[name], values, strict=True):
+            segm = dict.fromkeys(("AP", "AP50", "AP75", "mIoU", "defect_mIoU"), value) | {"per_class": {}}
+            results = read_json(folder / "results.json")
+            write_json(
+                folder / "results.json", {split: own | {"segm": segm} for split, own in results.items()}
+            )
+    arms = [Arm(name, dict(enumerate(map(Run, folders)))) for name, folders in runs.items()]
+    page = write_report(Comparison("", arms, "base", "segm.mIoU"), tmp_path / "out").read_text(
+        encoding="utf-8"
+    )
+    assert "better: helps. +10.0 segm.mIoU" in page and "42.0 ± 2.0" in page
+    assert "test_segm.AP50" in (tmp_path / "out/runs.csv").read_text(encoding="utf-8")
+    assert "segm.mIoU" in write_run_report(runs["base"][0]).read_text(encoding="utf-8")
