@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
+from detectron2.modeling import GeneralizedRCNN
 from detectron2.structures import Instances
 
 from contreg_d2.config.stored import dump_config
@@ -18,8 +20,8 @@ from contreg_d2.runtime import pipeline
 from contreg_d2.runtime.detections import Cap, Category, Detections
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 from contreg_d2.runtime.model_file import Description
-from contreg_d2.runtime.outlines import Mask, pixel_box
-from contreg_d2.runtime.pipeline import CandidateNetwork, Key, Network, View, require_numbers
+from contreg_d2.runtime.outlines import LogitMap, Mask, pixel_box
+from contreg_d2.runtime.pipeline import CandidateNetwork, Key, Network, View, in_window, require_numbers
 from contreg_d2.schema.keys import detector_class
 from contreg_d2.schema.values import with_values
 
@@ -131,16 +133,34 @@ class _Instances(Network):
     @torch.no_grad()
     def find(self, views: Sequence[View], cap: Cap) -> list[Detections]:
         inputs = [{"image": torch.from_numpy(v.planes), "height": v.height, "width": v.width} for v in views]
+        model: Any = self._model
         results = []
-        for output in self._model(inputs):
-            instances = output["instances"].to("cpu")
+        # Mask R-CNN would paste each of its masks into an array of the window's size.
+        unpasted = isinstance(model, GeneralizedRCNN) and type(model).forward is GeneralizedRCNN.forward
+        if unpasted := unpasted and getattr(model.roi_heads, "mask_on", False):
+            outputs = model.inference(inputs, do_postprocess=False)
+        else:
+            outputs = [output["instances"] for output in model(inputs)]
+        for view, output in zip(views, outputs, strict=True):
+            instances = output.to("cpu")
             fields = (instances.pred_boxes.tensor.float(), instances.scores.float(), instances.pred_classes)
             found = Detections(*(field.numpy() for field in fields))
             require_numbers(found.boxes, found.scores[:, None])
-            if instances.has("pred_masks"):
-                # As runs at once: each is an array of the window's size.
+            if unpasted:
+                found = _with_box_masks(found, instances.pred_masks[:, 0].float().numpy(), view)
+            elif instances.has("pred_masks"):
                 pairs = zip(instances.pred_masks.numpy(), map(pixel_box, found.boxes), strict=True)
                 masks = [Mask.of_pixels(own[y0:y1, x0:x1], x0, y0) for own, (x0, y0, x1, y1) in pairs]
                 found = replace(found, shapes=np.array(masks, object))
             results.append(found[np.argsort(-found.scores, kind="stable")[: cap.of(found.scores)]])
         return results
+
+
+def _with_box_masks(found: Detections, chances: np.ndarray, view: View) -> Detections:
+    """From the network's pixels to the window's, with N×h×w `chances` that each span their box."""
+    found = in_window(replace(found, shapes=np.pad(chances, ((0, 0), (1, 1), (1, 1))) - 0.5), view)
+    assert found.shapes is not None
+    corners = found.boxes[:, 1::-1].astype(float)
+    steps = chances.shape[1:] / (found.boxes[:, :1:-1] - corners)
+    maps = map(LogitMap, found.shapes, repeat((view.height, view.width)), steps, 1 - corners * steps)
+    return replace(found, shapes=np.array([*maps], object))

@@ -183,12 +183,19 @@ class LogitMap:
         logits: h×w. Only the rows and columns that have a value above 0, or lie next to one, are kept.
         size: the window's height and width.
         steps: the cells to a pixel of the window, down and across.
+        starts: where the window's top and left lie, in cells.
     """
 
-    def __init__(self, logits: np.ndarray, size: tuple[int, int], steps: Sequence[float]) -> None:
+    def __init__(
+        self,
+        logits: np.ndarray,
+        size: tuple[int, int],
+        steps: Iterable[float],
+        starts: Iterable[float] = (0, 0),
+    ) -> None:
         positive = logits > 0
-        self._axes = list(zip((positive.any(1), positive.any(0)), size, steps, strict=True))
-        self._logits = logits[np.ix_(*(_widened(live) for live, _, _ in self._axes))]
+        self._axes = list(zip((positive.any(1), positive.any(0)), size, steps, starts, strict=True))
+        self._logits = logits[np.ix_(*(_widened(live) for live, *_ in self._axes))]
 
     def within(self, box: Sequence[float] | np.ndarray) -> Mask:
         """Its pixels within the corners `box`."""
@@ -236,12 +243,12 @@ def _widened(flags: np.ndarray) -> np.ndarray:
     return np.convolve(flags, [True] * 3)[1:-1]
 
 
-def _samples(live: np.ndarray, size: int, step: float) -> tuple[np.ndarray, ...]:
+def _samples(live: np.ndarray, size: int, step: float, start: float) -> tuple[np.ndarray, ...]:
     """Along one axis of a `LogitMap`: the pixels to look at, both their kept cells, and the second's weight.
 
     They are those that touch a `live` cell and one more on either side, at which every run ends.
     """
-    places = ((np.arange(size) + 0.5) * step - 0.5).clip(0, len(live) - 1)
+    places = ((np.arange(size) + 0.5) * step + start - 0.5).clip(0, len(live) - 1)
     first = places.astype(int)
     second = np.minimum(first + 1, len(live) - 1)
     pixels = np.flatnonzero(_widened(live[first] | live[second]))

@@ -114,7 +114,7 @@ class CandidateNetwork(Network):
         results, (images, sizes) = [], stack_views(views, self._size)
         for view, boxes, scores, *logits in zip(views, *self.candidates(images, sizes), strict=True):
             require_numbers(boxes, scores)
-            found = _in_window(select(boxes, scores, cap, *self._suppression), view)
+            found = in_window(select(boxes, scores, cap, *self._suppression), view)
             results.append(_with_shapes(found, logits[0], view, images.shape[2:]) if logits else found)
         return results
 
@@ -143,7 +143,7 @@ def stack_views(views: Sequence[View], least_side: int) -> tuple[np.ndarray, np.
     return images, sizes
 
 
-def _in_window(found: Detections, view: View) -> Detections:
+def in_window(found: Detections, view: View) -> Detections:
     """Scaled back to the window and clipped to it, without those that lay wholly in the padding."""
     extent = np.array([view.width, view.height] * 2, np.float32)
     scale = extent / np.array(view.planes.shape[:0:-1] * 2, np.float32)

@@ -113,3 +113,23 @@ def test_the_metadata_describes_classes_and_preprocessing(finished_run, bundle):
 def test_a_checkpoint_is_not_exported_over_itself(finished_run):
     with pytest.raises(UserError, match="over the checkpoint itself"):
         export(finished_run / "model_best.pth", finished_run / "model_best.pth")
+
+
+@pytest.mark.parametrize("family", ["dense", "fast_detr"])
+def test_onnx_gives_the_masks_of_pytorch(tmp_path, family):
+    keys = {"MODEL.MASK_ON": True, "MODEL.DENSE.FLIP_AVERAGING": "off"}
+    if family == "dense":
+        keys |= {"INPUT.TILING.MODE": "on", "INPUT.TILING.SCALE": 1, "INPUT.TILING.WINDOW": 192}
+    checkpoint = load_checkpoint(untrained_checkpoint(family, tmp_path / "model.pth", pairs(keys)))
+    weight = checkpoint.detector["mask_head.output.weight"].normal_(
+        generator=torch.Generator().manual_seed(0)
+    )
+    weight -= weight.mean(1, keepdim=True)
+    checkpoint.detector["mask_head.output.bias"].zero_()
+    save_checkpoint(checkpoint, tmp_path / "model.pth")
+    assert export(tmp_path / "model.pth", tmp_path / "model.onnx") < TOLERANCE
+    image = image_with([(4, 6, 38, 40)], [0], (70, 170))["image"].permute(1, 2, 0).numpy()
+    found = (Predictor(tmp_path / name)(image, threshold=0) for name in ("model.pth", "model.onnx"))
+    expected, actual = (own.shapes[0].within((0, 0, 170, 70)) for own in found)
+    rarer = min(expected.area, 70 * 170 - expected.area)
+    assert (expected - actual).area + (actual - expected).area < 0.02 * rarer

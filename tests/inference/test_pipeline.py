@@ -11,9 +11,10 @@ from contreg_d2.data.records import Category, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.results import MatchedSplit
 from contreg_d2.inference.pipeline import Pipeline
-from contreg_d2.runtime.pipeline import tile_grid
+from contreg_d2.runtime.pipeline import Window, tile_grid
 from contreg_d2.scoring.scorer import detect_split
 from tests.data.exports import write_pixels
+from tests.modeling.shipped import image_with, small_model
 
 CATEGORIES = [Category(1, "pit"), Category(2, "scratch")]
 
@@ -121,3 +122,20 @@ def test_images_are_taken_only_as_batches_need_them():
     results = Pipeline(categories=CATEGORIES, size=64, tiled=False, batch_size=4).detect(Oracle(), images())
     assert [next(results)[0] for _ in range(3)] == [0, 1, 2]
     assert taken == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("pasted", [False, True])
+def test_the_masks_of_mask_rcnn_are_those_that_detectron2_pastes(pasted):
+    model = small_model("mask_rcnn").eval()
+    torch.nn.init.normal_(model.detector.roi_heads.mask_head.predictor.weight)
+    pixels = image_with([(10, 20, 90, 70)], [0], (100, 160))["image"].permute(1, 2, 0).numpy()
+    pipeline = Pipeline(categories=CATEGORIES, size=64, tiled=False)
+    [(_, found)] = pipeline.detect(model.forward if pasted else model, [(None, pixels)])
+    planes = pipeline.view(pixels, Window(0, 0, 160, 100)).planes
+    with torch.no_grad():
+        [theirs] = model.detector([{"image": torch.from_numpy(planes), "height": 100, "width": 160}])
+    expected = theirs["instances"].pred_masks.numpy()
+    assert expected.mean() > 0.001 and len(found) == len(expected)
+    assert (
+        np.array([mask.pixels(100, 160) for mask in found.masks]) != expected
+    ).sum() <= 1e-3 * expected.sum()
