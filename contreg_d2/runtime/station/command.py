@@ -20,7 +20,7 @@ from contreg_d2.files import printable, replacing
 from contreg_d2.runtime import folders
 from contreg_d2.runtime.inspector import Inspector
 
-from .judging import Limits, Station
+from .judging import Settings, Station
 from .models import Loader
 from .record import STOPPED, Record, iso_day
 
@@ -33,7 +33,7 @@ REQUIREMENTS = {  # by the names of their modules
     "watchfiles": "watchfiles>=1.0",
 }
 _SHORTEST_TOKEN = 16
-_LIMITS = {
+_SETTINGS = {
     "timeout": "seconds from a request to its answer",
     "queue": "requests in hand at once",
     "max_megabytes": "the size of an image file",
@@ -58,11 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME[=W]",
         help="a view that every part needs, with its model if that is not --weights; may be repeated",
     )
-    for limit in fields(Limits):
-        text = f"{_LIMITS[limit.name]} (default {limit.default})"
-        add(
-            f"--{limit.name.replace('_', '-')}", type=_positive, default=limit.default, metavar="N", help=text
-        )
+    for own in fields(Settings):
+        text = f"{_SETTINGS[own.name]} (default {own.default})"
+        add(f"--{own.name.replace('_', '-')}", type=_positive, default=own.default, metavar="N", help=text)
 
 
 def _positive(text: str) -> float:
@@ -103,10 +101,10 @@ def serving(args: argparse.Namespace, load: Loader) -> Iterator[tuple[Any, socke
         raise UserError(f"{args.watch}: no such folder")
     if args.watch and (args.output / STOPPED).resolve().is_relative_to(args.watch.resolve()):
         raise UserError("--output must lie outside --watch, or the station would judge its own pictures")
-    limits = Limits(**{name: getattr(args, name) for name in _LIMITS})
+    settings = Settings(**{name: getattr(args, name) for name in _SETTINGS})
     with (
         _listener(args.host, args.port, bool(token)) as listener,
-        closing(Station(camera_weights(args), load, args.output, limits)) as station,
+        closing(Station(camera_weights(args), load, args.output, settings)) as station,
     ):
         application = Web(station, token)
         if args.watch:
@@ -119,7 +117,7 @@ def serving(args: argparse.Namespace, load: Loader) -> Iterator[tuple[Any, socke
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=3600,  # a controller keeps its connection from part to part
-            timeout_graceful_shutdown=math.ceil(limits.timeout) + 1,
+            timeout_graceful_shutdown=math.ceil(settings.timeout) + 1,
         )
         yield uvicorn.Server(config), listener
 

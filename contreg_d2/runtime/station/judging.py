@@ -42,7 +42,7 @@ _PICTURES_AHEAD = 8  # with more undrawn, judging waits
 
 
 @dataclass(frozen=True)
-class Limits:
+class Settings:
     """The flags of the same names. Times are in seconds."""
 
     timeout: float = 10
@@ -127,8 +127,8 @@ class Station:
         on_answer: called with each answer, once it is on record.
     """
 
-    def __init__(self, weights: Mapping[str, Path], load: Loader, output: Path, limits: Limits) -> None:
-        self.cameras, self.output, self.limits = tuple(weights), output, limits
+    def __init__(self, weights: Mapping[str, Path], load: Loader, output: Path, settings: Settings) -> None:
+        self.cameras, self.output, self.settings = tuple(weights), output, settings
         self.faults: dict[str, str] = {}
         self.warnings: dict[str, str] = {}
         self.on_answer: Callable[[Answer], None] = lambda answer: None
@@ -149,7 +149,7 @@ class Station:
                 self.record.end_waiting("the station stopped before all views had come")
             shutil.rmtree(self._incoming, ignore_errors=True)
             self._incoming.mkdir(exist_ok=True)
-            self._gallery = Gallery(output, limits.keep_megabytes * 1e6)
+            self._gallery = Gallery(output, settings.keep_megabytes * 1e6)
         except BaseException:
             self.record.close()
             raise
@@ -191,8 +191,8 @@ class Station:
 
     def troubles(self) -> list[str]:
         """Why the station is not ready, if it is not."""
-        stuck = time.monotonic() - self._busy_since > self.limits.timeout
-        slow = [f"One image has taken more than {self.limits.timeout:g} s."] * stuck
+        stuck = time.monotonic() - self._busy_since > self.settings.timeout
+        slow = [f"One image has taken more than {self.settings.timeout:g} s."] * stuck
         return [*dict.fromkeys(self.faults.copy().values()), *slow]
 
     def reload(self) -> None:
@@ -245,21 +245,13 @@ class Station:
         model, self._busy_since = self.models[job.camera], time.monotonic()
         try:
             verdict, pixels = model.judge(job.image, go_on)
+            found = _findings(verdict, pixels)
         except Exception as error:  # back ends raise many types
             return self.refuse(job, str(error) if isinstance(error, UserError) else repr(error))
         finally:
             self._busy_since = math.inf
         if provisional and verdict.outcome == "unreadable":
             return None
-        found = {
-            "verdict": verdict.outcome.value,
-            "reason": verdict.reason,
-            "top_score": None if verdict.reason else round(verdict.top_score, 4),
-            "brightness": brightness(pixels) if pixels.size else None,
-            "page": verdict.page + 1,
-            "defects": _described(verdict.defects),
-            "doubts": _described(verdict.doubts[np.argsort(-verdict.doubts.scores)[:_MOST_DOUBTS]]),
-        }
         picture = cache(lambda: self._draw(pixels, verdict, model))
         answer = self._conclude(job, found, model, picture)
         if answer["verdict"] not in ("pass", "error"):
@@ -272,7 +264,7 @@ class Station:
     @property
     def too_late(self) -> str:
         """The reason of a time-out."""
-        return f"no verdict within {self.limits.timeout:g} s"
+        return f"no verdict within {self.settings.timeout:g} s"
 
     def refuse(self, job: Job, reason: str, verdict: str = "error") -> Answer:
         """Record that an image could not be judged, unless it has a verdict already."""
@@ -288,7 +280,9 @@ class Station:
                 found, picture = found | {"verdict": "error", "reason": self.too_late}, bytes
             part = self._joined(job, _View(found["verdict"], printable(found["reason"]), job.file))
             state = part.state()
-            row = dict.fromkeys(("top_score", "brightness", "page")) | {"defects": [], "doubts": []} | found
+            row: Answer = (
+                dict.fromkeys(("top_score", "brightness", "page")) | {"defects": [], "doubts": []} | found
+            )
             row |= {
                 "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
                 "camera": job.camera,
@@ -323,7 +317,7 @@ class Station:
 
     def _joined(self, job: Job, view: _View) -> _Part:
         """The job's part with this view. Under a name that is used twice, views cannot be told apart."""
-        part, deadline = self._parts.get(job.part), time.monotonic() + self.limits.part_seconds
+        part, deadline = self._parts.get(job.part), time.monotonic() + self.settings.part_seconds
         if part is None or len(self.cameras) == 1:
             part = _Part(job.part, deadline, self.cameras, reused=part is not None)
         if earlier := part.views.get(job.camera):
@@ -335,7 +329,7 @@ class Station:
     def _expire(self) -> None:
         while (part := next(iter(self._parts.values()), None)) and part.deadline < time.monotonic():
             if part.state()["outcome"] == "waiting":
-                reason = f"no view from {', '.join(part.missing)} within {self.limits.part_seconds:g} s"
+                reason = f"no view from {', '.join(part.missing)} within {self.settings.part_seconds:g} s"
                 self.record.end_waiting(reason, part.id)
                 self.show_error(reason, part.name)
             del self._parts[part.name]
@@ -344,7 +338,7 @@ class Station:
         """The outcome of the part that goes by this name now. An older one's must not be taken for it."""
         part = self._parts.get(name)
         if part is None or part.deadline < time.monotonic():
-            reason = f"no image under this name in the last {self.limits.part_seconds:g} s"
+            reason = f"no image under this name in the last {self.settings.part_seconds:g} s"
             return {"outcome": "waiting", "part": name, "reason": reason}
         files = (view.file for view in part.views.values() if view.file)
         if part.reused or any(stamp(path) not in ("", then) for path, _, then in files):
@@ -398,6 +392,18 @@ class Station:
         for camera, model in models.items():
             drift = " ".join(model.drift(self.record, camera))
             self.report(self.warnings, f"drift {camera}", f"{camera}: {drift}" if camera and drift else drift)
+
+
+def _findings(verdict: Verdict, pixels: np.ndarray) -> Answer:
+    return {
+        "verdict": verdict.outcome.value,
+        "reason": verdict.reason,
+        "top_score": None if verdict.reason else round(verdict.top_score, 4),
+        "brightness": brightness(pixels) if pixels.size else None,
+        "page": verdict.page + 1,
+        "defects": _described(verdict.defects),
+        "doubts": _described(verdict.doubts[np.argsort(-verdict.doubts.scores)[:_MOST_DOUBTS]]),
+    }
 
 
 def _described(found: Detections) -> list[dict[str, Any]]:

@@ -185,15 +185,15 @@ class Record:
         query = (
             "SELECT * FROM parts WHERE outcome != 'pass' AND instr(lower(name), lower(?)) ORDER BY id DESC"
         )
-        views = "SELECT id, camera, verdict, defects, doubts, image_sha256 FROM verdicts WHERE part_id = ?"
+        views = (
+            "SELECT id, camera, verdict, (SELECT json_group_array(DISTINCT json_extract(value, '$.name')) "
+            "FROM json_each(iif(defects = '[]', doubts, defects))) AS names FROM verdicts WHERE part_id = ?"
+        )
         with self.reading() as database:
             parts = [dict(row) for row in database.execute(f"{query} LIMIT ?", (text, count))]
             for part in parts:
                 rows = database.execute(f"{views} LIMIT 20", (part["id"],))
-                part["views"] = [
-                    {**row, "defects": json.loads(row["defects"]), "doubts": json.loads(row["doubts"])}
-                    for row in rows
-                ]
+                part["views"] = [{**row, "names": json.loads(row["names"])} for row in rows]
         return parts
 
     def _history(self, since: str) -> Iterator[list[sqlite3.Row]]:

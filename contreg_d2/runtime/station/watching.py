@@ -77,7 +77,7 @@ class Watcher:
 
     def _work(self) -> None:
         station, stalled = self._station, []
-        settle = station.limits.settle
+        settle = station.settings.settle
         # By the time of writing, so that the views of a part stay together in a backlog.
         for name, entry in sorted(self._pending.copy().items(), key=lambda pair: _written(pair[1].stamp)):
             if station.stopping.is_set():
@@ -138,8 +138,8 @@ class Watcher:
             return b"", (f"it is not in a camera's folder: {', '.join(station.cameras)}", "error")
         if _has_writer(path):
             raise BlockingIOError
-        if path.stat().st_size > station.limits.max_megabytes * 1e6:
-            return b"", (f"it is over the limit of {station.limits.max_megabytes:g} MB", "error")
+        if path.stat().st_size > station.settings.max_megabytes * 1e6:
+            return b"", (f"it is over the limit of {station.settings.max_megabytes:g} MB", "error")
         return path.read_bytes(), None
 
 

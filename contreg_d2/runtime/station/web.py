@@ -45,7 +45,7 @@ _FIELDS = {  # of an answer: JSON type and meaning
     "part": ("string", "The part's name."),
     "camera": ("string", "The camera's name."),
     "verdict": ("string", "On this image alone, as `contreg predict` gives it, or `error`."),
-    "defects": ("array", "Each has its class's `name`, a `score` and a `bbox` of x, y, width and height."),
+    "defects": ("array", "Each has a `name`, and a `score`, `bbox` and any mask and sizes as in `predict`."),
     "doubts": ("array", "The ten best detections in the review band."),
     "top_score": (["number", "null"], "The best score of any detection that counts."),
     "brightness": (["number", "null"], "The upper quartile of the levels, from 0 to 255."),
@@ -88,7 +88,7 @@ class Web:
             ("GET", "/openapi.json", self.openapi, (), json),
         ]
         self._app = Starlette(
-            routes=[Route(path, endpoint, methods=[method]) for method, path, endpoint, *_ in self._routes],
+            routes=[Route(path, call, methods=[method]) for method, path, call, _, _ in self._routes],
             exception_handlers=dict.fromkeys((HTTPException, Unrecorded, Exception), self._refusal),
         )
         self._start_metrics()
@@ -166,22 +166,22 @@ class Web:
 
     async def judge(self, request: Request) -> Response:
         """Judge the image file that is the body. The verdict is on record before it is answered."""
-        station, limits = self._station, self._station.limits
+        station, settings = self._station, self._station.settings
         job = Job(station.scratch(), *self._names(request))
-        job.deadline = job.arrived + limits.timeout
+        job.deadline = job.arrived + settings.timeout
         if request.headers.get("content-type", "").startswith("multipart/"):
             raise HTTPException(415, "send the file itself as the body, as `curl --data-binary @FILE` does")
         self._require_size(int(request.headers.get("content-length", 0)))
-        if self._in_hand >= limits.queue:
-            raise HTTPException(429, f"{limits.queue} images are waiting already", {"retry-after": "1"})
+        if self._in_hand >= settings.queue:
+            raise HTTPException(429, f"{settings.queue} images are waiting already", {"retry-after": "1"})
         self._in_hand, future = self._in_hand + 1, None
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(limits.timeout):
+                async with asyncio.timeout(settings.timeout):
                     await self._receive(request, job)
                     answer = await asyncio.wrap_future(future := station.submit(job))
-                    if time.monotonic() <= job.deadline:
-                        return JSONResponse(answer, 500 if job.answer["verdict"] == "error" else 200)
+                    if answer and time.monotonic() <= job.deadline:
+                        return JSONResponse(answer, 500 if answer["verdict"] == "error" else 200)
             with suppress(TimeoutError):  # the disk may be what hangs
                 await asyncio.wait_for(asyncio.to_thread(station.refuse, job, station.too_late), 1)
             raise HTTPException(504, station.too_late)
@@ -210,7 +210,7 @@ class Web:
         return part, camera
 
     def _require_size(self, size: int) -> None:
-        if size > (limit := self._station.limits.max_megabytes) * 1e6:
+        if size > (limit := self._station.settings.max_megabytes) * 1e6:
             raise HTTPException(413, f"the image is over the limit of {limit:g} MB")
 
     async def _receive(self, request: Request, job: Job) -> None:
@@ -227,7 +227,7 @@ class Web:
         wait = request.query_params.get("wait", "0")
         if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", wait):
             raise HTTPException(400, "wait must be a number of seconds")
-        end = time.monotonic() + min(float(wait), self._station.limits.timeout)
+        end = time.monotonic() + min(float(wait), self._station.settings.timeout)
         while True:  # in a thread, since it looks at the part's files, and a share may hang
             answer = await asyncio.to_thread(self._station.lookup, request.path_params["part"])
             if answer["outcome"] != "waiting" or time.monotonic() >= end:
@@ -267,7 +267,7 @@ class Web:
             last = shown.answer | {
                 "key": repr(shown.at),
                 "age": age,
-                "old": age > station.limits.part_seconds,
+                "old": age > station.settings.part_seconds,
             }
             if request.query_params.get("shown") != last["key"]:
                 with suppress(OSError):  # another view's, which is not drawn yet

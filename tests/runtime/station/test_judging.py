@@ -10,13 +10,14 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from io import BytesIO
 
+import numpy as np
 import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from contreg_d2.commands import main
 from contreg_d2.errors import UserError
-from contreg_d2.files import file_digest
+from contreg_d2.files import file_digest, read_json
 from contreg_d2.runtime import Inspector
 from contreg_d2.runtime.station import judging, models
 from tests.runtime.station.line import BAD, BUNDLE, DOUBTFUL, GOOD, OTHER_MODEL, saved, until
@@ -56,6 +57,9 @@ def test_the_answer_the_record_and_the_picture_are_those_of_predict(start, line,
     files |= {"dark.png": saved("PNG", GOOD, gain=0.1), "stack.tif": saved("TIFF", GOOD, BAD, DOUBTFUL)}
     for name, content in files.items():
         (watched / name).write_bytes(content)
+    zone = {"name": "corner", "polygon": [[0, 0], [9, 0], [0, 9]], "ignore": True}
+    limits = {"mm_per_pixel": 0.5, "image_width": 64, "image_height": 64, "zones": [zone]}
+    (line / "rule.json").write_text(json.dumps(read_json(line / "rule.json") | {"limits": limits}))
     found = tmp_path / "found"
     main(["predict", "--weights", str(line), "--input", str(watched), "--output", str(found)])
     expected = {row["image"]: row for row in table((found / "verdicts.csv").read_bytes())}
@@ -72,9 +76,10 @@ def test_the_answer_the_record_and_the_picture_are_those_of_predict(start, line,
         assert row["model_sha256"] == answer["model_sha256"] == file_digest(line / "model.onnx")
         assert json.loads(row["rule"])["review_threshold"] == 0.05 and row["latency_ms"] > 0
     assert answer["page"] == 2
-    annotations = json.loads((found / "predictions.json").read_bytes())["annotations"]
+    annotations = read_json(found / "predictions.json")["annotations"]
     best = max(annotations, key=lambda annotation: annotation["score"])
-    assert answer["defects"][0]["bbox"] == pytest.approx(best["bbox"], abs=1e-3)
+    for key in best.keys() - {"id", "image_id", "area", "iscrowd"} | {"length_mm"}:
+        assert answer["defects"][0][key] == pytest.approx(best[key], abs=1e-3)
     until(lambda: station.call(f"/pictures/{answer['id']}")[0] == 200)
     assert station.get(f"/pictures/{answer['id']}") == (found / "pictures/stack.tif#2.jpg").read_bytes()
     assert station.call("/pictures/1")[0] == 404
@@ -373,3 +378,15 @@ def test_drift_and_a_frozen_camera_are_warned_of(start, stored, monkeypatch):
         station.judge(saved("PNG", BAD, gain=1 + number / 100))
     until(lambda: station.notices().startswith("Scores have drifted"))
     assert ("in training" in station.notices()) == stored
+
+
+def test_training_stores_the_scores_of_its_good_validation_images(surfaces, tmp_path, monkeypatch):
+    from contreg_d2.data.dataset.folder import load_dataset
+    from contreg_d2.inference import Predictor
+    from tests.tiny import tiny_run
+
+    monkeypatch.setattr("contreg_d2.engine.validation._LEAST_GOOD", 1)
+    tiny_run(surfaces, tmp_path, {"SOLVER.MAX_ITER": 2})
+    model, records = Predictor(tmp_path / "model_best.pth"), load_dataset(surfaces).splits["val"]
+    scores = [model.observe(own.path).found.scores.max() for own in records if not len(own.boxes)]
+    assert model.frames.good_scores == pytest.approx(np.percentile(scores, (10, 90)), rel=1e-3)

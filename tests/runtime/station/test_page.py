@@ -35,6 +35,8 @@ def test_the_page_follows_the_station_and_never_stays_green_without_it(start, pa
     expect(outcome).to_have_text("fail")
     expect(page.locator("#picture")).to_have_js_property("naturalWidth", 512)
     expect(page.locator("li b")).to_have_text([f"fail{markup}", "failA17"])
+    expect(page.locator("#why")).to_have_text("pit")
+    expect(page.locator("li small").last).to_contain_text("· pit")
     expect(page.locator("li img").last).to_have_js_property("naturalWidth", 512)
     assert outcome.bounding_box()["height"] > 120  # over 3 cm on a 24-inch screen
     page.set_viewport_size({"width": 360, "height": 640})
