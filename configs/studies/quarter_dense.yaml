@@ -13,7 +13,7 @@ ARMS:
   total variation:
     CONFIG: dense/r18_baseline.yaml
     SET: {MODEL.CONTINUITY.METHOD: tv}
-  # Its embedding cannot collapse, defects and their outlines are left alone, and the loss fades out.
+  # Its embedding cannot shrink, defects and their outlines are left alone, and the loss fades out.
   variant:
     CONFIG: dense/r18_baseline.yaml
     SET:

@@ -106,6 +106,7 @@ class ContinuitySettings:
     projection: str = "learned"
     normalize: bool = False  # centre and scale Z within each image
     variance_floor: float = 0.0  # penalise a channel's spatial spread below this
+    vicreg_weight: float = 0.0  # of the variance and covariance term, which keeps Z from collapsing
     schedule: str = "constant"  # λ over the run: ramp rises from 0, decay falls to 0
     border_discount: float = 0.0  # the share of W taken away along box outlines
     edge_discount: float = 0.0  # how fast W falls at image edges stronger than the image's mean
@@ -140,7 +141,7 @@ class ContinuitySettings:
         }
         for name, known in choices.items():
             require(self, name, lambda value, known=known: value in known, f"one of {', '.join(known)}")
-        require_not_negative(self, "weight gamma variance_floor border_discount edge_discount")
+        require_not_negative(self, "weight gamma variance_floor vicreg_weight border_discount edge_discount")
         require(self, "gamma border_discount", lambda value: value <= 1, "between 0 and 1")
         require(self, "dim mask_scale", lambda value: 0 < value < math.inf, "above 0")
         for method in METHOD_REGISTRY.values():

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from .registry import METHOD_REGISTRY, ContinuitySettings, TaughtMethod
 from .terms import EPSILON, Term, border_share, box_coverage, edge_excess
 
+_VARIANCE_FACTOR = 4.0  # enough to outweigh the pull of the Differencing Loss towards Z = 0
+
 
 class SourceResult(NamedTuple):
     """What the regulariser sees in one feature map."""
@@ -19,6 +21,8 @@ class SourceResult(NamedTuple):
     weights: Tensor  # B×h×w, 0 on padding
     terms: dict[str, Term]
     spread: Tensor  # B×D: each channel's standard deviation over its image
+    embedding: Tensor  # B×D×h×w: Z, as the terms saw it
+    valid: Tensor  # B×h×w, false on padding
 
 
 class TeacherView(NamedTuple):
@@ -39,7 +43,8 @@ class ContinuityRegularizer(nn.Module):
     Attributes:
         progress: the share of training done. Keep it up to date if `settings.schedule` is not constant.
         taught: whether the method needs a teacher.
-        embedding_scales: each source's spatial spread in the last batch. Near 0, Z has collapsed.
+        embedding_scales: each source's spatial spread in the last batch.
+        embeddings: each source's Z in the last batch, with its cells that are not padding.
     """
 
     def __init__(
@@ -54,6 +59,7 @@ class ContinuityRegularizer(nn.Module):
         self.sources = list(channels)
         self.progress = 0.0
         self.embedding_scales: dict[str, Tensor] = {}
+        self.embeddings: dict[str, tuple[Tensor, Tensor]] = {}
         self._strides = dict(strides or {})
         self.projections = nn.ModuleList()
         self.predictors: Any = nn.ModuleList()  # the methods, under the name that checkpoints know
@@ -102,10 +108,13 @@ class ContinuityRegularizer(nn.Module):
             parts = {name: coefficients.get(name, 1.0) * t.aggregate() for name, t in result.terms.items()}
             if settings.variance_floor:
                 parts["variance"] = F.relu(settings.variance_floor - result.spread).mean()
+            if settings.vicreg_weight:
+                parts["vicreg"] = settings.vicreg_weight * vicreg_loss(result.embedding, result.valid)
             for name, part in parts.items():
                 key = f"loss_continuity_{name}"
                 losses[key] = losses.get(key, 0) + settings.weight_at(self.progress) * part
             self.embedding_scales[source] = result.spread.detach().mean()
+            self.embeddings[source] = result.embedding.detach(), result.valid
         return losses
 
     def analyse(
@@ -142,7 +151,7 @@ class ContinuityRegularizer(nn.Module):
                     terms = self.predictors[index].against(z, target, weights * share, valid_cells)
                 else:
                     terms = self.predictors[index](z, weights, valid_cells)
-                results[source] = SourceResult(weights, terms, spread)
+                results[source] = SourceResult(weights, terms, spread, z, valid_cells)
         return results
 
     def _target(self, index: int, features: Tensor, valid: Tensor) -> Tensor:
@@ -211,6 +220,24 @@ def spatial_moments(z: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     count = valid.sum((2, 3), keepdim=True).clamp(min=1)
     mean = z.where(valid, 0).sum((2, 3), keepdim=True) / count
     return mean, (z - mean).where(valid, 0).square().sum((2, 3), keepdim=True) / count
+
+
+def scatter_matrix(z: Tensor, valid: Tensor) -> Tensor:
+    """D×D: the sum of x·xᵀ over the valid cells, where x is a cell less the mean of its image."""
+    cells = (z - spatial_moments(z, valid)[0]).where(valid[:, None], 0).movedim(1, 3).flatten(0, 2)
+    with torch.autocast(z.device.type, enabled=False):
+        return cells.T @ cells
+
+
+def vicreg_loss(z: Tensor, valid: Tensor) -> Tensor:
+    """4·mean(max(0, 1 − √Cᵢᵢ)) + Σ Cᵢⱼ² / D over i ≠ j, after VICReg (Bardes et al., 2022).
+
+    C is the covariance of the batch's cells within their images, so differences between images do not count.
+    """
+    covariance = scatter_matrix(z, valid) / (valid.sum() - len(valid)).clamp(min=1)
+    variances = covariance.diagonal()
+    shortfall = F.relu(1 - (variances + 1e-4).sqrt()).mean()
+    return _VARIANCE_FACTOR * shortfall + (covariance - variances.diag()).square().sum() / len(variances)
 
 
 class AttachedRegularizer(nn.Module):

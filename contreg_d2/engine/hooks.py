@@ -1,6 +1,7 @@
 """What happens between training steps: the trainer's own hooks, and those of users and plug-ins."""
 
 import logging
+import math
 import os
 import pickle
 import sys
@@ -18,12 +19,16 @@ from tqdm import tqdm
 
 from contreg_d2.errors import UserError
 from contreg_d2.files import naming_errors
+from contreg_d2.modeling.collapse import Measurement
 from contreg_d2.plugins import HOOK_BUILDERS
+from contreg_d2.runs.finished import LEAST_RANK, LEAST_RATIO, RANK, RATIO, late_median
 from contreg_d2.runs.folder import RunFolder
+
+from .trainer import LOG_PERIOD
 
 logger = logging.getLogger(__name__)
 
-_COLLAPSE_RATIO = 10
+_LEAST_MEASUREMENTS = 3
 _UNASSIGNED_STEPS, _MOST_UNASSIGNED = 50, 0.02
 
 
@@ -36,28 +41,43 @@ class StatefulHook(HookBase):
         return self.state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.state = state
+        self.state |= state
 
 
 class CollapseWatch(StatefulHook):
-    """Warns when an embedding has shrunk so far that the continuity loss no longer acts on the detector."""
+    """Logs each source's effective rank and gradient ratio, and judges by them whether it has collapsed."""
 
     def __init__(self) -> None:
-        self.state = {"first": {}, "collapsed": []}
+        self.state = {RANK: {}, RATIO: {}, "collapsed": [], "warned": []}
+        self._measurement: Measurement | None = None
+
+    def before_step(self) -> None:
+        model, done = self.trainer.wrapper, self.trainer.done
+        due = done == 0 or (done + 1) % LOG_PERIOD == 0
+        self._measurement = Measurement(model) if due and model.regularising else None
 
     def after_step(self) -> None:
-        regularizer = self.trainer.wrapper.regularizer
-        if regularizer is None or regularizer.settings.normalize:
+        for source, figures in self._measurement.figures().items() if self._measurement else ():
+            if all(map(math.isfinite, figures)):  # as they are unless float16 overflowed
+                for name, value in zip((RANK, RATIO), figures, strict=True):
+                    self.trainer.storage.put_scalar(f"{name}/{source}", value, smoothing_hint=False)
+                    self.state[name].setdefault(source, []).append(value)
+                self._judge(source)
+
+    def _judge(self, source: str) -> None:
+        state = self.state
+        if len(state[RANK][source]) < _LEAST_MEASUREMENTS:
             return
-        for source in regularizer.sources:
-            scale = self.trainer.storage.history(f"embedding_scale/{source}").latest()
-            first = self.state["first"].setdefault(source, scale)
-            if scale * _COLLAPSE_RATIO < first and source not in self.state["collapsed"]:
-                self.state["collapsed"].append(source)
+        rank, ratio = (late_median(state[name][source]) for name in (RANK, RATIO))
+        state["collapsed"] = [name for name in state["collapsed"] if name != source]
+        if rank < LEAST_RANK or ratio < LEAST_RATIO:
+            state["collapsed"].append(source)
+            if source not in state["warned"]:
+                state["warned"].append(source)
                 logger.warning(
-                    f"The embedding of {source} has collapsed, from a spread of {first:.2g} to {scale:.2g}"
-                    ": its loss now teaches the detector little. "
-                    "MODEL.CONTINUITY.PROJECTION and NORMALIZE can prevent that."
+                    f"The continuity loss of {source} has collapsed, and teaches the detector little: its "
+                    f"effective rank is {rank:.1f}, and its gradient {100 * ratio:.2g} % of the detector's. "
+                    "See MODEL.CONTINUITY.VICREG_WEIGHT in docs/method.md."
                 )
 
 

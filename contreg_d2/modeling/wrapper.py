@@ -11,6 +11,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.evaluation import inference_context
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, GeneralizedRCNN
 from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
 from contreg_d2.continuity import ContinuityRegularizer, ContinuitySettings
@@ -74,6 +75,7 @@ class ContinuityDetector(nn.Module):
         settings: those of the regulariser.
         sources: the names of the detector's maps to regularise.
         stock_inputs: applied to each input in evaluation.
+        stop_iter: the number of steps after which the continuity losses are 0. With 0 they never are.
     """
 
     @configurable
@@ -84,9 +86,10 @@ class ContinuityDetector(nn.Module):
         settings: ContinuitySettings | None,
         sources: Sequence[str],
         stock_inputs: StockInputs | None = None,
+        stop_iter: int = 0,
     ) -> None:
         super().__init__()
-        self.detector, self._stock_inputs = detector, stock_inputs
+        self.detector, self._stock_inputs, self._stop_iter = detector, stock_inputs, stop_iter
         self.register_load_state_dict_pre_hook(_accept_bare_weights)
         self.regularizer = None
         self._teachers = [detector]  # in a list, so that it is not one of this module's children
@@ -105,7 +108,14 @@ class ContinuityDetector(nn.Module):
             "settings": continuity_settings(cfg),
             "sources": cfg.MODEL.CONTINUITY.SOURCES,
             "stock_inputs": StockInputs.from_config(cfg),
+            "stop_iter": cfg.MODEL.CONTINUITY.STOP_ITER,
         }
+
+    @property
+    def regularising(self) -> bool:
+        """Whether the continuity losses count in the present step."""
+        stopped = self._stop_iter and get_event_storage().iter >= self._stop_iter
+        return self.regularizer is not None and not stopped
 
     def learn_from(self, teacher: nn.Module) -> None:
         """Take the targets of a taught method from this copy of the detector, and not from itself."""
@@ -132,6 +142,7 @@ class ContinuityDetector(nn.Module):
         # The ratio of the two losses must not depend on the batch size.
         summed = getattr(self.detector, "sums_over_batch", False)
         scale = len(labelled) * comm.get_world_size() if summed else 1
+        scale *= self.regularising  # and not left out, since several processes need every gradient
         return {**losses, **{name: term * scale for name, term in terms.items()}}
 
     def _regularised(

@@ -15,6 +15,7 @@ from .statistics import Estimate, Interval, judge
 
 FRACTION_KEY = "DATASETS.TRAIN_FRACTION"
 AVERAGE = "average"  # stands for an axis's value in a gain that is averaged over that axis
+COLLAPSE_MARK = " †"
 
 Condition = tuple[tuple[str, Any], ...]  # a value for each axis of the study
 
@@ -42,6 +43,11 @@ def condition_text(condition: Condition) -> str:
     )
 
 
+def marked(text: str, collapsed: int) -> str:
+    """The text, with a mark if it stands for any run that collapsed."""
+    return text + COLLAPSE_MARK if collapsed else text
+
+
 def without_fraction(condition: Condition) -> Condition:
     """A condition less its training fraction."""
     return tuple(pair for pair in condition if pair[0] != FRACTION_KEY)
@@ -55,6 +61,7 @@ class Trial:
     score: float | None  # on validation; None unless all its runs finished
     chosen: bool = False
     problem: str = ""
+    collapsed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +78,16 @@ class Arm:
     def label(self) -> str:
         """The name, with the condition if there is one."""
         return f"{self.name} ({condition_text(self.condition)})" if self.condition else self.name
+
+    @property
+    def collapsed(self) -> int:
+        """In how many of its runs the continuity loss collapsed."""
+        return sum(bool(run.summary.collapsed) for run in self.runs.values())
+
+    def weakest(self, figure: str) -> float | None:
+        """The mean of `Run.weakest` over the runs that have it."""
+        values = [value for run in self.runs.values() if (value := run.weakest(figure)) is not None]
+        return float(np.mean(values)) if values else None
 
     def scores(self, split: str, metric: str) -> list[float]:
         """A figure of results.json, such as "AP50", for each run that has it."""
@@ -89,6 +106,7 @@ class Gain:
     image_interval: Interval | None
     averaged: bool
     seeds: int = 0
+    collapsed: int = 0  # of the arm's runs
 
 
 @dataclass(frozen=True)
@@ -183,6 +201,7 @@ class Comparison:
                 self._image_interval(units),
                 averaged=len(arms) > 1,
                 seeds=sum(map(len, units)) // len(arms),
+                collapsed=sum(arm.collapsed for arm in arms),
             )
             for (condition, arms), units, values, estimate in zip(
                 groups, pairs, differences, judge(differences, self.folds), strict=True

@@ -12,6 +12,7 @@ from typing import Any
 from tabulate import tabulate
 
 from contreg_d2.files import spreadsheet_text, write_text
+from contreg_d2.runs.finished import RANK, RATIO
 from contreg_d2.runs.output import Output
 from contreg_d2.runs.upgrade import FORMAT_VERSION, holds_unrecorded_report
 
@@ -56,13 +57,13 @@ def markdown(table: Table) -> str:
 
     rows = [[escaped(cell) for cell in row] for row in [table.header, *table.rows]]
     body = tabulate(rows, "firstrow", "pipe", colalign=_alignment(table), disable_numparse=True)
-    return f"**{escaped(table.title)}**\n\n{body}\n"
+    return f"**{escaped(table.caption)}**\n\n{body}\n"
 
 
 def latex(table: Table) -> str:
     """A table in LaTeX, for the booktabs package."""
     symbols = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    symbols |= {"±": r"$\pm$", "<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}"}
+    symbols |= {"±": r"$\pm$", "<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}", "†": r"\dag{}"}
     symbols |= {symbol: "\\" + symbol for symbol in "&%$#_{}"}
 
     def escaped(text: str) -> str:
@@ -70,7 +71,7 @@ def latex(table: Table) -> str:
 
     header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in [table.header, *table.rows])
     columns = "".join(side[0] for side in _alignment(table))
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{escaped(table.title)}}}"]
+    lines = [r"\begin{table}", r"\centering", rf"\caption{{{escaped(table.caption)}}}"]
     lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
 
@@ -88,12 +89,13 @@ def _summary_rows(comparison: Comparison) -> list[dict[str, Any]]:
         row |= {"seeds": len(arm.runs), "missing": len(arm.missing)}
         for metric in METRICS:
             row[f"{metric}_mean"], row[f"{metric}_sd"] = mean_and_spread(arm.scores(comparison.split, metric))
-        rows[arm.name, arm.condition, False] = row | dict.fromkeys(_GAIN_COLUMNS.split())
+        row |= dict.fromkeys(_GAIN_COLUMNS.split()) | {"collapsed_runs": arm.collapsed}
+        rows[arm.name, arm.condition, False] = row | {figure: arm.weakest(figure) for figure in (RANK, RATIO)}
     for gain in comparison.gains:
         estimate = gain.estimate
         values = [len(gain.differences), estimate.mean, *(estimate.interval or (None, None))]
         values += [*(gain.image_interval or (None, None)), estimate.adjusted_p]
-        row = {**dict(gain.condition), "arm": gain.name, **shared}
+        row = {**dict(gain.condition), "arm": gain.name, **shared, "collapsed_runs": gain.collapsed}
         rows.setdefault((gain.name, gain.condition, gain.averaged), row).update(
             zip(
                 _GAIN_COLUMNS.split(),
@@ -116,6 +118,8 @@ def _run_rows(comparison: Comparison, folder: Path) -> list[dict[str, Any]]:
                     for key in (*METRICS, *mask_metrics([run]))
                 }
                 row["folder"] = os.path.relpath(run.folder, folder)
+                row["collapsed"] = " ".join(run.summary.collapsed)
+                row |= {figure: run.weakest(figure) for figure in (RANK, RATIO)}
             rows.append(row)
     return rows
 

@@ -26,7 +26,7 @@ from contreg_d2.runs.finished import Run
 from contreg_d2.runs.folder import RunFolder
 
 from . import plots, tables
-from .comparison import Arm, Comparison, condition_text, settings_text
+from .comparison import Arm, Comparison, condition_text, marked, settings_text
 from .exports import report_output, write_exports
 from .findings import cautions, findings, sensitivity_table
 from .pictures import draw_change, gallery_cards
@@ -44,7 +44,10 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters.update(
-    base64=lambda text: base64.b64encode(text.encode()).decode(), number=tables.number, settings=settings_text
+    base64=lambda text: base64.b64encode(text.encode()).decode(),
+    marked=marked,
+    number=tables.number,
+    settings=settings_text,
 )
 
 
@@ -58,6 +61,7 @@ def write_run_report(run_dir: Path) -> Path:
         title=f"Run {run_dir.resolve().name}",
         run=run,
         model=model,
+        sources=tables.source_table(run),
         config_text=run.files.config.read_text(encoding="utf-8"),
         curves=_curve_plots([Arm("", {0: run})], model["split"], "AP50", _ALONE),
     )
@@ -118,8 +122,10 @@ def _write_report(comparison: Comparison, folder: Path, home: Path) -> None:
     styles = plots.arm_styles(comparison.arm_names)
     gain_table = tables.gain_table(comparison) if comparison.gains else None
     score_tables = list(filter(None, [tables.overview_table(comparison), tables.score_table(comparison)]))
-    sensitivity = sensitivity_table(comparison)
-    write_exports(comparison, list(filter(None, [gain_table, *score_tables, sensitivity])), folder, home)
+    sensitivity, collapse = sensitivity_table(comparison), tables.collapse_table(comparison)
+    write_exports(
+        comparison, list(filter(None, [gain_table, *score_tables, collapse, sensitivity])), folder, home
+    )
     gain_plots = {
         "gains": plots.gains(comparison, styles),
         "gain_against_fraction": plots.gain_against_fraction(comparison, styles),
@@ -139,6 +145,7 @@ def _write_report(comparison: Comparison, folder: Path, home: Path) -> None:
         resamples=RESAMPLES,
         gain_table=gain_table,
         sensitivity=sensitivity,
+        collapse=collapse,
         gain_plots=gain_plots,
         score_tables=score_tables,
         searches=[(arm, tables.search_table(arm, comparison.metric)) for arm in searched],
@@ -190,7 +197,7 @@ def _condition_section(comparison: Comparison, arms: list[Arm], styles: plots.St
         "curves": _curve_plots(arms, split, metric, styles),
         "classes": tables.class_table(arms, comparison.baseline_of(arms[0]), split, metric),
         "confusions": [
-            tables.confusion_table(arm.name, list(arm.runs.values()), split)
+            tables.confusion_table(marked(arm.name, arm.collapsed), list(arm.runs.values()), split)
             for arm in arms
             if arm.runs and arm not in comparison.mismatched
         ],
@@ -200,7 +207,7 @@ def _condition_section(comparison: Comparison, arms: list[Arm], styles: plots.St
 def _curve_plots(arms: list[Arm], split: str, metric: str, styles: plots.Styles) -> dict[str, str | None]:
     return {
         "learning": plots.learning_curves(arms, metric, styles),
-        "scale": plots.embedding_scale(arms, styles),
+        "collapse": plots.collapse_curves(arms, styles),
         "precision": plots.precision_recall(arms, split, styles),
     }
 

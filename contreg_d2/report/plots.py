@@ -12,14 +12,23 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
-from matplotlib.ticker import FormatStrFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 from contreg_d2.evaluation.matching import RECALL_LEVELS
 from contreg_d2.evaluation.parts import Parts
 from contreg_d2.files import printable
-from contreg_d2.runs.finished import DETECTOR_LOSS
+from contreg_d2.runs.finished import DETECTOR_LOSS, LEAST_RANK, LEAST_RATIO, RANK, RATIO, SCALE
 
-from .comparison import FRACTION_KEY, Arm, Comparison, Condition, Gain, condition_text, without_fraction
+from .comparison import (
+    FRACTION_KEY,
+    Arm,
+    Comparison,
+    Condition,
+    Gain,
+    condition_text,
+    marked,
+    without_fraction,
+)
 
 WIDTH = 10.0  # inches
 _STYLE: Any = {
@@ -43,6 +52,7 @@ Styles = Mapping[str, Mapping[str, Any]]  # how to draw each arm, by name
 _Arguments = ParamSpec("_Arguments")
 MAX_CLASS_PANELS = 11
 _MAX_POINTS = 100
+_COLLAPSE_NAMES = {RANK: "effective rank", RATIO: "gradient ratio", SCALE: "scale"}
 # Okabe and Ito's colours for colour-blind readers come first.
 _COLOURS = ("#333333", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294")
 _ESCAPE, _REJECT = "#d55e00", "#0072b2"
@@ -125,7 +135,10 @@ def gains(comparison: Comparison, styles: Styles) -> Figure | None:
             ([np.mean(gain.differences)], {"marker": "o"}),
         ):
             panel.plot(values, [row] * len(values), color=colour, **look)
-    labels = [": ".join(filter(None, [condition_text(gain.condition), gain.name])) for gain in shown]
+    labels = [
+        ": ".join(filter(None, [condition_text(gain.condition), marked(gain.name, gain.collapsed)]))
+        for gain in shown
+    ]
     panel.set_yticks(range(len(shown)), labels)
     panel.set(ylim=(len(shown) - 0.4, -0.6), xlabel=f"Gain in {comparison.split} {comparison.metric}")
     panel.axvline(0, color="black", lw=0.8)
@@ -173,32 +186,46 @@ def gain_against_fraction(comparison: Comparison, styles: Styles) -> Figure | No
 @as_svg
 def learning_curves(arms: Sequence[Arm], metric: str, styles: Styles) -> Figure | None:
     """The validation score and the detector's own loss, against the iteration."""
-    return _curves(
-        arms, {f"Val {metric}": f"val/{metric}", "Detector's training loss": DETECTOR_LOSS}, styles
-    )
+    keys = {f"Val {metric}": f"val/{metric}", "Detector's training loss": DETECTOR_LOSS}
+    return _curves(arms, keys, styles)
 
 
 @as_svg
-def embedding_scale(arms: Sequence[Arm], styles: Styles) -> Figure | None:
-    """The spread of each source's embedding, against the iteration."""
-    sources = {k: name for arm in arms for run in arm.runs.values() for k, name in run.scale_curves.items()}
-    figure = _curves(arms, sources, styles, sharey=True)
-    for panel in figure.axes if figure else ():
-        panel.set_yscale("log")
-        panel.yaxis.set(major_formatter=FormatStrFormatter("%g"), minor_locator=NullLocator())
-    if figure:
-        # Whole decades, so that a scale that holds looks flat and the axis always has labels.
-        low, high = np.log10(figure.axes[0].get_ylim())
-        figure.axes[0].set_ylim(10 ** np.floor(low), 10 ** np.ceil(high))
+def collapse_curves(arms: Sequence[Arm], styles: Styles) -> Figure | None:
+    """A row for each figure that was logged of the embeddings, and a column for each source."""
+    runs = [run for arm in arms for run in arm.runs.values()]
+    logged = [kind for kind in _COLLAPSE_NAMES if any(run.source_curves(kind) for run in runs)]
+    sources = list(dict.fromkeys(name for kind in logged for run in runs for name in run.source_curves(kind)))
+    keys = {f"{name}: {_COLLAPSE_NAMES[kind]}": f"{kind}/{name}" for kind in logged for name in sources}
+    figure = _curves(arms, keys, styles, len(sources), sharey="row")
+    if figure is None:
+        return None
+    for row, kind in enumerate(logged):
+        panels = figure.axes[row * len(sources) : (row + 1) * len(sources)]
+        limit = {RANK: LEAST_RANK, RATIO: LEAST_RATIO}.get(kind)
+        values = np.concatenate(
+            [line.get_ydata() for panel in panels for line in panel.lines] + [[limit or 0]]
+        )
+        # Whole decades, so that a figure that holds looks flat and the axis always has labels.
+        decades = np.log10(values[values > 0]) if values.any() else np.zeros(1)
+        for panel in panels:
+            panel.set_ylim(10 ** np.floor(decades.min() - 0.01), 10 ** np.ceil(decades.max() + 0.01))
+            panel.set_yscale("log")
+            labels = (lambda y, _: f"{100 * y:g} %") if kind == RATIO else "{x:g}"
+            panel.yaxis.set(major_formatter=labels, minor_locator=NullLocator())
+            if limit:
+                panel.axhline(limit, color="black", lw=0.8, ls=":")
     return figure
 
 
-def _curves(arms: Sequence[Arm], keys: Mapping[str, str], styles: Styles, **shared: Any) -> Figure | None:
+def _curves(
+    arms: Sequence[Arm], keys: Mapping[str, str], styles: Styles, per_row: int = 3, **shared: Any
+) -> Figure | None:
     """A panel for each logged value, with a thin line for each seed and a thick one for their mean."""
     arms = [arm for arm in arms if any(keys.values() & run.curves.keys() for run in arm.runs.values())]
     if not arms:
         return None
-    figure, axes = panel_grid(list(keys), _legend([arm.name for arm in arms], styles), 3, **shared)
+    figure, axes = panel_grid(list(keys), _legend([arm.name for arm in arms], styles), per_row, **shared)
     for panel, key in zip(axes, keys.values(), strict=True):
         for arm in arms:
             curves = [_thinned(run.curves[key]) for run in arm.runs.values() if key in run.curves]

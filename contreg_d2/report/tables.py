@@ -7,15 +7,17 @@ import numpy as np
 
 from contreg_d2.evaluation.parts import Parts
 from contreg_d2.evaluation.results import MASK_METRICS
-from contreg_d2.runs.finished import Run
+from contreg_d2.runs.finished import RANK, RATIO, Run, late_median
 from contreg_d2.runtime.acceptance import Outcome
 
 from .comparison import (
+    COLLAPSE_MARK,
     FRACTION_KEY,
     Arm,
     Comparison,
     Condition,
     condition_text,
+    marked,
     settings_text,
     value_text,
     without_fraction,
@@ -24,6 +26,7 @@ from .statistics import Interval, mean_and_spread
 
 METRICS = ("precision", "recall", "AP50", "AP")
 ABSENT = "n/a"
+_COLLAPSE_HEADER = ("Effective rank", "Gradient ratio (%)")
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,13 @@ class Table:
     rows: Sequence[Sequence[str]]
     text_columns: int = 1  # the leading columns that hold names rather than numbers
     shades: Mapping[tuple[int, int], float] = field(default_factory=dict)  # from -1, bad, to 1, good
+
+    @property
+    def caption(self) -> str:
+        """The title, and what the mark of collapse means if the table has one."""
+        if not any(cell.endswith(COLLAPSE_MARK) for row in (self.header, *self.rows) for cell in row):
+            return self.title
+        return f"{self.title}.{COLLAPSE_MARK}: the continuity loss collapsed in at least one run."
 
 
 def number(value: float | None, spec: str = ".1f") -> str:
@@ -65,7 +75,7 @@ def gain_table(comparison: Comparison) -> Table:
     rows, units = [], f"{comparison.unit}s"
     for gain in comparison.gains:
         estimate, p = gain.estimate, gain.estimate.adjusted_p
-        cells = [gain.name, str(len(gain.differences)), number(estimate.mean, "+.1f")]
+        cells = [marked(gain.name, gain.collapsed), str(len(gain.differences)), number(estimate.mean, "+.1f")]
         cells += [interval_text(estimate.interval), interval_text(gain.image_interval)]
         cells += ["< 0.001" if p is not None and p < 0.001 else number(p, ".3f"), estimate.verdict]
         rows.append((gain.condition, cells))
@@ -90,12 +100,49 @@ def score_table(comparison: Comparison) -> Table:
         scores = [spread_text(arm.scores(comparison.split, metric)) for metric in (*METRICS, *masks)]
         steps, _ = mean_and_spread([run.summary.iterations for run in arm.runs.values()])
         effort = [number(minutes), number(steps, ",.0f")]
-        rows.append((arm.condition, [arm.name, str(len(arm.runs)), *scores, *effort]))
+        rows.append((arm.condition, [marked(arm.name, arm.collapsed), str(len(arm.runs)), *scores, *effort]))
     return by_condition(
         f"Scores on {comparison.split}, mean ± standard deviation over seeds",
         ["Arm", "Seeds", "Precision", "Recall", "AP50", "AP", *masks, "Minutes a run", "Iterations"],
         rows,
     )
+
+
+def collapse_table(comparison: Comparison) -> Table | None:
+    """A row for each regularised arm, with the figures of its weakest source."""
+    rows = [
+        (
+            arm.condition,
+            [
+                arm.name,
+                *_collapse_cells(arm.weakest(RANK), arm.weakest(RATIO)),
+                f"{arm.collapsed} of {len(arm.runs)}",
+            ],
+        )
+        for arm in comparison.arms
+        if arm.collapsed or arm.weakest(RANK) is not None
+    ]
+    title = "The weakest source in the later half of a run, mean over seeds"
+    return by_condition(title, ["Arm", *_COLLAPSE_HEADER, "Runs that collapsed"], rows) if rows else None
+
+
+def source_table(run: Run) -> Table | None:
+    """A row for each source of a run's regulariser."""
+    ratios = run.source_curves(RATIO)
+    rows = [
+        [
+            source,
+            *_collapse_cells(late_median(ranks[1]), late_median(ratios[source][1])),
+            "yes" if source in run.summary.collapsed else "no",
+        ]
+        for source, ranks in run.source_curves(RANK).items()
+    ]
+    title = "Medians over the later half of the run"
+    return Table(title, ["Source", *_COLLAPSE_HEADER, "Collapsed"], rows) if rows else None
+
+
+def _collapse_cells(rank: float | None, ratio: float | None) -> list[str]:
+    return [number(rank), number(ratio and 100 * ratio, ".2f")]
 
 
 def overview_table(comparison: Comparison) -> Table | None:
@@ -108,7 +155,7 @@ def overview_table(comparison: Comparison) -> Table | None:
         share = [] if fraction is None else [value_text(FRACTION_KEY, fraction)]
         row, column = (condition_text(others), [*share, arm.name]) if others else (arm.name, share)
         means = (mean_and_spread(arm.scores(comparison.split, metric))[0] for metric in ("AP50", "AP"))
-        cells.setdefault(row, {})[": ".join(column)] = " / ".join(map(number, means))
+        cells.setdefault(row, {})[": ".join(column)] = marked(" / ".join(map(number, means)), arm.collapsed)
     columns = list(next(iter(cells.values())))
     rows = [[name, *(row[column] for column in columns)] for name, row in cells.items()]
     return Table(f"Mean {comparison.split} AP50 / AP", ["", *columns], rows)
@@ -117,7 +164,10 @@ def overview_table(comparison: Comparison) -> Table | None:
 def search_table(arm: Arm, metric: str) -> Table:
     """The candidates of an arm's search, the best first."""
     trials = sorted(arm.trials, key=lambda trial: np.inf if trial.score is None else -trial.score)
-    rows = [[settings_text(t.settings), "chosen" if t.chosen else t.problem, number(t.score)] for t in trials]
+    rows = [
+        [marked(settings_text(t.settings), t.collapsed), "chosen" if t.chosen else t.problem, number(t.score)]
+        for t in trials
+    ]
     return Table(f"Search for {arm.label}", ["Settings", "", f"Val {metric}"], rows, text_columns=2)
 
 
@@ -136,7 +186,12 @@ def class_table(arms: Sequence[Arm], baseline: Arm, split: str, metric: str) -> 
             if scores(arm, name) and scores(baseline, name):
                 change = np.mean(scores(arm, name)) - np.mean(scores(baseline, name))
                 shades[row, column] = float(np.clip(change / 10, -1, 1))
-    return Table(f"{metric} by class", ["Class", *(arm.name for arm in arms)], rows, shades=shades)
+    return Table(
+        f"{metric} by class",
+        ["Class", *(marked(arm.name, arm.collapsed) for arm in arms)],
+        rows,
+        shades=shades,
+    )
 
 
 def confusion_table(title: str, runs: Sequence[Run], split: str) -> Table:

@@ -22,7 +22,8 @@ from .folder import RunFolder, RunSummary
 from .upgrade import scores_of, upgraded_run_config
 
 DETECTOR_LOSS = "detector_loss"
-_SCALE_PREFIX = "embedding_scale/"
+RANK, RATIO, SCALE = "embedding_rank", "gradient_ratio", "embedding_scale"  # each logged as NAME/source
+LEAST_RANK, LEAST_RATIO = 3, 0.01  # below either, a source has collapsed
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ def read_coco(truth: Mapping[str, Any], results: Sequence[Mapping[str, Any]]) ->
     identity = [ids, *(part.tolist() for part in (true.images, true.classes, true.xywh, crowd))]
     names = [category["name"] for category in truth["categories"]]
     return Evaluation(names, [files[key] for key in ids], zlib.crc32(json.dumps(identity).encode()), matcher)
+
+
+def late_median(values: Sequence[float]) -> float:
+    """The median of the later half of a run's measurements, by which collapse is judged."""
+    return float(np.median(values[len(values) // 2 :]))
 
 
 class Run:
@@ -131,12 +137,14 @@ class Run:
                     points.setdefault(name, {})[line["iteration"]] = value
         return {name: np.array(sorted(values.items()), float).T for name, values in points.items()}
 
-    @property
-    def scale_curves(self) -> dict[str, str]:
-        """The name of each source's embedding scale among `curves`."""
-        return {
-            name.removeprefix(_SCALE_PREFIX): name for name in self.curves if name.startswith(_SCALE_PREFIX)
-        }
+    def source_curves(self, figure: str) -> dict[str, np.ndarray]:
+        """The `curves` of RANK, RATIO or SCALE, by the regulariser's source."""
+        named = ((name.partition("/"), curve) for name, curve in self.curves.items())
+        return {source: curve for (kind, _, source), curve in named if kind == figure}
+
+    def weakest(self, figure: str) -> float | None:
+        """The lowest `late_median` of RANK or RATIO among the sources, if the run logged any."""
+        return min((late_median(curve[1]) for curve in self.source_curves(figure).values()), default=None)
 
     def parts(self, split: str) -> np.ndarray:
         """A number for each image of `evaluation(split)`, which the shots of one part share."""

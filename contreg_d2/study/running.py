@@ -97,7 +97,13 @@ def _gather_arm(plan: Plan, arm: PlannedArm) -> Arm:
     jobs, chosen = plan.reported_jobs(arm), plan.choice(arm)
     missing = {seed: _problem([job]) for seed, job in jobs.items() if not job.finished}
     trials = [
-        Trial(c.settings, c.score(plan.study.metric), chosen=c is chosen, problem=_problem(c.trials))
+        Trial(
+            c.settings,
+            c.score(plan.study.metric),
+            chosen=c is chosen,
+            problem=_problem(c.trials),
+            collapsed=any(Run(job.folder).summary.collapsed for job in c.trials if job.finished),
+        )
         for c in arm.candidates
         if arm.searched
     ]

@@ -87,7 +87,7 @@ def test_values_and_gradients_equal_the_loops(settings):
 
 @pytest.mark.parametrize(
     "settings",
-    [*VARIANTS, {"variance_floor": 2.0, "border_discount": 0.5, "edge_discount": 1.0}],
+    [*VARIANTS, {"variance_floor": 2.0, "border_discount": 0.5, "edge_discount": 1.0, "vicreg_weight": 1.0}],
     ids=str,
 )
 def test_padding_changes_no_loss_and_gets_no_gradient(settings):
@@ -135,6 +135,20 @@ def test_the_scale_is_the_spatial_spread_and_the_floor_pushes_it_up():
     spreads = {name: x.std((2, 3), correction=0).mean() for name, x in maps.items()}
     torch.testing.assert_close(regularizer.embedding_scales, spreads)
     torch.testing.assert_close(losses["loss_continuity_variance"], 3 * sum(5 - s for s in spreads.values()))
+
+
+def test_the_vicreg_term_takes_the_covariance_within_images_and_leaves_the_other_terms():
+    maps, images, boxes = inputs()
+    maps = {name: 0.9 * x + 5 * torch.randn(2, x.shape[1], 1, 1) for name, x in maps.items()}
+    expected = 0
+    for x in maps.values():
+        covariance = sum(torch.cov(image.flatten(1)) for image in x) / 2
+        for i, row in enumerate(covariance):
+            others = sum(value**2 for j, value in enumerate(row) if j != i)
+            expected += (4 * max(0, 1 - (row[i] + 1e-4) ** 0.5) + others) / len(row)
+    losses = build(projection="none", vicreg_weight=0.5)(maps, images, boxes)
+    torch.testing.assert_close(losses.pop("loss_continuity_vicreg"), 3 * 0.5 * expected)
+    torch.testing.assert_close(losses, build(projection="none")(maps, images, boxes), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("schedule", "factor"), [("ramp", 0.25), ("decay", 0.75)])

@@ -109,6 +109,11 @@ def write_run(
         if regularised:
             line |= {"loss_continuity_first": 0.25, "total_loss": line["total_loss"] + 0.25}
             line |= {f"embedding_scale/p{level}": 0.3 * 0.98**step + level * 5e-4 for level in (3, 4, 5)}
+            line |= {f"embedding_rank/p{level}": 10 * level for level in (3, 4, 5)}
+            line |= {
+                f"gradient_ratio/p{level}": 0.3 if step <= 100 else 0.002 * level**2 - 0.01
+                for level in (3, 4, 5)
+            }
         lines.append(line)
         if step % 80 == 0:
             lines.append(

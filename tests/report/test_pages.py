@@ -44,8 +44,13 @@ def test_a_comparison_is_self_contained_and_keeps_names_as_text(tmp_path):
     assert "=1+1: helps. +5.0 AP50" in page and "collapsed" in page
     assert "<b>x" not in page and "<i>" not in page and "&lt;b&gt;x&lt;/b&gt;" in page
     assert not re.search(r'(src|href)="(?!data:)', page)
-    gains, learning, scale, precision = plot_texts(page)
-    assert "<i>y</i>" in gains and set(scores) <= learning and "p3" in scale and set(NAMES) <= precision
+    gains, learning, collapse, precision = plot_texts(page)
+    assert (
+        "<i>y</i>" in gains
+        and set(scores) <= learning
+        and "p3: gradient ratio" in collapse
+        and set(NAMES) <= precision
+    )
     with (tmp_path / "out/summary.csv").open(encoding="utf-8") as stream:
         base, better, same = csv.DictReader(stream)
     assert (base["AP50_mean"], base["AP50_sd"], base["verdict"]) == ("55", "5", "")
@@ -54,9 +59,40 @@ def test_a_comparison_is_self_contained_and_keeps_names_as_text(tmp_path):
     assert r"55.0 $\pm$ 5.0" in (tmp_path / "out/tables.tex").read_text(encoding="utf-8")
 
 
+def test_every_table_marks_a_collapse_and_gives_its_figures(tmp_path):
+    runs = {
+        name: [write_run(tmp_path / name, TRUTH, make_detections(TRUTH), regularised=name == "diff")]
+        for name in ("base", "diff")
+    }
+    page = write_comparison(runs, tmp_path / "out", "base").read_text(encoding="utf-8")
+    texts = {path.name: path.read_text(encoding="utf-8") for path in (tmp_path / "out").glob("[!.]*")}
+    assert "diff †" in page and "base †" not in page and "diff †" in texts["gains.svg"]
+    assert (
+        texts["tables.md"].count("| diff †")
+        == texts["tables.md"].count("†: the continuity loss collapsed")
+        == 2
+    )
+    assert texts["tables.tex"].count(r"diff \dag{} &") == 2 and "†" not in texts["tables.tex"]
+    assert r"diff & 30.0 & 0.80 & 1 of 1 \\" in texts["tables.tex"]
+    for name, column, values in (
+        ("summary", "collapsed_runs", ["0", "1"]),
+        ("runs", "collapsed", ["", "p3"]),
+    ):
+        base, diff = csv.DictReader(texts[f"{name}.csv"].splitlines())
+        assert [base[column], diff[column]] == values
+        assert (diff["embedding_rank"], diff["gradient_ratio"], base["gradient_ratio"]) == ("30", "0.008", "")
+
+
+def test_a_runs_page_shows_each_sources_figures(tmp_path):
+    page = write_run_report(write_run(tmp_path, TRUTH, [], regularised=True)).read_text(encoding="utf-8")
+    cells = " ".join(re.findall(r"<td[^>]*>([^<]*)", page))
+    assert "p3 30.0 0.80 yes p4 40.0 2.20 no" in cells
+    assert {"p5: effective rank", "p5: gradient ratio", "p5: scale", "1 %"} <= plot_texts(page)[1]
+
+
 def test_a_run_without_detections_gets_its_page(tmp_path):
     page = write_run_report(write_run(tmp_path, TRUTH, [])).read_text(encoding="utf-8")
-    assert "(missed)" in page and "_균열" in page and "Embedding scale" not in page
+    assert "(missed)" in page and "_균열" in page and "Collapse" not in page
     assert len(plot_texts(page)) == 2
 
 

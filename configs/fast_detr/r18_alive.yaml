@@ -1,0 +1,1 @@
+_BASE_: [r18_baseline.yaml, ../base/alive.yaml]
