@@ -1,10 +1,10 @@
 # How much loose or tight boxes matter: the weight map's boxes grow or shrink, and the labels stay.
-# The detector and the fraction are our choice; change either on the command line.
+# The paper compares the scales with Differencing only.
 TITLE: Mask scale
 SEEDS: [0, 1, 2, 3, 4]
 AXES:
   detector: [yolov12/m]
-  DATASETS.TRAIN_FRACTION: [0.25]
+  DATASETS.TRAIN_FRACTION: [1.0]
 ARMS:
   baseline: {CONFIG: "{detector}_baseline.yaml"}
   mc:

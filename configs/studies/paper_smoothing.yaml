@@ -1,10 +1,9 @@
 # Whether the continuity losses do more than plain smoothing.
-# The detector and the fraction are our choice; change either on the command line.
 TITLE: Continuity against plain smoothing
 SEEDS: [0, 1, 2, 3, 4]
 AXES:
   detector: [yolov12/m]
-  DATASETS.TRAIN_FRACTION: [0.25]
+  DATASETS.TRAIN_FRACTION: [1.0, 0.75, 0.5, 0.25]
 ARMS:
   baseline: {CONFIG: "{detector}_baseline.yaml"}
   total variation:

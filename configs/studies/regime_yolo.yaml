@@ -7,7 +7,7 @@ SET:
   MODEL.YOLO.SIZE: n
   INPUT.SIZE: 96
   SOLVER.AMP.ENABLED: false
-  # Ultralytics' default. From random weights, the paper's 20 ends a run after an early lucky score.
+  # Ultralytics' default. The paper's 20 would span only two of these validations.
   SOLVER.PATIENCE_EPOCHS: 100.0
   TEST.EVAL_EPOCHS: 10.0
 ARMS:
