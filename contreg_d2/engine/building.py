@@ -37,6 +37,17 @@ from .trainer import Trainer
 logger = logging.getLogger(__name__)
 
 
+def build_schedule(
+    cfg: CfgNode, dataset: Dataset, records: list[ImageRecord], pipeline: Pipeline
+) -> Schedule:
+    """The schedule of a run that learns from `records`."""
+    tests = (images for split, images in dataset.splits.items() if split.startswith("test"))
+    scored_last = [*chain(*tests), *dataset.good.get("val", ()), *dataset.good.get("test", ())]
+    pieces = (count_pieces(images, pipeline) for images in (dataset.splits["val"], scored_last))
+    subjects = subjects_of(cfg, records, dataset.good.get("train", []))
+    return Schedule.from_config(cfg, len(subjects), *pieces)
+
+
 def build_trainer(
     cfg: CfgNode,
     dataset: Dataset,
@@ -52,11 +63,8 @@ def build_trainer(
         latest: a resume point. The batches start after it, and the caller restores it.
         start: `own_checkpoint` of MODEL.WEIGHTS, if it has been read already.
     """
-    tests = (images for split, images in dataset.splits.items() if split.startswith("test"))
-    scored_last = [*chain(*tests), *dataset.good.get("val", ()), *dataset.good.get("test", ())]
-    pieces = (count_pieces(images, pipeline) for images in (dataset.splits["val"], scored_last))
     records, good = _sampled(cfg, records), dataset.good.get("train", [])
-    schedule = Schedule.from_config(cfg, len(subjects_of(cfg, records, good)), *pieces)
+    schedule = build_schedule(cfg, dataset, records, pipeline)
     done, clock = latest.training["done"] if latest else 0, Clock(schedule)
     torch.manual_seed(cfg.SEED)
     torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK

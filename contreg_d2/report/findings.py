@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from statistics import fmean, median_high, median_low
 
-from .comparison import Arm, Comparison, Condition, Gain, condition_text
+from .comparison import Arm, Comparison, Condition, Gain, condition_text, marked
 from .statistics import (
     CANNOT_TELL,
     HELPS,
@@ -74,7 +74,7 @@ def cautions(comparison: Comparison) -> list[str]:
     if collapsed:
         totals = Counter(arm.name for arm in arms for _ in arm.runs)
         names = "; ".join(f"{name}, {count} of {totals[name]} runs" for name, count in collapsed.items())
-        notes.append(f"The embedding collapsed, after which the loss teaches the detector little: {names}.")
+        notes.append(f"The continuity loss collapsed, after which it teaches the detector little: {names}.")
     return notes
 
 
@@ -121,7 +121,11 @@ def sensitivity_table(comparison: Comparison) -> Table | None:
     rows = [
         (
             gain.condition,
-            [gain.name, number(smallest, "+.1f"), *(_seeds(g, gain, comparison) for g in _GAINS)],
+            [
+                marked(gain.name, gain.collapsed),
+                number(smallest, "+.1f"),
+                *(_seeds(g, gain, comparison) for g in _GAINS),
+            ],
         )
         for gain in comparison.gains
         if (smallest := smallest_gain(gain, comparison))

@@ -46,7 +46,7 @@ class RunSummary:
         train_images: the images that DATASETS.TRAIN_FRACTION kept.
         best_iteration: the steps that model_best.pth had taken.
         train_seconds: the time of the steps alone, without validation.
-        collapsed: the regulariser's sources whose embedding collapsed.
+        collapsed: the regulariser's sources whose loss collapsed.
     """
 
     categories: list[Category]

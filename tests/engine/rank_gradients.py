@@ -8,6 +8,7 @@ from detectron2.utils.events import EventStorage
 
 from contreg_d2.engine.processes import process_group
 from contreg_d2.errors import UserError
+from contreg_d2.modeling.collapse import Measurement
 from contreg_d2.modeling.devices import training_device
 from tests.modeling.shipped import image_with, small_model, take_statistics
 
@@ -29,8 +30,10 @@ def gradients(family):
             norm.eval()
     shared = torch.nn.parallel.DistributedDataParallel(model) if comm.get_world_size() > 1 else model
     with EventStorage():
+        measurement = Measurement(model)
         sum(shared(batch[comm.get_rank() :: comm.get_world_size()]).values()).backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+    found = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return found | {"collapse": torch.tensor([*measurement.figures().values()])}
 
 
 if __name__ == "__main__":

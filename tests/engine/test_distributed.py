@@ -32,6 +32,7 @@ def test_two_processes_give_the_gradients_of_one(shared_gradients, family):
             for found in (alone, shared_gradients[family])
         )
         assert (one - two).norm() < 1e-3 * one.norm()
+    torch.testing.assert_close(shared_gradients[family]["collapse"], alone["collapse"], rtol=1e-3, atol=0)
 
 
 def test_two_processes_that_have_met_refuse_to_share_a_gpu(shared_gradients):
