@@ -105,7 +105,7 @@ class Inspector:
         """The model's rule, with `threshold`, if given, in place of its thresholds and review band."""
         rule = self.rule
         if threshold is not None:
-            plain = {"class_thresholds": {}, "review_threshold": None, "basis": ""}
+            plain: dict[str, Any] = {"class_thresholds": {}, "review_threshold": None, "basis": ""}
             return replace(rule, threshold=threshold, **plain) if rule else AcceptanceRule(threshold)
         if rule is None:
             raise UserError(
