@@ -19,7 +19,6 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from contreg_d2.errors import UserError
@@ -71,9 +70,16 @@ class Web:
             "style-src 'unsafe-inline'; img-src 'self' data:; connect-src 'self'; frame-ancestors 'none'"
         )
         self._page_headers = {"content-security-policy": policy}
+        failures = (HTTPException, Unrecorded, Exception)
+        self._app = Starlette(exception_handlers=dict.fromkeys(failures, self._refusal))
+        for method, path, endpoint, _, _ in self._routes():
+            self._app.add_route(path, endpoint, [method])
+        self._start_metrics()
+
+    def _routes(self) -> list[tuple[str, str, Callable[..., Any], tuple[str, ...], str]]:
+        """Method, path, endpoint, query parameters, and what it answers."""
         json = "application/json"
-        # Method, path, endpoint, query parameters, and what it answers.
-        self._routes: list[tuple[str, str, Callable[..., Any], tuple[str, ...], str]] = [
+        return [
             ("POST", "/judge", self.judge, ("part", "camera"), "answer"),
             ("GET", "/parts/{part:path}", self.part, ("wait",), "answer"),
             ("POST", "/reload", self.reload, (), json),
@@ -87,11 +93,6 @@ class Web:
             ("GET", "/metrics", self.metrics, (), "text/plain"),
             ("GET", "/openapi.json", self.openapi, (), json),
         ]
-        self._app = Starlette(
-            routes=[Route(path, call, methods=[method]) for method, path, call, _, _ in self._routes],
-            exception_handlers=dict.fromkeys((HTTPException, Unrecorded, Exception), self._refusal),
-        )
-        self._start_metrics()
 
     def _start_metrics(self) -> None:
         station, own = self._station, prometheus.CollectorRegistry()
@@ -324,7 +325,7 @@ class Web:
             "507: the record cannot be written."
         )
         paths: dict[str, Any] = {}
-        for method, route, endpoint, query, kind in self._routes:
+        for method, route, endpoint, query, kind in self._routes():
             path = re.sub(r":\w+", "", route)
             places = dict.fromkeys(query, "query") | dict.fromkeys(re.findall(r"{(\w+)}", path), "path")
             parameters = [

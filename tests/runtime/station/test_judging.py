@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from contreg_d2.commands import main
 from contreg_d2.errors import UserError
-from contreg_d2.files import file_digest, read_json
+from contreg_d2.files import file_digest, read_json, write_json
 from contreg_d2.runtime import Inspector
 from contreg_d2.runtime.station import judging, models
 from tests.runtime.station.line import BAD, BUNDLE, DOUBTFUL, GOOD, OTHER_MODEL, saved, until
@@ -386,7 +386,13 @@ def test_training_stores_the_scores_of_its_good_validation_images(surfaces, tmp_
     from tests.tiny import tiny_run
 
     monkeypatch.setattr("contreg_d2.engine.validation._LEAST_GOOD", 1)
-    tiny_run(surfaces, tmp_path, {"SOLVER.MAX_ITER": 2})
-    model, records = Predictor(tmp_path / "model_best.pth"), load_dataset(surfaces).splits["val"]
+    labels = shutil.copytree(surfaces, data := tmp_path / "data").glob("annotations/*val*.json")
+    content = read_json(path := next(labels))
+    good = {image["id"] for image in content["images"][:3]}
+    write_json(
+        path, content | {"annotations": [a for a in content["annotations"] if a["image_id"] not in good]}
+    )
+    tiny_run(data, tmp_path / "run", {"SOLVER.MAX_ITER": 2})
+    model, records = Predictor(tmp_path / "run/model_best.pth"), load_dataset(data).splits["val"]
     scores = [model.observe(own.path).found.scores.max() for own in records if not len(own.boxes)]
     assert model.frames.good_scores == pytest.approx(np.percentile(scores, (10, 90)), rel=1e-3)
