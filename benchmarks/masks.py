@@ -156,7 +156,11 @@ def trained_model(weights: Path, scratch: Path, timed: int) -> str:
         plain = COCOeval(truth, truth.loadRes(str(folder.detections("test"))), "segm")
         plain.evaluate(), plain.accumulate(), plain.summarize()
     rows = [["Mask AP", scores.AP], ["Mask AP by pycocotools", 100 * plain.stats[0]]]
-    rows += [["mIoU", scores.mIoU], ["mIoU without the background", scores.defect_mIoU]]
+    rows += [
+        ["Box AP", matched.average_precision.AP],
+        ["mIoU", scores.mIoU],
+        ["mIoU without the background", scores.defect_mIoU],
+    ]
 
     matches = matched.matcher.match(confidence=inspector.threshold or 0.5)
     hits = np.flatnonzero(matches != UNMATCHED)

@@ -178,10 +178,11 @@ class MatchedSplit:
         if self.true_masks is None:
             return None
         figures = average_precision(Matcher.of(self.records, self.found, self.true_masks), self.class_names)
-        shared, whole = sum(
+        counts = [
             _pixel_counts(record, masks, found.above(confidence), len(self.categories))
             for record, masks, found in zip(self.records, self.true_masks, self.found, strict=True)
-        )
+        ]
+        shared, whole = np.sum(counts, 0)
         ious = [
             100 * float(both / either) if either else None for both, either in zip(shared, whole, strict=True)
         ]

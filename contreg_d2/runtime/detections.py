@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import product, zip_longest
 from typing import Any
 
 import numpy as np
@@ -109,7 +109,9 @@ class Detections:
 
     @cached_property
     def _sizes(self) -> np.ndarray:
-        return np.reshape([*map(measure, self.boxes.tolist(), self.masks or [None] * len(self))], (-1, 4))
+        return np.reshape(
+            [measure(*pair) for pair in zip_longest(self.boxes.tolist(), self.masks or ())], (-1, 4)
+        )
 
     @property
     def _scale(self) -> float:

@@ -241,7 +241,7 @@ class Limits(_Area):
         kept: list[int] = []
         for index, counts in enumerate(self._decisions(found, 1 - self.margin, in_pieces=True)):
             kept += [index] * counts
-            if kept and found.scores[index] < floor:
+            if kept and found.scores[index:].max() < floor:
                 break
         return found[np.array(kept, int)]
 
@@ -279,7 +279,9 @@ class Limits(_Area):
             groups[np.isin(groups, joined)] = index
             own = np.flatnonzero(groups == index)
             around = np.append(boxes[own, :2].min(0), boxes[own, 2:].max(0))
-            yield _reaches(around, Mask.union(filter(None, map(masks.get, own))), least[own].min(0))
+            yield _reaches(
+                around, Mask.union(filter(None, (masks[i] for i in own.tolist()))), least[own].min(0)
+            )
 
     def _least(self, name: str, found: Detections, index: int) -> np.ndarray:
         """The strictest length and area of the places that a detection touches."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
@@ -111,7 +112,7 @@ def _polygons(defects: Detections) -> list[list[np.ndarray]]:
         pieces = (shapely.Polygon(ring) for ring in mask.polygons() if signed_area(ring) > 0)
         return [shapely.get_coordinates(piece.simplify(1))[:-1] for piece in pieces]
 
-    pairs = zip(defects.masks or [None] * len(defects), defects.measured_on, strict=True)
+    pairs = zip_longest(defects.masks or (), defects.measured_on)
     return [simplified(mask) if mask and source == "mask" else [] for mask, source in pairs]
 
 

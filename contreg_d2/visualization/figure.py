@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Polygon, Rectangle
 
 from contreg_d2.files import replacing
 from contreg_d2.report.plots import make_printable
@@ -63,6 +63,8 @@ def draw_figure(title: str, views: Sequence[View]) -> Figure:
 def _draw_detections(axes: Axes, letter: str, view: View) -> None:
     width, height = view.extent
     axes.imshow(view.preview, cmap="gray", vmin=0, vmax=255, extent=(0, width, height, 0))
+    for ring in view.outlines:
+        axes.add_patch(Polygon(ring, fill=False, edgecolor="white", linewidth=0.7))
     for outcome, marks in view.marks.items():
         for box, text in marks:
             _outline(axes, box, _STYLES[outcome])

@@ -48,6 +48,7 @@ class View:
         extent: the image's own width and height.
         window: the part of the image that the maps cover, and `crop` its pixels.
         marks: pixel corners and text, by outcome.
+        outlines: K×2 points around the masks of the defects that it reports.
         maps: h×w values, by the map's name and then by kind.
         verdict: what the checkpoint's rule makes of the detections, if it has one.
     """
@@ -57,6 +58,7 @@ class View:
     extent: tuple[int, int]
     window: Window
     marks: Marks
+    outlines: list[np.ndarray]
     maps: dict[str, dict[str, np.ndarray]]
     crop: np.ndarray
     verdict: str
@@ -92,6 +94,7 @@ class Probe:
         pixels, window = self.pipeline.read(record.path), self._window(record, centre)
         seen = self.observe(record)
         verdict, first_page = self.rule.judge(seen), self.rule.judge(replace(seen, later_pages=()))
+        labelled = self.prediction(record, categories)
         outcome = verdict.outcome.value + f" on page {verdict.page + 1}" * bool(verdict.page)
         zoom, crop = self.pipeline.zoom(record.height, record.width), window.cut(pixels)
         crop = crop if zoom == 1 else rescale(crop, zoom)
@@ -101,10 +104,18 @@ class Probe:
             preview=rescale(pixels, min(1, _PREVIEW_SIDE / max(pixels.shape[:2]))),
             extent=(record.width, record.height),
             window=window,
-            marks=mark_outcomes(record, categories, first_page.defects),
+            marks=mark_outcomes(labelled.record, categories, first_page.defects),
+            outlines=[ring for mask in first_page.defects.masks or () for ring in mask.polygons()],
             maps=self._maps(crop, (record.boxes - np.tile(window[:2], 2)) * zoom, maps),
             crop=crop,
             verdict=outcome if self.checkpoint.default_rule else "",
+        )
+
+    def prediction(self, record: ImageRecord, categories: Sequence[Category]) -> Prediction:
+        """What it sees in an image, with labels that index `categories` as the record's do."""
+        seen = self.observe(record)
+        return Prediction(record, replace(seen, found=_renumbered(seen.found, categories))).under(
+            self.rule.limits
         )
 
     def _window(self, record: ImageRecord, centre: np.ndarray | None) -> Window:
@@ -193,13 +204,7 @@ def worst_errors(
     examples = []
     for probe in probes:
         progress = tqdm(records, desc="finding errors", unit="image", delay=2, leave=False)
-        observed = ((record, probe.observe(record)) for record in progress)
-        predictions = [
-            Prediction(record, replace(seen, found=_renumbered(seen.found, categories))).under(
-                probe.rule.limits
-            )
-            for record, seen in observed
-        ]
+        predictions = [probe.prediction(record, categories) for record in progress]
         names = [category.name for category in predictions[0].found.categories]
         judged = JudgedSplit(predictions, probe.rule, names)
         examples += [*worst_misses(judged), *worst_false_alarms(judged)]
