@@ -117,10 +117,10 @@ def follow_input_keys(cfg: CfgNode, records: list[ImageRecord]) -> None:
         augment.VERTICAL_FLIP = 0.5
     if keys.CROP.ENABLED and not augment.CROP:
         augment.CROP, augment.CROP_MIN_SIDE = 1.0, float(min(*keys.CROP.SIZE, 1))
-    instead = f"INPUT.SIZE {size}" if size == keys.SIZE else f"{size} px, but INPUT.SIZE and TILING decide"
+    overridden = "" if size == keys.SIZE else ", which your INPUT.SIZE or INPUT.TILING overrides"
     logger.info(
         f"This is a config for Detectron2, so it has that library's defaults. On these images its sizes mean "
-        f"{instead}. Training zooms by INPUT.AUGMENT.SCALE {augment.SCALE}, and the data gives the classes."
+        f"a longer side of {size} px{overridden}. INPUT.AUGMENT.SCALE is {augment.SCALE}."
     )
     unused = {
         "TEST.AUG": cfg.TEST.AUG.ENABLED,

@@ -6,6 +6,7 @@ import math
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
@@ -125,12 +126,6 @@ class _PreciseNorms(HookBase):
         detector.train(was_training)
 
 
-def starting_config(cfg: CfgNode) -> CfgNode | None:
-    """The config of MODEL.WEIGHTS, if that is one of this project's checkpoints."""
-    own = own_checkpoint(cfg.MODEL.WEIGHTS)
-    return own.cfg if own else None
-
-
 def build_initial_model(
     cfg: CfgNode, categories: list[Category], start: Checkpoint | None = None
 ) -> ContinuityDetector:
@@ -152,7 +147,7 @@ def build_initial_model(
     elif parts and isinstance(detector, Detr):
         load_transformers_weights(detector, source, parts)
     elif source:
-        filled = copy.deepcopy(detector) if parts else detector
+        filled: Any = copy.deepcopy(detector) if parts else detector
         filled.load_pretrained(source)
         detector.load_state_dict(state_of_parts(filled, parts), strict=False)
     if parts:

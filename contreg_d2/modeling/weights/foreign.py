@@ -72,10 +72,11 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if path.is_dir():
         names = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin")
         files = next(filter(None, (sorted(path.glob(name)) for name in names)), [])
-    tensors, settings = {}, None
+    tensors: dict[str, Tensor] = {}
+    settings = None
     for file in files:
         try:
-            content = load_file(file) if file.suffix == ".safetensors" else read_torch_file(file)
+            content: Any = load_file(file) if file.suffix == ".safetensors" else read_torch_file(file)
         except (OSError, SafetensorError) as error:
             raise UserError(f"MODEL.WEIGHTS {file}: damaged, or not in safetensors: {error}") from error
         if isinstance(content, dict) and isinstance(content.get("model"), dict):

@@ -71,7 +71,7 @@ def load_transformers_weights(model: Any, source: str, parts: Sequence[str] = ()
 
 def _with_attention_split(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The original's attention stacks its three input projections."""
-    split = {}
+    split: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         block, stacked, kind = name.partition(".in_proj_")
         names = [f"{block}.{role}.{kind}" for role in ("query", "key", "value")]
