@@ -12,6 +12,12 @@ from contreg_d2.errors import UserError
 from contreg_d2.runtime.backends import import_extra
 
 _QUANTISED = ["Conv", "Relu", "Clip", "Sigmoid", "Mul", "Add", "MaxPool", "Resize", "Concat", "Split"]
+_LEVELS = 64  # of a weight, on each side of 0, with onnxruntime's `reduce_range`
+
+
+def is_quantised(model: Any) -> bool:
+    """Whether a ModelProto is in INT8."""
+    return any(node.op_type == "QuantizeLinear" for node in model.graph.node)
 
 
 def quantise(source: Path, inputs: Iterable[tuple[np.ndarray, np.ndarray]], scratch: Path) -> Any:
@@ -22,10 +28,8 @@ def quantise(source: Path, inputs: Iterable[tuple[np.ndarray, np.ndarray]], scra
         scratch: a folder for temporary files.
     """
     onnx, quantization = import_extra("onnx"), import_extra("onnxruntime.quantization")
-    nodes = onnx.load(source).graph.node
-    if any(node.op_type == "QuantizeLinear" for node in nodes):
-        raise UserError("the model is in INT8 already")
-    if not (body := _convolutional_body(nodes)):
+    floats = onnx.load(source).graph
+    if not (body := _convolutional_body(floats.node)):
         raise UserError("the model has no convolutions to turn to INT8")
     feeds = ({"images": images, "sizes": sizes} for images, sizes in inputs)
     logging.disable(logging.WARNING)  # its advice is for those who call it
@@ -44,12 +48,34 @@ def quantise(source: Path, inputs: Iterable[tuple[np.ndarray, np.ndarray]], scra
     finally:
         logging.disable(logging.NOTSET)
     model = onnx.load(scratch / "quantised.onnx")
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    for kernels in floats.initializer:
+        if len(kernels.dims) == 4 and (rounded := stored.get(f"{kernels.name}_quantized")):
+            weights, steps = map(onnx.numpy_helper.to_array, (kernels, stored[f"{kernels.name}_scale"]))
+            levels = round_keeping_sums(weights / steps.reshape(-1, 1, 1, 1))
+            rounded.CopyFrom(onnx.numpy_helper.from_array(levels, rounded.name))
     # The limits of a ReLU6 are left over, and onnxruntime would warn of each at every start.
     used = set(_inputs(model.graph))
     for index, node in reversed(list(enumerate(model.graph.node))):
         if node.op_type == "Constant" and node.output[0] not in used:
             del model.graph.node[index]
     return model
+
+
+def round_keeping_sums(weights: np.ndarray) -> np.ndarray:
+    """O×I×h×w weights as int8, rounded so that each h×w kernel and each I×h×w filter keeps its sum.
+
+    Neighbouring pixels are alike, so the errors of plain rounding add up. This halves the error of a score.
+    """
+
+    def apportion(values: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        whole = np.floor(values)
+        ranks = (whole - values).argsort(-1).argsort(-1)  # the largest remainders go up
+        return whole + (ranks < (totals - whole.sum(-1))[..., None])
+
+    kernels = weights.astype(float).reshape(*weights.shape[:2], -1)
+    levels = apportion(kernels, apportion(kernels.sum(2), kernels.sum((1, 2)).round()))
+    return levels.clip(-_LEVELS, _LEVELS).astype(np.int8).reshape(weights.shape)
 
 
 def _inputs(graph: Any) -> Iterator[str]:

@@ -1,110 +1,260 @@
-"""An INT8 copy of an ONNX file, measured on training images and checked on validation images."""
+"""Quicker forms of an ONNX file, by back end and precision: timed and checked on validation images."""
 
 import json
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
+from tabulate import tabulate
 
 from contreg_d2.config.datasets import require_boxes
 from contreg_d2.config.loading import config_from_text
-from contreg_d2.data.records import Dataset, ImageRecord
+from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.calibration import with_review_band
 from contreg_d2.evaluation.parts import JudgedSplit
 from contreg_d2.inference.export import save_onnx
-from contreg_d2.inference.int8 import quantise
+from contreg_d2.inference.int8 import is_quantised, quantise
 from contreg_d2.inference.predictor import is_onnx
 from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
-from contreg_d2.runtime.backends import import_extra
+from contreg_d2.runtime.backends import BACKENDS, COMPILED_SHAPES, Backend, import_extra
 from contreg_d2.runtime.detections import box_overlaps
 from contreg_d2.runtime.inspector import Inspector
-from contreg_d2.runtime.pipeline import Pipeline, stack_views
+from contreg_d2.runtime.pipeline import STRIDE, Pipeline, stack_views
 
-from .labelled import Seen, config_for, load_splits, seen_by, with_model_classes
-from .scorer import Scorer
+from .labelled import config_for, load_splits, seen_by, with_model_classes
+from .scorer import ScoredSplit, Scorer
 
 _MEASURED_IMAGES = 64
+# Their contrast is raised, or a defect that is clearer than any of theirs would be clipped, and score less.
+_HEADROOM = 1.5
 _FACTORS = [percent / 100 for percent in range(100, 49, -1)]
+_TIMED_IMAGES, _ROUNDS = 5, 3
+_WORTHWHILE = 0.9  # of the float model's time
+_MOST_CHANGED = 0.05  # of all verdicts
+_MOST_NEWLY_STOPPED = 0.01  # of the good images
 
 
 @dataclass(frozen=True)
-class Int8Check:
-    """How the INT8 model did beside the float one.
+class Check:
+    """How a back end did beside onnxruntime in float32.
 
     Attributes:
-        split, images: the name of the split that both ran on, and the count of its images and good parts.
-        float_ap, int8_ap: from 0 to 100.
-        factor: by which the INT8 model's thresholds were lowered, or 1.
-        escapes, rejects: the defective images that pass and the good ones that do not, in float and in INT8.
+        split, images, good: the split that both ran on, the count of its images, and of the good ones.
+        float_ap, ap: from 0 to 100.
+        rule, factor: the back end's own rule, and by how much its thresholds were lowered, or 1.
+        escapes, rejects: the defective images that pass and the good ones that do not, in float32 and here.
+        new_escapes: the defective images that pass only here.
         changed: the images whose verdict differs.
     """
 
+    backend: Backend
     split: str
     images: int
+    good: int
     float_ap: float
-    int8_ap: float
+    ap: float
+    rule: AcceptanceRule
     factor: float
     escapes: tuple[int, int]
     rejects: tuple[int, int]
+    new_escapes: int
     changed: int
 
     def __str__(self) -> str:
-        lowered = f"With its thresholds lowered to {self.factor:.0%}, " if self.factor < 1 else ""
+        lowered = f"With its thresholds lowered to {self.factor:.0%}, it" if self.factor < 1 else "It"
         return (
-            f"On {self.images} {self.split} images, AP is {self.int8_ap:.1f} in INT8 and {self.float_ap:.1f} "
-            f"in float. {lowered}INT8 passes {self.escapes[1]} defective parts (float: {self.escapes[0]}) "
-            f"and stops {self.rejects[1]} good ones (float: {self.rejects[0]}). "
+            f"On {self.images} {self.split} images, AP is {self.ap:.1f} with {self.backend} "
+            f"(float: {self.float_ap:.1f}). {lowered} passes {self.escapes[1]} defective parts "
+            f"(float: {self.escapes[0]}) and stops {self.rejects[1]} good ones (float: {self.rejects[0]}). "
             f"Verdicts that differ: {self.changed}."
         )
 
+    def loss(self, max_ap_loss: float) -> str:
+        """Why the back end finds too little to be used, or ""."""
+        if not self.float_ap > max_ap_loss:
+            return "the AP is too low to show a loss"
+        if self.float_ap - self.ap > max_ap_loss:
+            return f"it loses more than --max-ap-loss {max_ap_loss:g}, {self.float_ap - self.ap:.1f} points"
+        return "it passes defective parts that float stops" if self.new_escapes else ""
 
-def write_int8(source: Path, output: Path, weights: Path, data: Path | None, max_ap_loss: float) -> Int8Check:
-    """Write the .onnx file `source` in INT8 to `output`, unless that costs too much.
+    def drift(self) -> str:
+        """Why its verdicts are too far from float's for it to be chosen unasked, or ""."""
+        if (more := self.rejects[1] - self.rejects[0]) > _MOST_NEWLY_STOPPED * self.good:
+            return f"it stops {more} more of the {self.good} good parts"
+        if self.changed > _MOST_CHANGED * self.images:
+            return f"it changes {self.changed} of {self.images} verdicts"
+        return ""
+
+
+class Trials:
+    """The float32 model in the .onnx file `source`, and its quicker forms.
 
     Args:
         weights: the file that the user named. The run's splits are looked for beside it.
         data: a labelled folder. By default, the model's own.
-        max_ap_loss: the most points of AP, out of 100, that it may lose on validation.
+        max_ap_loss: the most points of AP, out of 100, that a form may lose on validation.
+        scratch: a folder for the forms' files.
     """
-    original = Inspector(source)
-    original.path = weights
-    original.rule_at(None)  # which refuses a model without one
-    stored, is_checkpoint = config_from_text(original.config_text, weights), not is_onnx(weights)
-    try:
-        dataset = load_splits(config_for(stored, data, ()), stored, weights)
-    except UserError as error:
-        raise UserError(f"INT8 is checked on labelled images, which --data can name: {error}") from error
-    dataset = with_model_classes(dataset, original.categories, weights)
-    split = "val" if dataset.splits["val"] else "test"  # as all of a folder without splits is called
-    require_boxes(dataset.splits[split], f"{split} split")
-    metadata = {entry.key: entry.value for entry in import_extra("onnx").load(source).metadata_props}
-    with TemporaryDirectory() as scratch:
-        trial = Path(scratch, "int8.onnx")
-        inputs = _network_inputs(original.pipeline, dataset.splits["train"] or dataset.splits[split])
-        model = quantise(source, inputs, Path(scratch))
-        save_onnx(model, metadata, trial)
-        trained = seen_by(weights, stored, load_checkpoint(weights).seen if is_checkpoint else {}, dataset)
-        check, lowered = _compare(original, Inspector(trial), dataset, split, trained)
-    if not check.float_ap > max_ap_loss:
-        raise UserError(f"{check} So low an AP could not show a loss, and nothing was written.")
-    if check.float_ap - check.int8_ap > max_ap_loss:
-        raise UserError(
-            f"{check} INT8 loses more than --max-ap-loss {max_ap_loss:g}, so nothing was written."
+
+    def __init__(
+        self, source: Path, weights: Path, data: Path | None, max_ap_loss: float, scratch: Path
+    ) -> None:
+        self._source, self._max_ap_loss, self._scratch = source, max_ap_loss, scratch
+        self._original = original = Inspector(source)
+        original.path = weights
+        original.rule_at(None)  # which refuses a model without one
+        self._model = import_extra("onnx").load(source)
+        self._metadata = {entry.key: entry.value for entry in self._model.metadata_props}
+        if "backend" in self._metadata or is_quantised(self._model):
+            raise UserError(f"{weights} is converted already: export from its checkpoint or its float file")
+        stored, is_checkpoint = config_from_text(original.config_text, weights), not is_onnx(weights)
+        try:
+            dataset = load_splits(config_for(stored, data, ()), stored, weights)
+        except UserError as error:
+            raise UserError(f"the check needs labelled images, which --data can name: {error}") from error
+        self._dataset = dataset = with_model_classes(dataset, original.categories, weights)
+        self._split = "val" if dataset.splits["val"] else "test"  # as a folder without splits is called
+        require_boxes(dataset.splits[self._split], f"{self._split} split")
+        self._records = [*dataset.splits[self._split], *dataset.good.get(self._split, [])]
+        seen = load_checkpoint(weights).seen if is_checkpoint else {}
+        self._trained = seen_by(weights, stored, seen, dataset)
+
+    def int8(self) -> tuple[Path, str]:
+        """The file for onnxruntime in INT8 and the result of its check, unless it finds too little."""
+        backend = Backend("onnxruntime", "INT8")
+        check = self.check(backend, self.inspector(backend))
+        if loss := check.loss(self._max_ap_loss):
+            raise UserError(f"{check} Nothing was written, since {loss}.")
+        return self._write(check)
+
+    def fastest(self) -> tuple[Path, str]:
+        """The file of the quickest form that keeps the verdicts, and an account of all forms."""
+        inspectors, notes = {Backend(): self._original}, {}
+        for backend in BACKENDS[1:]:
+            try:
+                inspectors[backend] = self.inspector(backend)
+            except UserError as error:
+                notes[backend] = str(error)
+        seconds, result = self.times(inspectors), (self._source, "")
+        for backend in sorted(seconds, key=lambda backend: seconds[backend]):
+            if not seconds[backend] < _WORTHWHILE * seconds[Backend()]:
+                notes[Backend()] = "chosen"
+                break
+            check = self.check(backend, inspectors[backend])
+            if not (fault := check.loss(self._max_ap_loss) or check.drift()):
+                notes[backend], result = "chosen", self._write(check)
+                break
+            notes[backend] = f"refused: {fault}"
+        rows = [[str(own), 1000 * seconds.get(own, 0) or None, notes.get(own)] for own in BACKENDS]
+        return result[0], f"{result[1]}\n\n{tabulate(rows, ['', 'ms an image', ''], floatfmt='.1f')}"
+
+    def inspector(self, backend: Backend) -> Inspector:
+        """The model on this back end, with float's rule. Raises `UserError` if it cannot run here."""
+        if obstacle := backend.obstacle():
+            raise UserError(obstacle)
+        if backend.compiles_each_shape and self._count_shapes() > COMPILED_SHAPES:
+            raise UserError("the images have too many sizes, for each of which it would compile anew")
+        trial = self._scratch / f"{backend}.onnx"
+        self._save(backend, {}, trial)
+        try:
+            inspector = Inspector(trial)
+            inspector.judge(self._records[0].path)
+        except RuntimeError as error:  # OpenVINO lacks an operator
+            raise UserError(f"it cannot run this model: {str(error).strip().splitlines()[-1]}") from error
+        return inspector
+
+    def times(self, inspectors: dict[Backend, Inspector]) -> dict[Backend, float]:
+        """The seconds from file to verdict. They take turns, and each image's best round counts."""
+        records = self._records[:: -(-len(self._records) // _TIMED_IMAGES)]
+        seconds = np.zeros((_ROUNDS, len(records), len(inspectors)))
+        for place in np.ndindex(seconds.shape):
+            inspector, started = list(inspectors.values())[place[2]], time.perf_counter()
+            inspector.judge(records[place[1]].path)
+            seconds[place] = time.perf_counter() - started
+        return dict(zip(inspectors, seconds.min(0).mean(0).tolist(), strict=True))
+
+    def check(self, backend: Backend, inspector: Inspector) -> Check:
+        """Rounding moves scores even where AP stays, so thresholds go down until no new defect escapes."""
+        float_boxes, before = self._float_scores
+        boxes, after = Scorer(inspector).score(self._dataset, self._split)
+        assert before is not None and after is not None
+        for factor in _FACTORS:
+            lowered = replace(after, rule=before.rule.scaled(factor))
+            if not (_escaped(lowered) & ~_escaped(before)).any():
+                break
+        if backend.precision != "float32" or factor < 1:
+            after = replace(after, rule=self._renewed(before.rule, lowered, backend))
+        good = np.array([not prediction.defective for prediction in before.predictions])
+        rejects = [int(np.logical_and(*own.errors["stopped_rate"]).sum()) for own in (before, after)]
+        return Check(
+            backend=backend,
+            split=self._split,
+            images=len(good),
+            good=int(good.sum()),
+            float_ap=float_boxes.average_precision.AP or 0.0,
+            ap=boxes.average_precision.AP or 0.0,
+            rule=after.rule,
+            factor=factor,
+            escapes=(int(_escaped(before).sum()), int(_escaped(after).sum())),
+            rejects=(rejects[0], rejects[1]),
+            new_escapes=int((_escaped(after) & ~_escaped(before)).sum()),
+            changed=sum(a.outcome != b.outcome for a, b in zip(before.verdicts, after.verdicts, strict=True)),
         )
-    if check.escapes[1] > check.escapes[0]:
-        raise UserError(f"{check} INT8 lets more defective parts pass, so nothing was written.")
-    stored_now = {
-        "rule": replace(lowered, basis=f"{lowered.basis} {check}".strip()).to_json(),
-        "threshold": original.threshold and original.threshold * check.factor,
-        "recall_threshold": original.recall_threshold and original.recall_threshold * check.factor,
-    }
-    save_onnx(model, metadata | {key: json.dumps(value) for key, value in stored_now.items()}, output)
-    return check
+
+    @cached_property
+    def _float_scores(self) -> ScoredSplit:
+        return Scorer(self._original).score(self._dataset, self._split)
+
+    @cached_property
+    def _int8_model(self) -> Any:
+        records = self._dataset.splits["train"] or self._records
+        return quantise(self._source, _network_inputs(self._original.pipeline, records), self._scratch)
+
+    def _renewed(self, rule: AcceptanceRule, lowered: JudgedSplit, backend: Backend) -> AcceptanceRule:
+        """The lowered rule, with a review band of its own. What float's `rule` claims does not carry over."""
+        if not rule.passes_below:
+            return replace(lowered.rule, basis=rule.basis)
+        basis = f"The float model's rule was carried over, and claims nothing in {backend.precision}."
+        renewed = replace(lowered.rule, basis=basis)
+        if not (rule.review_threshold and rule.claims):
+            return renewed
+        seen = self._trained.among([prediction.record for prediction in lowered.predictions])
+        unseen = list(compress(lowered.predictions, ~seen))
+        banded = with_review_band(renewed, unseen, f"the {self._split} split, in {backend.precision}")
+        if not banded.passes_below:
+            return renewed
+        limit = min(banded.review_threshold or 1, renewed.review_threshold or 1)
+        # It may have trained on these images.
+        return replace(banded, review_threshold=limit, basis=basis if self._trained.unsure else banded.basis)
+
+    def _count_shapes(self) -> int:
+        pipeline, shapes = self._original.pipeline, set()
+        for size in {(record.height, record.width) for record in self._records}:
+            window = pipeline.windows(*size)[0]
+            sides = np.array([window.y1, window.x1]) * pipeline.zoom(*size)
+            shapes.add(tuple(np.ceil(sides.round().clip(pipeline.size) / STRIDE)))
+        return len(shapes)
+
+    def _write(self, check: Check) -> tuple[Path, str]:
+        original, path = self._original, self._scratch / "chosen.onnx"
+        values = {
+            "rule": replace(check.rule, basis=f"{check.rule.basis} {check}".strip()).to_json(),
+            "threshold": original.threshold and original.threshold * check.factor,
+            "recall_threshold": original.recall_threshold and original.recall_threshold * check.factor,
+        }
+        self._save(check.backend, {key: json.dumps(value) for key, value in values.items()}, path)
+        return path, f"{check} {check.rule.basis}".strip()
+
+    def _save(self, backend: Backend, changes: dict[str, str], path: Path) -> None:
+        model = self._int8_model if backend.precision == "INT8" else self._model
+        save_onnx(model, self._metadata | backend.to_metadata() | changes, path)
 
 
 def _network_inputs(
@@ -116,42 +266,11 @@ def _network_inputs(
         pixels = pipeline.read(record.path)
         windows = pipeline.windows(*pixels.shape[:2])
         fullest = box_overlaps(np.array(windows, float), record.boxes).sum(1).argmax()
-        yield stack_views([pipeline.view(pixels, windows[fullest])], pipeline.size)
+        view = pipeline.view(pixels, windows[fullest])
+        stretched = _HEADROOM * view.planes - (_HEADROOM - 1) * view.planes.mean()
+        yield stack_views([view._replace(planes=stretched.clip(0, 255))], pipeline.size)
 
 
-def _compare(
-    original: Inspector, int8: Inspector, dataset: Dataset, split: str, trained: Seen
-) -> tuple[Int8Check, AcceptanceRule]:
-    """Rounding moves scores even where AP stays, so thresholds go down until no more defects escape."""
-    (float_boxes, before), (int8_boxes, after) = (
-        Scorer(own).score(dataset, split) for own in (original, int8)
-    )
-    assert before is not None and after is not None
-    rule, seen = before.rule, trained.among([prediction.record for prediction in after.predictions])
-    for factor in _FACTORS:
-        after = replace(after, rule=rule.scaled(factor))
-        if _errors(after)[0] <= _errors(before)[0]:
-            break
-    renewed = replace(
-        after.rule, basis="The float model's rule was carried over, and claims nothing in INT8."
-    )
-    if not rule.passes_below:
-        renewed = replace(renewed, basis=rule.basis)
-    elif rule.review_threshold and rule.claims:
-        unseen = list(compress(after.predictions, ~seen))
-        banded = with_review_band(renewed, unseen, f"the {split} split, in INT8")
-        if banded.passes_below:
-            limit = min(banded.review_threshold or 1, renewed.review_threshold or 1)
-            basis = renewed.basis if trained.unsure else banded.basis  # it may have trained on these images
-            renewed = replace(banded, review_threshold=limit, basis=basis)
-    after = replace(after, rule=renewed)
-    changed = sum(a.outcome != b.outcome for a, b in zip(before.verdicts, after.verdicts, strict=True))
-    escapes, rejects = zip(_errors(before), _errors(after), strict=True)
-    float_ap, int8_ap = (boxes.average_precision.AP or 0.0 for boxes in (float_boxes, int8_boxes))
-    return Int8Check(split, len(seen), float_ap, int8_ap, factor, escapes, rejects, changed), renewed
-
-
-def _errors(judged: JudgedSplit) -> tuple[int, int]:
-    """How many defective images pass, and how many good ones do not."""
-    pairs = [(each.defective, v.passed) for each, v in zip(judged.predictions, judged.verdicts, strict=True)]
-    return pairs.count((True, True)), pairs.count((False, False))
+def _escaped(judged: JudgedSplit) -> np.ndarray:
+    """For each image, whether it is defective and passes."""
+    return np.logical_and(*judged.errors["escape_rate"])
