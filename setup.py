@@ -7,6 +7,7 @@ EXTRAS = {
     "yolo": ["ultralytics-opencv-headless>=8.4.138,<8.5"],
     "transformers": ["transformers>=5.16,<6"],
     "onnx": ["onnx", "onnxruntime"],
+    "openvino": ["onnx", "onnxruntime", "openvino>=2026.5"],
     "station": [
         "onnxruntime",
         "prometheus-client>=0.20",

@@ -24,6 +24,7 @@ _FONTS = f"{_PACKAGE.name}/runtime/imaging"
 _REQUIREMENTS = "numpy>=1.26\nonnxruntime>=1.20\npillow>=11.1\ntifffile>=2024.8.30\n"
 _FOR_DEEP_IMAGES = "imagecodecs  # only for compressed TIFF files of more than 8 bits\n"
 _FOR_MASKS = "shapely>=2  # only to measure masks, and to write them as labels\n"
+_FOR_OPENVINO = "openvino>=2026.5\n"
 _FOR_THE_STATION = "".join(f"{package}  # only for serve.py\n" for package in REQUIREMENTS.values())
 _SCRIPTS = {  # what each does, and its module and call
     "predict.py": ("Judge an image or a folder", "command", "bundle_main(Path(__file__).parent)"),
@@ -89,6 +90,7 @@ def write_bundle(model: Path, folder: Path, origin: Path | None = None) -> None:
     inspector.path = origin or model
     rule, deep = inspector.rule_at(None), inspector.pipeline.intensity_range is not None
     extras = _FOR_DEEP_IMAGES * deep + _FOR_MASKS * ("masks" in inspector.model.graph.outputs)
+    extras += _FOR_OPENVINO * (inspector.model.graph.chosen.library == "OpenVINO")
     sources = [path for pattern in _MODULES for path in sorted(_PACKAGE.glob(pattern))]
     files = {
         **{
