@@ -119,7 +119,7 @@ class DenseDetector(Detector):
         levels = self._levels(maps := self.backbone(images))
         losses = dense_losses(self.head(levels), targets)
         if self.mask_head is not None:
-            for name, loss in mask_losses(self.mask_head(maps, levels[0]), images.shape[2:], targets).items():
+            for name, loss in mask_losses(self.mask_head(maps, levels), images.shape[2:], targets).items():
                 losses[name] = loss * len(targets) * comm.get_world_size()
         return losses
 
@@ -130,7 +130,7 @@ class DenseDetector(Detector):
             found = average_flips(output, self._predict, images, sizes, self.head.strides, self._views)
         else:
             found = output.boxes, output.logits.sigmoid()
-        return found if self.mask_head is None else (*found, self.mask_head(maps, levels[0]))
+        return found if self.mask_head is None else (*found, self.mask_head(maps, levels))
 
     def _levels(self, maps: dict[str, Tensor]) -> list[Tensor]:
         return list(self.pyramid(list(maps.values())[-len(self.head.strides) :]).values())

@@ -29,21 +29,23 @@ class MaskHead(nn.Module):
 
     Args:
         maps: the backbone's. The finest shows where a defect ends.
-        level: the finest of the pyramid, which shows what is there.
+        levels: the pyramid's, from fine to coarse. They show what is there, be it small or large.
     """
 
-    def __init__(self, maps: Mapping[str, ShapeSpec], level: ShapeSpec, num_classes: int) -> None:
+    def __init__(self, maps: Mapping[str, ShapeSpec], levels: Sequence[ShapeSpec], num_classes: int) -> None:
         super().__init__()
         self._name, finest = min(maps.items(), key=lambda item: item[1].stride)
-        self._zoom, step = level.stride / finest.stride, max(2, finest.stride // 4)
+        self._zoom, step = levels[0].stride / finest.stride, max(2, finest.stride // 4)
         self.detail = conv_block(finest.channels, _WIDTH, 1)
-        self.context = conv_block(level.channels, _WIDTH, 1)
+        self.laterals = nn.ModuleList(conv_block(level.channels, _WIDTH, 1) for level in levels)
         self.blend = nn.Sequential(conv_block(_WIDTH, _WIDTH, 3), conv_block(_WIDTH, _WIDTH, 3))
         self.output = nn.ConvTranspose2d(_WIDTH, num_classes, 2 * step, step, padding=step // 2)
         _start_with_whole_boxes(self.output)
 
-    def forward(self, maps: Mapping[str, Tensor], level: Tensor) -> Tensor:
-        context = self.context(level)
+    def forward(self, maps: Mapping[str, Tensor], levels: Sequence[Tensor]) -> Tensor:
+        *finer, context = (lateral(level) for lateral, level in zip(self.laterals, levels, strict=True))
+        for level in reversed(finer):
+            context = level + F.interpolate(context, scale_factor=2.0, mode="bilinear")
         if self._zoom != 1:
             context = F.interpolate(context, scale_factor=self._zoom, mode="bilinear")
         return self.output(self.blend(self.detail(maps[self._name]) + context)).float()
@@ -61,8 +63,8 @@ def build_backbone_for_masks(cfg: CfgNode) -> tuple[Backbone, list[ShapeSpec]]:
 
 def build_mask_head(cfg: CfgNode, backbone: Backbone, pyramid: Pyramid) -> MaskHead | None:
     """The head on these two, if MODEL.MASK_ON asks for one."""
-    level = next(iter(pyramid.output_shape().values()))
-    return MaskHead(backbone.output_shape(), level, cfg.MODEL.NUM_CLASSES) if cfg.MODEL.MASK_ON else None
+    levels = list(pyramid.output_shape().values())
+    return MaskHead(backbone.output_shape(), levels, cfg.MODEL.NUM_CLASSES) if cfg.MODEL.MASK_ON else None
 
 
 def mask_losses(logits: Tensor, size: Sequence[int], targets: list[Instances]) -> dict[str, Tensor]:

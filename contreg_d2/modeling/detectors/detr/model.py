@@ -185,7 +185,7 @@ class Detr(Detector):
         decoded = self.decoder([*finer, self.encoder(coarsest, sizes)], sizes)
         if self.mask_head is None:
             return decoded
-        return decoded._replace(masks=self.mask_head(features, decoded.finest))
+        return decoded._replace(masks=self.mask_head(features, decoded.levels))
 
     def losses(self, images: Tensor, sizes: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
         decoded, truth = self.decode(images, sizes), PaddedTargets.of(targets)

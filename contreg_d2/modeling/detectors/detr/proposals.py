@@ -111,7 +111,7 @@ class ProposedQueryDecoder(nn.Module):
             boxes = refined.detach()
         image_sides = box_extents(sizes)
         return Decoded(
-            torch.stack(all_logits), torch.stack(all_boxes) * canvas / image_sides, proposals, levels[0]
+            torch.stack(all_logits), torch.stack(all_boxes) * canvas / image_sides, proposals, levels
         )
 
     @torch.no_grad()

@@ -151,7 +151,7 @@ class Decoded(NamedTuple):
     logits: Tensor  # layers×B×Q×outputs
     boxes: Tensor  # layers×B×Q×4: centre x, centre y, width and height, as shares of each image
     proposals: DenseOutput | None = None
-    finest: Tensor | None = None  # level of the pyramid that the proposals come from
+    levels: Sequence[Tensor] = ()  # of the pyramid that the proposals come from
     masks: Tensor | None = None  # the logits of a `MaskHead`
 
 
