@@ -21,8 +21,6 @@ from contreg_d2.data.records import Category, Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.modeling import ContinuityDetector, Detector, build_model
-from contreg_d2.modeling.detectors.detr import Detr
-from contreg_d2.modeling.detectors.detr.pretrained import load_transformers_weights
 from contreg_d2.modeling.weights.classes import keep_classes
 from contreg_d2.modeling.weights.detectron2_files import load_detectron2_weights
 from contreg_d2.modeling.weights.foreign import state_of_parts
@@ -139,15 +137,15 @@ def build_initial_model(
         raise UserError("MODEL.WEIGHTS_PARTS needs MODEL.WEIGHTS, the file to take them from")
     own = start or own_checkpoint(source)
     model = build_model(cfg, pretrained=own is None or "backbone" not in (parts or ["backbone"]))
-    detector = model.detector
+    detector: Any = model.detector
     if own is not None:
         _fine_tune_from(own, detector, cfg, categories)
     elif source and not isinstance(detector, Detector):
         load_detectron2_weights(detector, source, parts)
-    elif parts and isinstance(detector, Detr):
-        load_transformers_weights(detector, source, parts)
+    elif parts and hasattr(detector, "load_parts"):  # the other parts need not fit
+        detector.load_parts(source, parts)
     elif source:
-        filled: Any = copy.deepcopy(detector) if parts else detector
+        filled = copy.deepcopy(detector) if parts else detector
         filled.load_pretrained(source)
         detector.load_state_dict(state_of_parts(filled, parts), strict=False)
     if parts:

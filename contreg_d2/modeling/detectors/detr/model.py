@@ -179,6 +179,10 @@ class Detr(Detector):
     def load_pretrained(self, source: str) -> None:
         load_transformers_weights(self, source)
 
+    def load_parts(self, source: str, parts: Sequence[str]) -> None:
+        """`load_pretrained` for MODEL.WEIGHTS_PARTS."""
+        load_transformers_weights(self, source, parts)
+
     def decode(self, images: Tensor, sizes: Tensor) -> Decoded:
         features = self.backbone(images)
         *finer, coarsest = (features[name] for name in self.in_features)
