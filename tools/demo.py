@@ -21,7 +21,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.inference import Predictor
 from contreg_d2.report import write_comparison
 from contreg_d2.runs.output import Output
-from contreg_d2.runtime.imaging.drawing import class_colour, contact_sheet, draw_boxes
+from contreg_d2.runtime.drawing import class_colour, contact_sheet, draw_boxes
 
 OUTPUT = Path("output/demo")
 ARMS = ("baseline", "mc", "diff")

@@ -3,6 +3,8 @@ MODEL:
   CONTINUITY:
     DETECTOR: DenseDetector
     SOURCES: [p3, p4, p5]
+  SURFACE:
+    ENABLED: True
   TIMM:
     NAME: resnet18.tv_in1k
     DROP_PATH: 0.15

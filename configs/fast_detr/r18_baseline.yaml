@@ -13,6 +13,8 @@ MODEL:
     DROPOUT: 0.0
     CLASS_WEIGHT: 2.0
     DENSE_WEIGHT: 2.0
+  SURFACE:
+    ENABLED: True
   CONTINUITY:
     DETECTOR: Detr
     SOURCES: [res3, res4, encoder]

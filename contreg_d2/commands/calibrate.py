@@ -5,6 +5,9 @@ Without keys it is the default rule, which aims at an escape rate of 5 %. The ke
   REVIEW            True reaches that rate with a review band, and leaves the threshold for failing
   THRESHOLD, CLASS_THRESHOLDS, PER_CLASS, REVIEW_THRESHOLD, MIN_SIZE, ONE_PER_PLACE
   LIMITS            a JSON file of least sizes in millimetres, and zones: see docs/masks.md
+  SURFACE_STOPS     the share of good parts that a surface model stops, to catch new kinds of defect
+
+MODEL.SURFACE.ENABLED True fits a surface model anew, with the good parts of DATASETS.GOOD. False removes it.
 
 examples:
   contreg calibrate --weights output/run/model_best.pth --output line.pth TEST.RULE.ESCAPE_RATE 0.05

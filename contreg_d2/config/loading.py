@@ -63,6 +63,12 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
     raise UserError(f"{name}: no such config file, and no shipped config has that name")
 
 
+def own_keys(path: Path) -> list[str]:
+    """The dotted keys that a user's config file sets itself. A shipped one has none."""
+    shipped = any(map(path.resolve().is_relative_to, _SHIPPED))
+    return [] if shipped else [key for key, _ in flatten(read_yaml(path))]
+
+
 def _merge_file(cfg: CfgNode, path: Path, version: int, depth: int) -> None:
     # yacs would follow `_BASE_` too, but to files that have not been checked, and to URLs.
     if depth > MAX_DEPTH:

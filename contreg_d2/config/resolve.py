@@ -1,9 +1,11 @@
 """Filling in the settings that were left to the data. After that a run's config never changes."""
 
 import logging
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY
@@ -12,7 +14,7 @@ from contreg_d2.data.dataset.advice import Advice, advise, direction_tells_class
 from contreg_d2.data.formats.registry import FORMAT_REGISTRY
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
-from contreg_d2.modeling.weights.hub import with_commits
+from contreg_d2.modeling.weights.hub import note_download, with_commits
 from contreg_d2.plugins import DATA_SET_PLUGINS, plugin_of
 from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS
 from contreg_d2.schema.keys import (
@@ -21,6 +23,7 @@ from contreg_d2.schema.keys import (
     IMAGENET_MEAN,
     IMAGENET_STD,
     detector_class,
+    needs_boxes,
     validate,
 )
 from contreg_d2.schema.values import flatten, with_values
@@ -32,6 +35,8 @@ from .zoo import adopt_recipe, follow_input_keys, refuse_unmarked_recipe
 logger = logging.getLogger(__name__)
 
 _WINDOW = 1024
+_SURFACE_SIDES = (224, 672)  # of a square with the image's area: at least, and at most without boxes
+_LEAST_SURFACE_SCALE = 0.25
 _QUARTER_TURN = 0.25
 _FEW_BOXES = 1000  # with more, a turn costs more than it teaches, since direction is a clue too
 
@@ -99,7 +104,9 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         )
     if cfg.MODEL.MASK_ON:
         _require_shapes(dataset)
-    cfg.MODEL.NUM_CLASSES = len(dataset.categories)
+    cfg.MODEL.NUM_CLASSES = len(dataset.categories) if needs_boxes(cfg) else 1
+    if cfg.MODEL.SURFACE.ENABLED:
+        resolve_surface(cfg, dataset.splits["train"])
     allow_for_crowded_images(cfg, dataset)
     detector, backbone = detector_class(cfg), BACKBONE_REGISTRY.get(cfg.MODEL.BACKBONE.NAME)
     if hasattr(backbone, "adapt_config"):
@@ -134,6 +141,26 @@ def _require_shapes(dataset: Dataset) -> None:
         )
     if bare := [each.name for label, each in enumerate(dataset.categories) if label not in shaped]:
         logger.warning(f"No training label gives the shape of {', '.join(bare)}: each mask will be its box.")
+
+
+def resolve_surface(cfg: CfgNode, records: list[ImageRecord]) -> None:
+    """Choose MODEL.SURFACE.SCALE in place: that at which the detector sees the boxes, if there are any."""
+    note_download(cfg, cfg.MODEL.SURFACE.WEIGHTS)
+    if cfg.MODEL.SURFACE.SCALE:
+        return
+    side = median(math.sqrt(record.width * record.height) for record in records)
+    if all(record.crowd.all() for record in records):
+        scale = min(max(_SURFACE_SIDES[1] / side, _LEAST_SURFACE_SCALE), 1.0)
+        if scale < 1:
+            logger.warning(
+                f"No box tells how small a defect can be, so images are shrunk to {scale:.2g} of their size. "
+                f"For defects under about {5 / scale:.0f} px, raise MODEL.SURFACE.SCALE."
+            )
+    elif cfg.INPUT.TILING.MODE == "on":
+        scale = cfg.INPUT.TILING.SCALE
+    else:
+        scale = cfg.INPUT.SIZE / median(max(record.width, record.height) for record in records)
+    cfg.MODEL.SURFACE.SCALE = round(min(max(scale, _SURFACE_SIDES[0] / side), 8.0), 3)
 
 
 def _keep_input_of(earlier: CfgNode, cfg: CfgNode) -> None:

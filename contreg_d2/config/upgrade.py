@@ -63,7 +63,9 @@ CHANGES: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
         "dense/r18_baseline.yaml": {
             "MODEL.DENSE.FLIP_AVERAGING": ("auto", "auto"),
             "MODEL.DENSE.VOTE_IOU": (0.6, 0.6),
+            "MODEL.SURFACE.ENABLED": (False, True),
         },
+        "fast_detr/r18_baseline.yaml": {"MODEL.SURFACE.ENABLED": (False, True)},
     },
 }
 

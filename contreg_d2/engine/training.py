@@ -1,6 +1,7 @@
 """A whole run: data, model, training, and the final evaluation."""
 
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,16 +20,23 @@ from contreg_d2.data.dataset.fingerprint import Fingerprint, fingerprint
 from contreg_d2.data.dataset.splits import train_subset
 from contreg_d2.data.records import Dataset
 from contreg_d2.errors import UserError
+from contreg_d2.evaluation.calibration import RuleSettings, choose_rule, require_parts
+from contreg_d2.evaluation.joining import NoNormalSurface
+from contreg_d2.evaluation.parts import Prediction, count_defective_parts
 from contreg_d2.inference.pipeline import Pipeline, description_of
-from contreg_d2.modeling.devices import mixed_precision_pays, training_device
+from contreg_d2.modeling import build_model
+from contreg_d2.modeling.devices import mixed_precision_pays, resolve_device, training_device
 from contreg_d2.runs.checkpoint import Checkpoint, save_checkpoint
 from contreg_d2.runs.folder import RunFolder, RunSummary, refuse_foreign_files, refuse_inside_data
-from contreg_d2.runtime.imaging.frames import summarise_frames
+from contreg_d2.runtime.detections import with_category
 from contreg_d2.runtime.inspector import Inspector
-from contreg_d2.schema.keys import DATA_FOLDERS
+from contreg_d2.runtime.surface import UNKNOWN
+from contreg_d2.schema.keys import DATA_FOLDERS, needs_boxes
 from contreg_d2.schema.values import value_of, with_values
-from contreg_d2.scoring.labelled import Seen, signatures_of
+from contreg_d2.scoring.labelled import Seen, signatures_of, training_frames, with_model_classes
 from contreg_d2.scoring.scorer import log_results, score_dataset
+from contreg_d2.scoring.surfacing import with_surface
+from contreg_d2.surface.model import SurfaceModel
 
 from .building import build_trainer, own_checkpoint
 from .forecast import Forecast
@@ -64,8 +72,9 @@ def train(cfg: CfgNode, resume: bool = False, hooks: Sequence[HookBase | None] =
         saved = folder.saved_config() if resuming else None
         cfg = _with_seed_and_precision(cfg, device, saved)
         dataset = load_data(cfg, *(folder.saved_data() if resuming else folder.given_data()), training=True)
-        require_boxes(dataset.splits["train"], "training split")
-        require_boxes(dataset.splits["val"], "validation split")
+        if needs_boxes(cfg):
+            require_boxes(dataset.splits["train"], "training split")
+            require_boxes(dataset.splits["val"], "validation split")
         start = None if folder.finished or folder.checkpoints() else own_checkpoint(cfg.MODEL.WEIGHTS)
         cfg, digests = resolve(cfg, dataset, saved, start.cfg if start else None), fingerprint(dataset)
         if resuming:
@@ -74,6 +83,8 @@ def train(cfg: CfgNode, resume: bool = False, hooks: Sequence[HookBase | None] =
         if folder.finished:
             logger.info(f"{folder.path} is finished already.")
             results = folder.read_results()
+        elif not needs_boxes(cfg):
+            results = _fit_and_score(cfg, dataset, digests, folder)
         else:
             results = _train_and_score(cfg, dataset, digests, folder, UserHooks(cfg, hooks), start)
         log_results(results)
@@ -110,6 +121,7 @@ def _train_and_score(
     records = train_subset(dataset.splits["train"], cfg.DATASETS.TRAIN_FRACTION, cfg.SEED)
     require_boxes(records, "subset that DATASETS.TRAIN_FRACTION keeps")
     pipeline = Pipeline.from_config(cfg, dataset.categories)
+    surface = SurfaceModel.unfitted(cfg) if cfg.MODEL.SURFACE.ENABLED else None  # any error comes now
     latest = latest_resume_point(folder, dataset.categories)
     trainer = build_trainer(cfg, dataset, records, pipeline, latest, start)
     seen = _seen_in_training(cfg, dataset, latest, start)
@@ -120,8 +132,7 @@ def _train_and_score(
     trainer.register_hooks([forecast, teacher, validation, watch, UnassignedWatch(), hooks])
     trainer.reads_every_step |= bool(hooks.hooks)
     if comm.is_main_process():
-        paths = [record.path for record in (*dataset.splits["train"], *dataset.good.get("train", ()))]
-        trainer.frames = summarise_frames(paths, pipeline.intensity_range, pipeline.max_pixels)
+        trainer.frames = training_frames(dataset, pipeline)
         length, done = trainer.schedule.length, latest.training["done"] if latest else 0
         folder.begin(for_detectron2(cfg, device=trainer.device.type, iterations=length), dataset, digests)
         trainer.register_hooks(
@@ -137,8 +148,14 @@ def _train_and_score(
     comm.synchronize()
 
     best, on_val = validation.restore_best()
-    inspector = Inspector.around(trainer.final_detector, description_of(best), folder.best)
-    results = score_dataset(inspector, dataset, folder.path, cfg.TEST, trained, on_val)
+    if surface and best.rule:
+        try:
+            best, on_val = with_surface(best, trainer.final_detector, surface, dataset, records, trained)
+        except NoNormalSurface as error:
+            logger.warning(f"The model gets no surface model: {error}.")
+        if comm.is_main_process():
+            save_checkpoint(best, folder.best)
+    results = _score(best, trainer.final_detector, dataset, folder, trained, on_val)
     if comm.is_main_process():
         summary = RunSummary(
             categories=dataset.categories,
@@ -150,6 +167,49 @@ def _train_and_score(
         )
         folder.finish(summary, results)
     return results
+
+
+def _fit_and_score(cfg: CfgNode, dataset: Dataset, digests: Fingerprint, folder: RunFolder) -> dict[str, Any]:
+    """A run of the surface model alone. It has no steps, so a stopped one starts again."""
+    started, categories, surface = time.perf_counter(), with_category([], UNKNOWN), SurfaceModel.unfitted(cfg)
+    settings, pipeline = RuleSettings.from_config(cfg, [UNKNOWN]), Pipeline.from_config(cfg, categories)
+    if settings.escape_rate:
+        require_parts(count_defective_parts(dataset.splits["val"]), settings.escape_rate, "val")
+    if comm.is_main_process():
+        folder.begin(
+            for_detectron2(cfg, device=resolve_device(cfg.MODEL.DEVICE).type, iterations=0), dataset, digests
+        )
+    dataset, seen = (
+        with_model_classes(dataset, categories, folder.best),
+        _seen_in_training(cfg, dataset, None, None),
+    )
+    records = train_subset(dataset.splits["train"], cfg.DATASETS.TRAIN_FRACTION, cfg.SEED)
+    rule, frames = choose_rule(settings, 1.0, None, [UNKNOWN]), training_frames(dataset, pipeline)
+    bare = Checkpoint(cfg, categories, {}, 1.0, 1.0, rule=rule, frames=frames, seen=seen)
+    detector, trained = build_model(cfg), Seen(dataset.splits["train"], seen["train"])
+    best, on_val = with_surface(bare, detector, surface, dataset, records, trained)
+    seconds = time.perf_counter() - started
+    if comm.is_main_process():
+        save_checkpoint(best, folder.best)
+    results = _score(best, detector, dataset, folder, trained, on_val)
+    if comm.is_main_process():
+        folder.metrics.touch()
+        folder.finish(RunSummary(categories, len(records), 0, 0, seconds, []), results)
+    return results
+
+
+def _score(
+    best: Checkpoint,
+    detector: torch.nn.Module,
+    dataset: Dataset,
+    folder: RunFolder,
+    trained: Seen,
+    on_val: Sequence[Prediction],
+) -> dict[str, Any]:
+    inspector = Inspector.around(
+        detector, description_of(best, folder.best, best.cfg.MODEL.DEVICE), folder.best
+    )
+    return score_dataset(inspector, dataset, folder.path, best.cfg.TEST, trained, on_val)
 
 
 def _seen_in_training(

@@ -12,10 +12,9 @@ from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.calibration import (
     RuleSettings,
-    calibrate_rule,
     choose_rule,
+    fit_rule,
     require_parts,
-    with_review_band,
     without_pass,
 )
 from contreg_d2.evaluation.matching import tolerated_labels
@@ -100,7 +99,8 @@ class Validation(StatefulHook):
 
     def restore_best(self) -> tuple[Checkpoint, list[Prediction]]:
         """Give the trainer's detector the best weights, and return them with their predictions on val."""
-        best = load_checkpoint(self._folder.best)
+        # A run that was stopped while it was scored has a surface model already, and will fit it again.
+        best = replace(load_checkpoint(self._folder.best), surface={}, tails={})
         self.trainer.final_detector.load_state_dict(best.detector)
         if not self._best:  # they are from before the run was resumed
             self._best, (_, _, (best.threshold, best.recall_threshold), rule) = self._validate()
@@ -140,13 +140,10 @@ class Validation(StatefulHook):
         chosen = Thresholds.choose(matched.matches, self.trainer.cfg.TEST.TARGET_RECALL)
         rule = choose_rule(settings, chosen.best_f1, matched.matches, matched.class_names)
         for_rule = [each.under(rule.limits) for each in for_rule]
-        if settings.escape_rate:
-            try:
-                rule = calibrate_rule(rule, settings, for_rule, "val", "chose the checkpoint")
-            except UserError as error:  # a later validation may well succeed
-                rule = without_pass(rule, str(error))
-        elif not settings.review_threshold:
-            rule = with_review_band(rule, for_rule, "val")
+        try:
+            rule = fit_rule(rule, settings, for_rule, "val", "chose the checkpoint")
+        except UserError as error:  # a later validation may well succeed
+            rule = without_pass(rule, str(error))
         return figures.AP, figures.AP50, (chosen.best_f1, chosen.for_recall), rule.to_json()
 
 

@@ -18,6 +18,7 @@ from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.detections import MIN_SCORE, box_overlaps
 from contreg_d2.runtime.limits import Limits
 
+from .joining import by_suspicion, is_alone, with_surface_limit
 from .parts import Prediction, part_scores
 from .precision import Matches, just_below
 
@@ -40,6 +41,7 @@ class RuleSettings:
     review_threshold: float = 0.0
     escape_rate: float = 0.0
     review: bool = False
+    surface_stops: float = 0.05
     limits: Limits = field(default_factory=Limits)
 
     @classmethod
@@ -82,6 +84,21 @@ def choose_rule(
     )
 
 
+def fit_rule(
+    rule: AcceptanceRule,
+    settings: RuleSettings,
+    predictions: Sequence[Prediction],
+    place: str,
+    reused_for: str = "",
+    folds: Sequence[Sequence[Prediction]] = (),
+) -> AcceptanceRule:
+    """`rule`, fitted to parts as `settings` ask. The other arguments are as for `calibrate_rule`."""
+    rule = with_surface_limit(rule, predictions, settings.surface_stops, place)
+    if settings.escape_rate:
+        return calibrate_rule(rule, settings, predictions, place, reused_for, folds)
+    return rule if settings.review_threshold else with_review_band(rule, predictions, place)
+
+
 def with_review_band(rule: AcceptanceRule, predictions: Sequence[Prediction], place: str) -> AcceptanceRule:
     """`rule` with the default review band, which aims at an escape rate of `AIM`. It may pass no part.
 
@@ -90,7 +107,9 @@ def with_review_band(rule: AcceptanceRule, predictions: Sequence[Prediction], pl
         place: where those are from, in words.
     """
     plain = _one_threshold(rule)
-    scores = part_scores(predictions, plain)
+    scores, alone = part_scores(predictions, plain), is_alone(predictions)
+    if len(scores) < LEAST_PARTS and alone:
+        return rule
     if len(scores) < LEAST_PARTS:
         return without_pass(
             rule,
@@ -116,6 +135,8 @@ def with_review_band(rule: AcceptanceRule, predictions: Sequence[Prediction], pl
     )
     if len(scores) < parts_needed(2 * AIM):
         basis += " With so few it errs on the safe side; more parts would let it stop fewer good ones."
+    if rule.joined:
+        return _stopping_from(rule, _between(limit, predictions, plain), basis, fails=False)
     highest = max([rule.threshold, *rule.class_thresholds.values()])
     return replace(rule, review_threshold=min(_between(limit, predictions, plain), highest), basis=basis)
 
@@ -144,7 +165,7 @@ def calibrate_rule(
             then set the threshold, and the model's own can only lower it.
     """
     wanted, scored = settings.escape_rate, [p for fold in folds for p in fold] or predictions
-    moving = _one_threshold(rule) if settings.review else replace(rule, review_threshold=None)
+    moving = _one_threshold(rule) if settings.review or rule.joined else replace(rule, review_threshold=None)
     scores = part_scores(scored, moving)
     require_parts(len(scores), wanted, place)
     limit = bounding_score(scores, wanted)
@@ -168,6 +189,8 @@ def calibrate_rule(
             f"{100 * wanted:g} % with 95 % confidence."
         )
         basis += f" The bound is optimistic, because these images also {reused_for}." * bool(reused_for)
+    if rule.joined:
+        return _stopping_from(rule, limit, basis, fails=not settings.review)
     if settings.review:
         return replace(rule, review_threshold=limit, basis=basis)
     moved = moving.scaled(limit / moving.threshold)
@@ -214,8 +237,20 @@ def aimed_score(scores: np.ndarray, escape_rate: float) -> float:
     return min(float(ranked[int(rank) - 1]), bounding_score(scores, ruled_out))
 
 
+def _stopping_from(rule: AcceptanceRule, limit: float, basis: str, fails: bool) -> AcceptanceRule:
+    """A joined rule that stops parts from a suspicion of `limit`, or from its own if that is lower."""
+    limit = min(limit, replace(rule, review_threshold=None).passes_below)
+    if fails or limit == rule.fail_suspicion:
+        return replace(rule, fail_suspicion=limit, review_suspicion=None, basis=basis)
+    return replace(rule, review_suspicion=limit, basis=basis)
+
+
 def _is_on_a_label(prediction: Prediction, rule: AcceptanceRule) -> bool:
-    return bool(box_overlaps(rule.large_enough(prediction.found).boxes[:1], prediction.record.boxes).any())
+    surest = rule.large_enough(prediction.found).boxes[:1]
+    if rule.joined:
+        surface = rule.counted_surface(prediction.seen)
+        surest = np.vstack([surest, surface.regions(heat := surface.heat(), heat.max())[0]])
+    return bool(box_overlaps(surest, prediction.record.boxes).any())
 
 
 def _lowest_bound(count: int) -> float:
@@ -225,10 +260,14 @@ def _lowest_bound(count: int) -> float:
 
 def _one_threshold(rule: AcceptanceRule) -> AcceptanceRule:
     """The rule whose `score` a review band judges: the same for all classes."""
+    if rule.joined:
+        return by_suspicion(rule)
     return AcceptanceRule(1.0, min_size=rule.min_size, limits=rule.limits)
 
 
 def _between(limit: float, predictions: Sequence[Prediction], rule: AcceptanceRule) -> float:
+    if rule.joined:
+        return just_below(limit, np.array([rule.score(each.seen) for each in predictions]))
     return just_below(limit, np.concatenate([[], *(rule.scores(each.found) for each in predictions)]))
 
 

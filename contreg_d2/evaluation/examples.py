@@ -6,8 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from contreg_d2.data.dataset.groups import defective_as_a_whole
 from contreg_d2.runtime.acceptance import Outcome
+from contreg_d2.runtime.detections import Detections
+from contreg_d2.runtime.surface import UNKNOWN
 
+from .joining import is_alone
 from .matching import UNMATCHED, Boxes, Matcher, centred_in, intersections, nearby, paired_iou
 from .parts import JudgedSplit, Prediction
 
@@ -68,20 +72,23 @@ class Example:
 def worst_misses(judged: JudgedSplit) -> list[Example]:
     """Each image's worst missed label. Those of parts that pass come first, then those seen most faintly."""
     records = [prediction.record for prediction in judged.predictions]
-    reported = Matcher.of(records, [verdict.defects for verdict in judged.verdicts])
+    reported = Matcher.of(records, _detected(judged))
     weak = Matcher.of(records, [prediction.found for prediction in judged.predictions])
     detections, boxes = nearby(weak.found, weak.truth)
     near = paired_iou(weak.found[detections], weak.truth[boxes]) >= _NEAR_IOU
     strongest = strongest_partners(boxes[near], detections[near], weak.scores[detections[near]])
     examples = []
-    for box in np.flatnonzero(reported.missed(reported.match())).tolist():
+    whole = np.array([defective_as_a_whole(record) for record in records], bool)[weak.truth.images]
+    for box in np.flatnonzero(reported.missed(reported.match()) | whole).tolist():
         image = int(weak.truth.images[box])
         outcome = judged.verdicts[image].outcome
         seen = (
             Mark.of(weak.found, strongest[box], judged.class_names, weak.scores) if box in strongest else None
         )
         weight = (outcome is Outcome.PASS) + 1 - (weak.scores[strongest[box]] if seen else 0)
-        if outcome is not Outcome.UNREADABLE:
+        # Where no box is asked for, or none can be given, a part that is stopped is no miss.
+        boxed = not (whole[box] or is_alone(judged.predictions[image : image + 1]))
+        if outcome is Outcome.PASS or (boxed and outcome is not Outcome.UNREADABLE):
             finding = (
                 "defective part passes" if outcome is Outcome.PASS else "missed, but the part is stopped"
             )
@@ -94,7 +101,7 @@ def worst_misses(judged: JudgedSplit) -> list[Example]:
 def worst_false_alarms(judged: JudgedSplit) -> list[Example]:
     """Each image's surest false alarm. Those that fail a good part come first."""
     records = [prediction.record for prediction in judged.predictions]
-    matcher = Matcher.of(records, [verdict.defects for verdict in judged.verdicts])
+    matcher = Matcher.of(records, _detected(judged))
     examples = []
     for index in np.flatnonzero(matcher.match() == UNMATCHED).tolist():
         image = int(matcher.found.images[index])
@@ -102,7 +109,21 @@ def worst_false_alarms(judged: JudgedSplit) -> list[Example]:
         finding = "good part fails" if good else "false alarm on a defective part"
         mark = Mark.of(matcher.found, index, judged.class_names, matcher.scores)
         examples.append(Example(image, finding, good + float(matcher.scores[index]), None, mark))
+    for image, (prediction, verdict) in enumerate(zip(judged.predictions, judged.verdicts, strict=True)):
+        if not prediction.defective and (regions := verdict.regions):
+            mark = Mark(regions.boxes[0].tolist(), UNKNOWN, float(regions.scores[0]))
+            examples.append(
+                Example(image, "the surface model stops a good part", 1 + regions.scores[0], None, mark)
+            )
     return _worst_of_each_image(examples)
+
+
+def _detected(judged: JudgedSplit) -> list[Detections]:
+    """Each image's defects, without those that only a surface model found."""
+    if is_alone(judged.predictions):
+        return [verdict.defects[:0] for verdict in judged.verdicts]
+    pairs = zip(judged.verdicts, judged.predictions, strict=True)
+    return [verdict.defects.among(prediction.found.categories) for verdict, prediction in pairs]
 
 
 def strongest_partners(owners: np.ndarray, partners: np.ndarray, strengths: np.ndarray) -> dict[int, int]:

@@ -83,7 +83,7 @@ class ClassTally:
 class CurvePoint:
     """The rates, from 0 to 100, with the rule's threshold moved to `threshold` and no review band.
 
-    The thresholds of single classes move in proportion.
+    The thresholds of single classes move in proportion. Of a joined rule, it is the suspicion that moves.
     """
 
     threshold: float
@@ -182,6 +182,7 @@ class JudgedSplit:
             np.array([rule.score(prediction.seen) for prediction in self.predictions])
             for rule in (self.rule, replace(self.rule, review_threshold=None))
         )
+        moved = self.rule.passes_below if self.rule.joined else self.rule.threshold
         return Parts(
             **rates,
             auroc=auroc(scores[bad], scores[good]),
@@ -189,7 +190,7 @@ class JudgedSplit:
             good=self._tally(all_good),
             rule=self.rule,
             per_class={n: ClassTally(holding[n], escapes[n], rejects[n]) for n in self.class_names},
-            curve=_curve(np.sort(failing[bad]), np.sort(failing[good]), self.rule.threshold),
+            curve=_curve(np.sort(failing[bad]), np.sort(failing[good]), moved),
         )
 
     def _tally(self, chosen: np.ndarray) -> Tally:

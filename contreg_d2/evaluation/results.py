@@ -273,7 +273,9 @@ def keep_boxes(record: ImageRecord, kept: np.ndarray) -> ImageRecord:
 
 
 def _rule_scores(matched: MatchedSplit, judged: JudgedSplit) -> RuleScores:
-    defects = [verdict.defects for verdict in judged.verdicts[: len(matched.records)]]
+    defects = [
+        verdict.defects.among(matched.categories) for verdict in judged.verdicts[: len(matched.records)]
+    ]
     # Not `matched.records`: the labels that the rule tolerates are crowds in these.
     records = [each.record for each in judged.predictions[: len(defects)]]
     records = [keep_boxes(record, record.classes < len(matched.categories)) for record in records]

@@ -26,6 +26,8 @@ def results_text(results: Results) -> str:
     headers = [f"class, on {split}", "AP", "AP50"]
     classes = tabulate(rows, headers, floatfmt=".1f", missingval="-", disable_numparse=[0])
     paragraphs = ["", overall, *_mask_table(results), classes, _recall_text(results, split)]
+    if all(own.AP is None for own in results.values()):  # there are no boxes, or no detector
+        paragraphs = [""]
     if parts := scores.parts:
         rule = [rule_text(parts.rule), *stored_rule_findings(scores, split)] if parts.rule else []
         paragraphs.append("\n".join([*rule, *part_findings(parts, split), *part_cautions(parts, split)]))
@@ -39,7 +41,9 @@ def stored_rule_findings(scores: SplitScores, split: str) -> list[str]:
     if own is None or own.recall is None or rule is None:
         return []
     if (
-        replace(rule, review_threshold=None).decides_like(AcceptanceRule(scores.confidence))
+        replace(rule, review_threshold=None, review_suspicion=None).decides_like(
+            AcceptanceRule(scores.confidence)
+        )
         and not rule.one_per_place
     ):
         return []
@@ -58,6 +62,11 @@ def rule_text(rule: AcceptanceRule) -> str:
         text += ", and otherwise goes to review"
     elif (rule.review_threshold or 1) < max([rule.threshold, *rule.class_thresholds.values()]):
         text += f", and goes to review from {rule.review_threshold:.3g}"
+    steps = {"fails": rule.fail_suspicion, "goes to review": rule.review_suspicion}
+    if by_suspicion := " and ".join(f"{verb} from {at:.3g}" for verb, at in steps.items() if at is not None):
+        alone = rule.threshold == 1 and rule.review_threshold != 0
+        text = f"{text}. By its suspicion, it" * (not alone) or "By its suspicion, a part"
+        text += f" {by_suspicion}"
     if rule.min_size:
         text += f". Detections under {rule.min_size:g} px do not count"
     if rule.limits:

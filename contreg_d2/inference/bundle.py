@@ -9,7 +9,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.files import replacing
 from contreg_d2.runs.output import Output
 from contreg_d2.runtime.backends import import_extra
-from contreg_d2.runtime.imaging.drawing import FONT_FILES, font_folder
+from contreg_d2.runtime.drawing import FONT_FILES, font_folder
 from contreg_d2.runtime.inspector import BUNDLE_MODEL, BUNDLE_RULE, Inspector
 from contreg_d2.runtime.station.command import REQUIREMENTS
 from contreg_d2.runtime.upgrade import is_unrecorded_bundle
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parents[1]
 _MODULES = ("__init__.py", "errors.py", "files.py", "runtime/**/*.py", "runtime/**/*.html")
-_FONTS = f"{_PACKAGE.name}/runtime/imaging"
+_FONTS = f"{_PACKAGE.name}/runtime"
 _REQUIREMENTS = "numpy>=1.26\nonnxruntime>=1.20\npillow>=11.1\ntifffile>=2024.8.30\n"
 _FOR_DEEP_IMAGES = "imagecodecs  # only for compressed TIFF files of more than 8 bits\n"
 _FOR_MASKS = "shapely>=2  # only to measure masks, and to write them as labels\n"

@@ -19,9 +19,11 @@ from contreg_d2.modeling import Detector
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.runs.folder import refuse_other_checkpoint
 from contreg_d2.runtime.backends import Graph, import_extra
-from contreg_d2.runtime.model_file import OUTPUTS, checksum
+from contreg_d2.runtime.model_file import OUTPUTS, checksum, embed_surface_graph
 from contreg_d2.runtime.pipeline import STRIDE
+from contreg_d2.runtime.surface import PATCH
 from contreg_d2.schema.values import with_values
+from contreg_d2.surface.model import SurfaceModel
 
 from .pipeline import description_of, restore_model
 
@@ -50,10 +52,13 @@ def export(weights: str | Path, output: str | Path) -> float | None:
 
 
 def same_graph(path: Path, model: Any) -> bool:
-    """Whether the file `path` holds the network of the ModelProto `model`, whatever its metadata."""
+    """Whether the file `path` holds the network of the ModelProto `model`, whatever its rule."""
     onnx = import_extra("onnx")
     with suppress(Exception):  # it is no ONNX file, for which protobuf has errors of its own
-        return path.is_file() and onnx.load_from_string(path.read_bytes()).graph == model.graph
+        stored = onnx.load_from_string(path.read_bytes())
+        # The tails in this entry tell one surface model from another, in whichever precision.
+        surfaces = [[e.value for e in own.metadata_props if e.key == "surface"] for own in (stored, model)]
+        return stored.graph == model.graph and surfaces[0] == surfaces[1]
     return False
 
 
@@ -111,10 +116,37 @@ def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
         raise UserError(
             f"{weights}: the ONNX graph differs from PyTorch by {distance:.2g}, so it was not written"
         )
-    refuse_other_graph(output, weights, model)
     suppression = asdict(detector.suppression) if detector.suppression else None
-    save_onnx(model, description_of(checkpoint).to_metadata(suppression), output)
+    metadata = description_of(checkpoint, weights).to_metadata(suppression)
+    onnx.helper.set_model_props(model, metadata)
+    refuse_other_graph(output, weights, model)
+    if checkpoint.surface:
+        metadata |= embed_surface_graph(_surface_graph(checkpoint, weights))
+    save_onnx(model, metadata, output)
     return distance
+
+
+def _surface_graph(checkpoint: Checkpoint, weights: Path) -> bytes:
+    """The surface model as an ONNX file of its own, for one tile of any shape."""
+    model, traced = SurfaceModel.restored(checkpoint.cfg, checkpoint.surface, weights), BytesIO()
+    example, other = (_noise(1, PATCH * rows, PATCH * columns)[0] for rows, columns in ((4, 5), (7, 6)))
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            model,
+            (example,),
+            traced,  # type: ignore[arg-type]
+            input_names=["images"],
+            output_names=["scores"],
+            dynamic_axes={"images": {2: "height", 3: "width"}, "scores": {2: "cells"}},
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+        graph = Graph(traced.getvalue(), threads=torch.get_num_threads())
+        scores = torch.from_numpy(graph.run(["scores"], {"images": other.numpy()})[0])
+        if not torch.allclose(scores, model(other), TOLERANCE, TOLERANCE):
+            raise UserError(f"{weights}: its surface model differs in ONNX, so nothing was written")
+    return traced.getvalue()
 
 
 def _noise(count: int, height: int, width: int) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from detectron2.structures import Instances
 from contreg_d2.config.stored import dump_config
 from contreg_d2.errors import UserError
 from contreg_d2.modeling import ContinuityDetector, Detector, build_model
+from contreg_d2.modeling.devices import resolve_device
 from contreg_d2.runs.checkpoint import Checkpoint
 from contreg_d2.runtime import pipeline
 from contreg_d2.runtime.detections import Cap, Category, Detections
@@ -24,6 +25,7 @@ from contreg_d2.runtime.outlines import LogitMap, Mask, pixel_box
 from contreg_d2.runtime.pipeline import CandidateNetwork, Key, Network, View, in_window, require_numbers
 from contreg_d2.schema.keys import detector_class
 from contreg_d2.schema.values import with_values
+from contreg_d2.surface.model import SurfaceModel
 
 Model = Callable[[list[dict[str, Any]]], list[dict[str, Instances]]]
 
@@ -58,8 +60,14 @@ class Pipeline(pipeline.Pipeline):
         return super().detect(network if isinstance(network, Network) else _as_network(network), images)
 
 
-def description_of(checkpoint: Checkpoint) -> Description:
-    """All of a checkpoint but its weights and training state."""
+def description_of(
+    checkpoint: Checkpoint, origin: Path = Path("the model"), device: str = "cpu"
+) -> Description:
+    """All of a checkpoint but its detector and training state. A surface model is put on `device`."""
+    surface = None
+    if checkpoint.surface:
+        network = SurfaceModel.restored(checkpoint.cfg, checkpoint.surface, origin).to(resolve_device(device))
+        surface = network.as_surface(checkpoint.cfg, checkpoint.tails)
     return Description(
         Pipeline.from_config(checkpoint.cfg, checkpoint.categories),
         checkpoint.threshold,
@@ -67,6 +75,7 @@ def description_of(checkpoint: Checkpoint) -> Description:
         checkpoint.rule,
         checkpoint.frames,
         dump_config(checkpoint.cfg),
+        surface,
     )
 
 

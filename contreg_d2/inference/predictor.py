@@ -43,7 +43,7 @@ class Predictor(Inspector):
         checkpoint = load_checkpoint(path)
         self.seen = checkpoint.seen
         model = restore_for_prediction(checkpoint, path, device)
-        self._adopt(path, model, description_of(checkpoint), check_frames)
+        self._adopt(path, model, description_of(checkpoint, path, device), check_frames)
 
     def __call__(self, image: Source, threshold: float | None = None) -> Detections:
         """The defects that `judge` finds. An unreadable image raises `UserError`: it has not "no defects"."""

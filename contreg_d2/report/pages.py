@@ -182,6 +182,7 @@ def _model_section(run: Run) -> dict[str, Any]:
     split = list(run.scores)[-1]
     return {
         "split": split,
+        "boxes": any(scores.AP is not None for scores in run.scores.values()),
         "tables": [*tables.run_tables(run), tables.confusion_table(f"Confusion on {split}", [run], split)],
         "parts": _part_section(run.scores),
         "cards": gallery_cards(run.files),

@@ -18,7 +18,7 @@ from contreg_d2.evaluation.examples import Mark
 from contreg_d2.evaluation.paired import Change
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.scores import Picture, read_gallery
-from contreg_d2.runtime.imaging.drawing import contact_sheet, draw_boxes
+from contreg_d2.runtime.drawing import contact_sheet, draw_boxes, with_heat
 from contreg_d2.runtime.imaging.images import read_image
 from contreg_d2.runtime.pipeline import Pipeline
 
@@ -120,7 +120,12 @@ def _draw(picture: Picture, pixels: np.ndarray) -> str:
     marks = [(mark, _NEIGHBOUR) for mark in in_view] + subjects
     boxes = np.array([mark.corners for mark, _ in marks]) - np.tile(start, 2)
     # The caption names the boxes: tags would hide a small defect.
-    drawn = draw_boxes(pixels[y0:y1, x0:x1], boxes, [""] * len(marks), [c for _, c in marks], _SIDE)
+    view = pixels[y0:y1, x0:x1]
+    if picture.heat:
+        view = with_heat(
+            view, np.array(picture.heat), np.divide([x0, y0, x1, y1], pixels.shape[1::-1] * 2).tolist()
+        )
+    drawn = draw_boxes(view, boxes, [""] * len(marks), [c for _, c in marks], _SIDE)
     return base64.b64encode(_jpeg(drawn)).decode()
 
 

@@ -287,13 +287,15 @@ def rate_curves(parts: Parts) -> Figure | None:
     lines = {name: line for name, line in lines.items() if None not in line[0]}
     legend = {name: {"color": colour} for name, (_, colour) in lines.items()}
     limits = {"fails from": (parts.rule.threshold, ":"), "passes below": (parts.rule.passes_below, "--")}
+    if parts.rule.joined:
+        del limits["fails from"]
     legend |= {name: {"color": "#333333", "ls": style} for name, (_, style) in limits.items()}
     figure, axes = panel_grid(["", ""][: len(lines)], legend, 2)
     for values, colour in lines.values():
         axes[0].plot(thresholds, values, color=colour, marker=".", ms=3)
     for limit, style in limits.values():
         axes[0].axvline(limit, color="#333333", ls=style)
-    axes[0].set(xlabel="Threshold", ylabel="Rate (%)", ylim=(-2, 102))
+    axes[0].set(xlabel="Suspicion" if parts.rule.joined else "Threshold", ylabel="Rate (%)", ylim=(-2, 102))
     axes[0].set_xlim(left=0)
     if len(lines) == 2:
         axes[1].plot(escapes, rejects, color="#333333", marker=".", ms=3, drawstyle="steps-post")

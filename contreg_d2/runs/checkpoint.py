@@ -22,6 +22,7 @@ from contreg_d2.files import replacing, require_version
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.imaging.frames import FrameSummary
 from contreg_d2.runtime.model_file import read_judging
+from contreg_d2.runtime.surface import Tails, read_tails
 
 from .upgrade import upgraded_checkpoint
 
@@ -57,6 +58,8 @@ class Checkpoint:
         frames: a summary of the training images, for the frame check.
         seen: the signatures of the defective images that trained it, under "train", and that chose it, under
             "val". Empty if they are not known.
+        surface: the state dict of its surface model. Empty if it has none.
+        tails: how good parts score, for joining that model's scores and the detector's.
     """
 
     cfg: CfgNode
@@ -69,6 +72,8 @@ class Checkpoint:
     rule: AcceptanceRule | None = None
     frames: FrameSummary | None = None
     seen: dict[str, np.ndarray] = field(default_factory=dict)
+    surface: dict[str, Tensor] = field(default_factory=dict)
+    tails: Tails = field(default_factory=dict)
 
     @property
     def default_rule(self) -> AcceptanceRule | None:
@@ -91,6 +96,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "frames": checkpoint.frames and checkpoint.frames.to_json(),
         "seen": {role: torch.from_numpy(signatures) for role, signatures in checkpoint.seen.items()},
     }
+    if checkpoint.surface:
+        content["surface"] = {"model": checkpoint.surface, "tails": checkpoint.tails}
     content["chosen_for"] = _digest(content)
     # torch.save would report a full disk as an obscure RuntimeError.
     buffer = BytesIO()
@@ -124,6 +131,8 @@ def load_checkpoint(path: Path) -> Checkpoint:
         content = upgraded_checkpoint(content)
         judging, chosen_for = read_judging(content), content["chosen_for"]
         seen = {role: signatures.numpy() for role, signatures in content["seen"].items()}
+        surface = content.get("surface", {"model": {}, "tails": {}})
+        weights, tails = dict(surface["model"]), read_tails(surface["tails"])
         if judging["rule"] and chosen_for is not None and chosen_for != _digest(content):
             judging["rule"] = judging["rule"].without_claim("the checkpoint was changed after it was chosen")
     except (TypeError, KeyError, AttributeError, UserError) as error:
@@ -135,6 +144,8 @@ def load_checkpoint(path: Path) -> Checkpoint:
         regularizer=content["regularizer"],
         training=content["training"],
         seen=seen,
+        surface=weights,
+        tails=tails,
         **judging,
     )
 
@@ -142,7 +153,11 @@ def load_checkpoint(path: Path) -> Checkpoint:
 def _digest(content: dict[str, Any]) -> int:
     """Of all that a rule's claim rests on, so that editing any of it with another program shows."""
     digest = zlib.crc32(json.dumps([content["config"], content["rule"]], sort_keys=True).encode())
-    for _, tensor in sorted(content["model"].items()):
+    tensors = sorted(content["model"].items())
+    if surface := content.get("surface"):
+        digest = zlib.crc32(json.dumps(surface["tails"], sort_keys=True).encode(), digest)
+        tensors += sorted(surface["model"].items())
+    for _, tensor in tensors:
         digest = zlib.crc32(
             tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, digest
         )

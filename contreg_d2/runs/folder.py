@@ -284,9 +284,8 @@ def refuse_other_checkpoint(weights: Path, output: Path, *, new_rule: bool) -> N
     source, loss = load_checkpoint(weights), "is not a copy of"
     with suppress(UserError):
         old = load_checkpoint(output)
-        if old.detector.keys() == source.detector.keys() and all(
-            torch.equal(tensor, source.detector[name]) for name, tensor in old.detector.items()
-        ):
+        mine, theirs = (own.detector | own.surface for own in (old, source))
+        if mine.keys() == theirs.keys() and all(torch.equal(mine[name], theirs[name]) for name in mine):
             if not old.training and (new_rule or (old.rule == source.rule and not old.regularizer)):
                 return
             loss = "holds a rule or training state that is not in this copy of"

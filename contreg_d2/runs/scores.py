@@ -1,13 +1,15 @@
 """The files that scoring leaves beside results.json: COCO's, verdicts, suspect labels and examples."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from detectron2.config import CfgNode
+from torch.nn.functional import adaptive_max_pool2d
 
 from contreg_d2.data.records import SPLITS, to_coco
 from contreg_d2.errors import UserError
@@ -24,6 +26,7 @@ from .upgrade import read_versioned, unrecorded_scores, write_versioned
 
 PICTURES = 12  # of each kind
 _NEIGHBOURS = 20
+_HEAT_CELLS = 128  # along a side
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Picture:
     Attributes:
         path: the image file, which the run's folder does not hold.
         neighbours: the image's nearest other labels.
+        heat: `Verdict.heat`, on a coarser grid if it is large. Empty without a surface model.
     """
 
     split: str
@@ -42,6 +46,7 @@ class Picture:
     label: Mark | None
     detection: Mark | None
     neighbours: list[Mark]
+    heat: Sequence[Sequence[float]] = ()
 
 
 @dataclass(frozen=True)
@@ -151,12 +156,19 @@ def _of_each_problem(suspects: list[tuple[str, Example]]) -> list[tuple[str, Exa
 
 
 def _picture(split: str, judged: JudgedSplit, example: Example) -> Picture:
-    record = judged.predictions[example.image].record
+    record, verdict = judged.predictions[example.image].record, judged.verdicts[example.image]
     distances = np.abs(record.boxes - example.subject.corners).sum(1)
     nearest = np.argsort(distances)[example.label is not None :][:_NEIGHBOURS]
     neighbours = [Mark(record.boxes[i].tolist(), judged.class_names[record.classes[i]]) for i in nearest]
     path = str(record.path.absolute())
-    return Picture(split, record.name, path, example.finding, example.label, example.detection, neighbours)
+    picture = Picture(split, record.name, path, example.finding, example.label, example.detection, neighbours)
+    if (heat := verdict.heat) is None or verdict.page:
+        return picture
+    grid = np.minimum(heat.shape, _HEAT_CELLS).tolist()
+    return replace(
+        picture,
+        heat=adaptive_max_pool2d(torch.tensor(heat)[None], grid)[0].double().round(decimals=1).tolist(),
+    )
 
 
 def _write_verdicts(path: Path, judged: JudgedSplit) -> None:

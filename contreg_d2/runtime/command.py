@@ -13,7 +13,8 @@ from contreg_d2.errors import UserError, exit_status
 from contreg_d2.files import csv_table
 
 from .acceptance import AcceptanceRule, Verdict
-from .detections import Detections
+from .detections import Detections, with_category
+from .drawing import Preview
 from .folders import (
     LABELS,
     MANIFEST,
@@ -25,11 +26,11 @@ from .folders import (
     is_verdict_table,
     list_inputs,
 )
-from .imaging.drawing import Preview
 from .inspector import Inspector
 from .limits import Limits
 from .pipeline import Frame
 from .prelabels import SUFFIXES, LabelWriter, doubt, has_label
+from .surface import UNKNOWN
 
 logger = logging.getLogger(__name__)
 
@@ -81,8 +82,12 @@ def run(args: argparse.Namespace, load: Callable[[], Inspector], progress: Progr
     rule = _chosen_rule(inspector, args)
     with folder.cleared(inputs.values()):
         counts = predict_files(inspector, inputs, folder, rule, args.pictures, args.labels, progress)
-    review = "" if rule.review_threshold is None else f", {counts['review']} to review"
-    level = "each class's own confidence" if rule.class_thresholds else f"confidence {rule.threshold:.3g}"
+    banded = rule.review_threshold is not None or rule.review_suspicion is not None
+    review = f", {counts['review']} to review" * banded
+    levels = ["each class's own confidence" if rule.class_thresholds else f"confidence {rule.threshold:.3g}"]
+    if inspector.surface and rule.joined:
+        levels[not inspector.surface.alone :] = [f"suspicion {rule.passes_below:.3g}"]
+    level = " and ".join(levels)
     print(
         f"{counts['pass']} passed, {counts['fail']} failed{review} and {counts['unreadable']} unreadable, "
         f"at {level}. Written to {args.output}."
@@ -203,16 +208,20 @@ def predict_files(
             record(image, verdict := rule.judge(seen))
             if verdict.reason:
                 continue
-            written = _write_annotations(stream, rule.limits.scaled(seen.found), number, written)
+            found, places = rule.limits.scaled(seen.found), verdict.regions
+            written = _write_annotations(stream, found + places, number, written)
             height, width, _ = image.shape
             images.append({"id": number, "file_name": image.name, "width": width, "height": height})
+            if rule.joined:
+                images[-1]["suspicion"] = verdict.suspicion
             if writer and image.path:
-                writer.write(image.name, image.path, image.shape, verdict.defects)
+                writer.write(image.name, image.path, image.shape, verdict.defects.among(inspector.categories))
                 if not has_label(image.path):
-                    doubts.append((image.name, round(doubt(rule.large_enough(seen.found), rule), 3)))
+                    doubts.append((image.name, round(doubt(seen, verdict, rule), 3)))
+        categories = with_category(inspector.categories, UNKNOWN) if rule.joined else inspector.categories
         rest = {
             "images": images,
-            "categories": [asdict(category) for category in inspector.categories],
+            "categories": [asdict(category) for category in categories],
             "info": {"format_version": FORMAT_VERSION, "threshold": rule.threshold, "rule": rule.to_json()},
         }
         stream.write(b"],\n" + json.dumps(rest).encode().removeprefix(b"{") + b"\n")

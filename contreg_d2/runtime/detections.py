@@ -32,6 +32,12 @@ class Category:
     name: str
 
 
+def with_category(categories: Sequence[Category], name: str) -> list[Category]:
+    """`categories`, followed by one of this name and the next id, unless they have it."""
+    new = Category(max((category.id for category in categories), default=0) + 1, name)
+    return [*categories, *[new] * all(category.name != name for category in categories)]
+
+
 @dataclass(frozen=True, eq=False)
 class Detections:
     """The boxes that a model found in one image or window, in order of falling score.
@@ -67,6 +73,25 @@ class Detections:
         return replace(
             self, boxes=self.boxes[index], scores=self.scores[index], labels=self.labels[index], shapes=shapes
         )
+
+    def __add__(self, later: "Detections") -> "Detections":
+        """These and then `later`, which are of the same image, and whose classes begin with the same."""
+        names = ("boxes", "scores", "labels", *["shapes"] * (self.shapes is not None))
+        if not len(later):
+            return self
+        joined: dict[str, Any] = {n: np.concatenate([getattr(self, n), getattr(later, n)]) for n in names}
+        return replace(later, **joined)
+
+    def among(self, categories: Sequence[Category]) -> "Detections":
+        """Those of `categories`, with which their own classes begin."""
+        return replace(self[self.labels < len(categories)], categories=categories)
+
+    def regions(self, name: str, boxes: np.ndarray, scores: np.ndarray) -> "Detections":
+        """N boxes without masks in the same image, of the class `name`, which is added if it is new."""
+        categories = with_category(self.categories, name)
+        labels = np.full(len(boxes), [category.name for category in categories].index(name))
+        shapes = None if self.shapes is None else np.full(len(boxes), Mask.union([]), object)
+        return replace(self, boxes=boxes, scores=scores, labels=labels, categories=categories, shapes=shapes)
 
     def __len__(self) -> int:
         return len(self.scores)

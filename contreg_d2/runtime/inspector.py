@@ -45,6 +45,7 @@ class Inspector:
         threshold: the confidence of the best F1 on validation.
         recall_threshold: the confidence that gave TEST.TARGET_RECALL on validation.
         frames: the summary of the training images, if the model has one.
+        surface: its surface model, if it has one.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Inspector:
         self.threshold, self.recall_threshold = stored.threshold, stored.recall_threshold
         self.config_text, self._warned_of_size = stored.config_text, False
         self._rule = self._stored_rule = stored.rule
+        self.surface = stored.surface
         if path.is_dir():
             try:
                 content = json.loads((path / BUNDLE_RULE).read_bytes())
@@ -99,11 +101,21 @@ class Inspector:
         if unknown := sorted(set(rule.class_thresholds) - set(names)):
             raise UserError(f"the model has no class {unknown[0]!r}, only {', '.join(names)}")
         rule.limits.require_classes(names)
+        if rule.joined and not self.surface:
+            raise UserError("the rule has a limit on suspicion, but the model has no surface model")
+        if self.surface and self.surface.alone and not rule.joined:
+            raise UserError(
+                "the model has no detector, so a rule without fail_suspicion would pass every part"
+            )
         self._rule = rule
 
     def rule_at(self, threshold: float | None) -> AcceptanceRule:
         """The model's rule, with `threshold`, if given, in place of its thresholds and review band."""
         rule = self.rule
+        if threshold is not None and self.surface and self.surface.alone:
+            raise UserError(
+                f"a threshold is for a detector, and {self.path} has none: see `contreg calibrate`"
+            )
         if threshold is not None:
             plain: dict[str, Any] = {"class_thresholds": {}, "review_threshold": None, "basis": ""}
             return replace(rule, threshold=threshold, **plain) if rule else AcceptanceRule(threshold)
@@ -150,8 +162,10 @@ class Inspector:
             if faulty:
                 yield from ((key, Observation(nothing, frame.fault)) for key, frame in run)
             else:
-                found = pipeline.detect(self.model, ((key, frame.pixels) for key, frame in run))
-                yield from ((key, Observation(own)) for key, own in found)
+                look = self.surface.look if self.surface else lambda pixels: None
+                looked = (((key, look(frame.pixels)), frame.pixels) for key, frame in run)
+                for (key, surface), found in pipeline.detect(self.model, looked):
+                    yield key, Observation(found, surface=surface)
 
     def read(self, path: str | Path) -> np.ndarray:
         """An image file as H×W×C uint8, by the model's intensity rule."""

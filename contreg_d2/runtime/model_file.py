@@ -1,9 +1,10 @@
 """All that is stored with a network so that it can give verdicts, and the .onnx file that holds both."""
 
+import base64
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from .backends import Graph, Provider
 from .detections import MIN_SCORE, Category
 from .imaging.frames import FrameSummary
 from .pipeline import CandidateNetwork, Pipeline
+from .surface import Surface, read_tails
 from .upgrade import upgrade_metadata
 
 FORMAT_VERSION = 2
@@ -35,6 +37,7 @@ class Description:
         pipeline: how images meet the network.
         threshold, recall_threshold, rule, frames: as in `Checkpoint`.
         config_text: the config that it was trained with, as YAML.
+        surface: its surface model, if it has one.
     """
 
     pipeline: Pipeline
@@ -43,6 +46,7 @@ class Description:
     rule: AcceptanceRule | None
     frames: FrameSummary | None
     config_text: str
+    surface: Surface | None = None
 
     def to_metadata(self, suppression: Mapping[str, float] | None) -> dict[str, str]:
         """An ONNX file's metadata, each value in JSON. `suppression` holds arguments of `select`."""
@@ -67,6 +71,8 @@ class Description:
             },
             "config": self.config_text,
         }
+        if surface := self.surface:
+            values["surface"] = {name: getattr(surface, name) for name in ("components", "scale", "tails")}
         return {key: json.dumps(value) for key, value in values.items()}
 
     @classmethod
@@ -106,6 +112,19 @@ def checksum(graph: bytes | memoryview) -> str:
     return json.dumps({"bytes": len(graph), "crc32": zlib.crc32(graph)})
 
 
+def embed_surface_graph(graph: bytes) -> dict[str, str]:
+    """The metadata's entries for a surface model's own ONNX file, which thus cannot be left behind."""
+    return {"surface_graph": f'"{base64.b64encode(graph).decode()}"', "surface_checksum": checksum(graph)}
+
+
+def surface_graph(texts: Mapping[str, str]) -> bytes:
+    """What `embed_surface_graph` was given."""
+    graph = base64.b64decode(texts["surface_graph"])  # which skips the quotes
+    if checksum(graph) != texts["surface_checksum"]:
+        raise ValueError("the surface model does not match its checksum")
+    return graph
+
+
 class OnnxNetwork(CandidateNetwork):
     """The graph in the file `path`. The other arguments are as for `Graph`.
 
@@ -134,6 +153,13 @@ class OnnxNetwork(CandidateNetwork):
             suppression = json.loads(texts["postprocessing"])["suppression"] or {}
             super().__init__(self.description.pipeline.size, **suppression)
             stated = texts.get("checksum")
+            if "surface" in texts or (self.description.rule and self.description.rule.joined):
+                own, content = json.loads(texts["surface"]), surface_graph(texts)
+                del texts["surface_graph"]  # it is large
+                surface = Surface(
+                    self._surface_scores, own["components"], own["scale"], read_tails(own["tails"])
+                )
+                self.description = replace(self.description, surface=surface)
             start = memoryview(path.read_bytes())[: json.loads(stated)["bytes"]] if stated else b""
         except (LookupError, TypeError, ValueError, UserError) as error:
             raise UserError(f"{path}: damaged: its metadata cannot be read ({error!r})") from error
@@ -142,6 +168,11 @@ class OnnxNetwork(CandidateNetwork):
                 f"{path}: damaged: its graph does not match its checksum; copy it again or, "
                 "if you changed the graph on purpose, remove `checksum` from its metadata"
             )
+        if self.description.surface:
+            self.surface_graph = Graph(content, providers, threads, optional)
+
+    def _surface_scores(self, planes: np.ndarray) -> np.ndarray:
+        return self.surface_graph.run(["scores"], {"images": planes[None]})[0][0]
 
     def candidates(self, images: np.ndarray, sizes: np.ndarray) -> Sequence[np.ndarray]:
         outputs = [name for name in OUTPUTS if name in self.graph.outputs]

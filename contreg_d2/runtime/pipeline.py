@@ -51,7 +51,7 @@ def tile_grid(height: int, width: int, size: int, overlap: float) -> list[Window
     ]
 
 
-def _equal_tiles(height: int, width: int, largest: int, overlap: int, step: float) -> list[Window]:
+def equal_tiles(height: int, width: int, largest: int, overlap: int, step: float) -> list[Window]:
     """The fewest tiles of one shape that cover the image, each no larger than it need be.
 
     Args:
@@ -241,7 +241,7 @@ class Pipeline:
             return tile_grid(height, width, round(self.size / self.scale), self.overlap)
         largest = int(max(self.window, self.size) / self.scale)
         overlap = min(math.ceil(self.size * self.overlap / self.scale), largest - 1)
-        return _equal_tiles(height, width, largest, overlap, STRIDE / self.scale)
+        return equal_tiles(height, width, largest, overlap, STRIDE / self.scale)
 
     def zoom(self, height: int, width: int) -> float:
         """The factor by which each window of such an image is resized for the network."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from contreg_d2.errors import UserError
 
-from .acceptance import AcceptanceRule
+from .acceptance import AcceptanceRule, Observation, Verdict
 from .detections import Category, Detections
 from .folders import LABELS, OutputFolder
 from .outlines import Mask, signed_area
@@ -94,13 +94,16 @@ def has_label(image: Path) -> bool:
     return any(map(os.path.exists, names))
 
 
-def doubt(found: Detections, rule: AcceptanceRule) -> float:
-    """How unsure the model is of an image: about the number of its detections that lie at their threshold.
+def doubt(seen: Observation, verdict: Verdict, rule: AcceptanceRule) -> float:
+    """How much a label would teach: about the number of an image's detections that lie at their threshold.
 
     Each adds the square of its nearness, which is 1 at the threshold and falls to 0 at scores of 0 and 1.
+    A place that only the surface model finds adds up to 2, since the detector may not know its kind.
     """
+    found = rule.large_enough(seen.found)
     thresholds = rule.thresholds(found).clip(1e-6, 1 - 1e-6)
-    return float(np.sum(np.minimum(found.scores / thresholds, (1 - found.scores) / (1 - thresholds)) ** 2))
+    nearness = np.minimum(found.scores / thresholds, (1 - found.scores) / (1 - thresholds))
+    return float(np.sum(nearness**2) + 2 * verdict.regions.scores.sum())
 
 
 def _polygons(defects: Detections) -> list[list[np.ndarray]]:

@@ -44,6 +44,9 @@ _ZOOMS = Rule(
     "[smallest, largest], from 0.1 to 4",  # or empty, to follow INPUT.MIN_SIZE_TRAIN
     lambda v: not v or (len(v) == 2 and are_numbers(v) and 0.1 <= v[0] <= v[1] <= 4),
 )
+_BLOCKS = Rule(
+    "a list of blocks, counted from 1", lambda v: bool(v) and all(type(n) is int and n > 0 for n in v)
+)
 _INTENSITIES = Rule(
     "[low, high], or [] to follow the data",
     lambda v: not v or (len(v) == 2 and are_numbers(v) and v[0] < v[1]),
@@ -177,6 +180,14 @@ def _add_model_keys(cfg: CfgNode) -> None:
     model.CONTINUITY.REGIONS = "box"
     model.CONTINUITY.STOP_ITER = 0  # never
 
+    model.SURFACE = CfgNode()
+    model.SURFACE.ENABLED = False
+    model.SURFACE.WEIGHTS = "facebook/dinov2-small"
+    model.SURFACE.BLOCKS = [4, 8]
+    model.SURFACE.SCALE = 0.0  # from the data
+    model.SURFACE.COMPONENTS = ["Memory", "Probe"]
+    model.SURFACE.MEMORY_SIZE = 4096
+
     # Of the pyramid and head that several detectors share.
     model.DENSE_HEAD = CfgNode()
     model.DENSE_HEAD.ASSIGNMENT = "auto"
@@ -200,6 +211,9 @@ def _check_model_keys(cfg: CfgNode) -> None:
     require(cfg, "MODEL.BACKBONE", "FREEZE_AT", NOT_NEGATIVE)
     require(cfg, "MODEL.DENSE_HEAD", "ASSIGNMENT", one_of(["auto", "centre", "overlap"]))
     require(cfg, "MODEL.DENSE_HEAD", "LEVELS", one_of(["auto", "given"]))
+    require(cfg, "MODEL.SURFACE", "BLOCKS", _BLOCKS)
+    require(cfg, "MODEL.SURFACE", "SCALE", Rule("up to 8, or 0 to follow the data", lambda v: 0 <= v <= 8))
+    require(cfg, "MODEL.SURFACE", "MEMORY_SIZE", Rule("from 16 to 60000", lambda v: 16 <= v <= 60_000))
     require(cfg, "MODEL.TIMM", "DROP_PATH", BELOW_ONE)
     require(cfg, "MODEL.TIMM", "VERSION", one_of([1, 2]))
     require(cfg, "MODEL.RESNETS", "DEPTH", one_of([18, 34, 50, 101, 152]))
@@ -382,6 +396,7 @@ def _add_test_keys(cfg: CfgNode) -> None:
     rule.REVIEW_THRESHOLD = 0.0
     rule.ESCAPE_RATE = 0.0
     rule.REVIEW = False
+    rule.SURFACE_STOPS = 0.05
 
 
 def _check_test_keys(cfg: CfgNode) -> None:
@@ -390,6 +405,7 @@ def _check_test_keys(cfg: CfgNode) -> None:
     require(cfg, "TEST", "TARGET_RECALL", POSITIVE_SHARE)
     require(cfg, "TEST.RULE", "THRESHOLD REVIEW_THRESHOLD", SHARE)
     require(cfg, "TEST.RULE", "CLASS_THRESHOLDS", _BY_CLASS)
+    require(cfg, "TEST.RULE", "SURFACE_STOPS", Rule("a share, such as 0.05 for 5 %", BELOW_ONE.holds))
     require(cfg, "TEST.RULE", "MIN_SIZE", NOT_NEGATIVE)
     require(cfg, "TEST.RULE", "ESCAPE_RATE", Rule("a share, such as 0.05 for 5 %", BELOW_ONE.holds))
     if cfg.TEST.RULE.REVIEW and not cfg.TEST.RULE.ESCAPE_RATE:

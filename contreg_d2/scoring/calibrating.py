@@ -9,23 +9,27 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
+from contreg_d2.config.resolve import resolve_surface
+from contreg_d2.data.dataset.splits import train_subset
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 from contreg_d2.evaluation.calibration import (
     REMEDIES,
     RuleSettings,
-    calibrate_rule,
     choose_rule,
+    fit_rule,
     require_parts,
-    with_review_band,
 )
 from contreg_d2.evaluation.parts import JudgedSplit, Prediction, count_defective_parts
 from contreg_d2.evaluation.wording import part_cautions, part_findings, rule_text
-from contreg_d2.inference import Predictor
+from contreg_d2.inference.pipeline import description_of, restore_for_prediction
 from contreg_d2.inference.predictor import is_onnx
+from contreg_d2.modeling.weights.hub import with_commits
 from contreg_d2.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
+from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.schema.values import flatten, with_values
+from contreg_d2.surface.model import SurfaceModel
 
 from .labelled import (
     ALL,
@@ -36,11 +40,15 @@ from .labelled import (
     same_folder,
     seen_by,
     signatures_of,
+    training_frames,
     with_model_classes,
 )
 from .scorer import Scorer
+from .surfacing import with_surface
 
 logger = logging.getLogger(__name__)
+
+_SURFACE = "MODEL.SURFACE."
 
 
 def calibrate(
@@ -54,15 +62,17 @@ def calibrate(
     """Write a copy of the checkpoint `weights` with the rule that TEST.RULE describes, and return that rule.
 
     Args:
-        overrides: `KEY VALUE` pairs: INPUT.MM_PER_PIXEL, or keys under TEST.RULE or DATASETS.
+        overrides: `KEY VALUE` pairs: INPUT.MM_PER_PIXEL, or keys under TEST.RULE or DATASETS. With any
+            under MODEL.SURFACE, the surface model is fitted again to the model's own data, or removed.
         data: a labelled folder. By default, the model's own.
         split: where to choose the rule, or "all". By default test for an ESCAPE_RATE, and otherwise val.
         train_folds: for cross-validation. It trains the folds of a config, and gives their checkpoints.
     """
-    allowed = ("TEST.RULE.", "DATASETS.", "INPUT.MM_PER_PIXEL")
+    allowed = ("TEST.RULE.", "DATASETS.", "INPUT.MM_PER_PIXEL", _SURFACE)
     if others := [key for key in overrides[::2] if not str(key).startswith(allowed)]:
         raise UserError(
-            f"{others[0]}: only keys under TEST.RULE and DATASETS can be set here, and {allowed[2]}"
+            f"{others[0]}: only keys under TEST.RULE and DATASETS can be set here, "
+            f"besides {allowed[2]} and MODEL.SURFACE"
         )
     if is_onnx(weights) or output.suffix.lower() != ".pth":
         raise UserError("calibrate reads and writes .pth files; `contreg export` then carries the rule over")
@@ -74,7 +84,15 @@ def calibrate(
     if train_folds and (data or split or not settings.escape_rate):
         raise UserError("--folds needs TEST.RULE.ESCAPE_RATE, and takes neither --data nor --split")
     rule = choose_rule(settings, checkpoint.threshold, None, names)
-    needs_data = settings.per_class or settings.escape_rate or data
+    if refitted := any(str(key).startswith(_SURFACE) for key in overrides[::2]):
+        if data or train_folds:
+            raise UserError("a surface model is fitted to the model's own data: leave out --data and --folds")
+        checkpoint = _with_new_surface(replace(checkpoint, rule=rule), cfg, weights)
+    needs_data = settings.per_class or settings.escape_rate or data or refitted
+    if checkpoint.surface and _has_data(cfg):
+        needs_data = True
+    elif checkpoint.surface:
+        rule = replace(rule, fail_suspicion=earlier.fail_suspicion, review_suspicion=earlier.review_suspicion)
     if needs_data or (_has_data(cfg) and not settings.review_threshold):
         rule = _fit(rule, settings, weights, checkpoint, cfg, split, train_folds)
     elif not settings.review_threshold:
@@ -84,6 +102,42 @@ def calibrate(
     stored = with_values(checkpoint.cfg, dict(flatten(cfg.TEST.RULE, "TEST.RULE.")) | scale)
     save_checkpoint(replace(checkpoint, cfg=stored, rule=rule, training={}), output)
     return rule
+
+
+def _with_new_surface(checkpoint: Checkpoint, cfg: CfgNode, weights: Path) -> Checkpoint:
+    """`checkpoint` with the surface model that `cfg` describes, if any, fitted to the data that it names."""
+    if not _has_data(cfg):
+        raise UserError(
+            f"the data of {weights} is needed, but {cfg.DATASETS.PATH} was not found: set DATASETS.PATH"
+        )
+    # The model has then learnt from these good parts, and scoring must know it.
+    changes = dict(flatten(cfg.MODEL.SURFACE, _SURFACE))
+    if cfg.MODEL.SURFACE.ENABLED and cfg.DATASETS.GOOD:
+        changes["DATASETS.GOOD"] = str(Path(cfg.DATASETS.GOOD).expanduser().resolve())
+    stored = with_values(checkpoint.cfg, changes).clone()
+    checkpoint = replace(checkpoint, cfg=stored, surface={}, tails={})
+    if not cfg.MODEL.SURFACE.ENABLED:
+        return checkpoint
+    dataset = with_model_classes(
+        load_splits(cfg, stored, weights, quiet=True), checkpoint.categories, weights
+    )
+    if not dataset.splits["train"]:
+        raise UserError(
+            f"nothing tells which images {weights} trained on: put its run's splits.json beside it"
+        )
+    if cfg.DATASETS.GOOD and (frames := training_frames(dataset, description_of(checkpoint).pipeline)):
+        checkpoint.frames = replace(
+            frames, good_scores=checkpoint.frames.good_scores if checkpoint.frames else ()
+        )
+    stored.defrost()
+    resolve_surface(stored, dataset.splits["train"])
+    stored.MODEL.REVISIONS = with_commits(stored.MODEL.REVISIONS)
+    records = train_subset(dataset.splits["train"], stored.DATASETS.TRAIN_FRACTION, stored.SEED)
+    trained = seen_by(weights, stored, checkpoint.seen, dataset)
+    detector = restore_for_prediction(checkpoint, weights, "auto")
+    return with_surface(
+        checkpoint, detector, SurfaceModel.unfitted(stored), dataset, records, trained, "auto"
+    )[0]
 
 
 def _has_data(cfg: CfgNode) -> bool:
@@ -97,7 +151,13 @@ def _stopping_like(rule: AcceptanceRule, earlier: AcceptanceRule) -> AcceptanceR
     basis = "The model's data was not found, so the rule stops what the one before it did"
     spared = rule.min_size > earlier.min_size or (rule.limits and rule.limits != earlier.limits)
     basis += ", but for detections that no longer count." if spared else "."
-    return replace(rule, review_threshold=min([earlier.passes_below, *raised]), basis=basis)
+    return replace(
+        rule,
+        review_threshold=min(
+            [replace(earlier, fail_suspicion=None, review_suspicion=None).passes_below, *raised]
+        ),
+        basis=basis,
+    )
 
 
 def _fit(
@@ -125,15 +185,14 @@ def _fit(
     if settings.per_class:
         source = "val" if dataset.splits["val"] else split
         own = [*compress(dataset.splits[source], ~trained.among(dataset.splits[source]))]
-        matched, _ = _scorer(weights, rule).score(replace(dataset, splits={source: own}, good={}), source)
+        matched, _ = _scorer(checkpoint, weights, rule).score(
+            replace(dataset, splits={source: own}, good={}), source
+        )
         rule = choose_rule(settings, rule.threshold, matched.matches, matched.class_names)
         uses += ["chose the thresholds of the classes"] * (source == split)
-    predictions = _scorer(weights, rule).predict([*unseen, *dataset.good.get(split, [])])
-    if settings.escape_rate:
-        folds = [_held_out(fold, rule) for fold in train_folds(cfg)] if train_folds else []
-        rule = calibrate_rule(rule, settings, predictions, place, " and ".join(uses), folds)
-    elif not settings.review_threshold:
-        rule = with_review_band(rule, predictions, place)
+    predictions = _scorer(checkpoint, weights, rule).predict([*unseen, *dataset.good.get(split, [])])
+    folds = [_held_out(fold, rule) for fold in train_folds(cfg)] if train_folds else []
+    rule = fit_rule(rule, settings, predictions, place, " and ".join(uses), folds)
     parts = JudgedSplit(predictions, rule, [category.name for category in dataset.categories]).parts
     where = "val and test" if train_folds else split
     logger.info("\n" + "\n".join([*part_findings(parts, where), *part_cautions(parts, where)]))
@@ -159,13 +218,14 @@ def _held_out(fold: Path, rule: AcceptanceRule) -> list[Prediction]:
     checkpoint = load_checkpoint(fold)
     test = load_splits(checkpoint.cfg, checkpoint.cfg, fold, quiet=True).splits["test"]
     seen = Seen(signatures=checkpoint.seen["train"]).among(test)  # by a model that it started from
-    return _scorer(fold, rule).predict([each for each in compress(test, ~seen) if len(each.boxes)])
+    return _scorer(checkpoint, fold, rule).predict(
+        [each for each in compress(test, ~seen) if len(each.boxes)]
+    )
 
 
-def _scorer(weights: Path, rule: AcceptanceRule) -> Scorer:
-    predictor = Predictor(weights)
-    predictor.rule = rule
-    return Scorer(predictor)
+def _scorer(checkpoint: Checkpoint, weights: Path, rule: AcceptanceRule) -> Scorer:
+    description = description_of(replace(checkpoint, rule=rule), weights, "auto")
+    return Scorer(Inspector.around(restore_for_prediction(checkpoint, weights, "auto"), description, weights))
 
 
 def _seen_in_its_run(weights: Path, checkpoint: Checkpoint, dataset: Dataset) -> tuple[Seen, Seen]:

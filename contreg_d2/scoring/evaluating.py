@@ -38,6 +38,7 @@ from contreg_d2.runs.folder import SCORED_SPLITS, RunFolder
 from contreg_d2.runs.scores import refuse_scoring_among_data, scores_output, sides
 from contreg_d2.runs.upgrade import write_versioned
 from contreg_d2.runtime.inspector import Inspector
+from contreg_d2.schema.keys import needs_boxes
 from contreg_d2.schema.values import flatten
 
 from .labelled import (
@@ -88,12 +89,16 @@ def evaluate(weights: str | Path, output_dir: str | Path, overrides: Sequence[An
     changed = [key for key, value in flatten(cfg) if before[key] != value and key.startswith(_MOVE_SCORES)]
     changed = [key for key in changed if key not in ("MODEL.DEVICE", "MODEL.WEIGHTS")]
     refuse_scoring_among_data(output, cfg)
-    require_boxes(dataset.splits["val"], "validation split")
+    if fixed := [key for key in changed if key.startswith("MODEL.SURFACE.")]:
+        raise UserError(f"{fixed[0]}: scoring uses the stored surface model; `contreg calibrate` changes it")
+    if needs_boxes(cfg):
+        require_boxes(dataset.splits["val"], "validation split")
     allow_for_crowded_images(cfg, dataset)
 
     if checkpoint.rule and changed:
         checkpoint.rule = checkpoint.rule.without_claim(f"it was chosen with another {changed[0]}")
-    inspector = Inspector.around(restore_model(checkpoint, weights), description_of(checkpoint), weights)
+    description = description_of(checkpoint, weights, cfg.MODEL.DEVICE)
+    inspector = Inspector.around(restore_model(checkpoint, weights), description, weights)
     trained = seen_by(weights, stored, checkpoint.seen, dataset)
     if trained.unsure:
         logger.warning(_UNSURE.format(weights))
@@ -149,7 +154,8 @@ def evaluate_models(
         scored, cautions, models = [], [], _places(weights, stage)
         for (path, place), predictor, config, view in zip(models, predictors, stored, views, strict=True):
             logger.info(f"\n{f'{place.name}: ' * (place != stage)}{path}")
-            if unknown := [category.name for category in view.categories[len(predictor.categories) :]]:
+            unknown = [category.name for category in view.categories[len(predictor.categories) :]]
+            if unknown and needs_boxes(config):
                 cautions.append(unknown_classes_text(unknown, path))
             if (trained := seen_by(path, config, predictor.seen, view)).unsure:
                 cautions.append(_UNSURE.format(path))

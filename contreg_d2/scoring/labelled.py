@@ -18,6 +18,9 @@ from contreg_d2.data.dataset.splits import OWN
 from contreg_d2.data.records import SPLITS, Category, Dataset, ImageRecord, role_of, with_unique_ids
 from contreg_d2.errors import UserError
 from contreg_d2.runs.folder import RunFolder
+from contreg_d2.runtime.imaging.frames import FrameSummary, summarise_frames
+from contreg_d2.runtime.pipeline import Pipeline
+from contreg_d2.runtime.surface import UNKNOWN
 from contreg_d2.schema.keys import validate
 from contreg_d2.schema.values import flatten, with_values
 
@@ -52,6 +55,12 @@ def signatures_of(records: Iterable[ImageRecord], earlier: Iterable[np.ndarray] 
     """The signatures of `records` and the `earlier` ones, each once, as a checkpoint keeps them."""
     every = [*(record.signature for record in records if record.signature is not None), *earlier]
     return np.array([*{each.tobytes(): each for each in every}.values()], np.uint8)
+
+
+def training_frames(dataset: Dataset, pipeline: Pipeline) -> FrameSummary | None:
+    """The summary of the images that a model learns from, for the frame check."""
+    paths = [record.path for record in (*dataset.splits["train"], *dataset.good.get("train", ()))]
+    return summarise_frames(paths, pipeline.intensity_range, pipeline.max_pixels)
 
 
 def seen_by(
@@ -161,9 +170,11 @@ def with_model_classes(dataset: Dataset, known: Sequence[Category], weights: Pat
     given = {category.name: category for category in dataset.categories}
     used = {dataset.categories[label].name for r in chain(*dataset.splits.values()) for label in r.classes}
     unknown = [name for name in given if name in used and name not in names]
-    if unknown and len(unknown) == len(used):
+    if names == [UNKNOWN]:  # a surface model alone, which knows no class and needs none
+        pass
+    elif unknown and len(unknown) == len(used):
         raise UserError(f"{weights} was trained on {', '.join(names)}; the data has {', '.join(unknown)}")
-    if unknown:
+    elif unknown:
         logger.warning(unknown_classes_text(unknown, weights))
     spare_ids = count(max((category.id for category in dataset.categories), default=0) + 1)
     order = {name: index for index, name in enumerate(names + unknown)}

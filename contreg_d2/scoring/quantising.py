@@ -27,6 +27,7 @@ from contreg_d2.runtime.backends import BACKENDS, COMPILED_SHAPES, Backend, impo
 from contreg_d2.runtime.detections import box_overlaps
 from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.runtime.pipeline import STRIDE, Pipeline, stack_views
+from contreg_d2.schema.keys import needs_boxes
 
 from .labelled import config_for, load_splits, seen_by, with_model_classes
 from .scorer import ScoredSplit, Scorer
@@ -121,7 +122,8 @@ class Trials:
             raise UserError(f"the check needs labelled images, which --data can name: {error}") from error
         self._dataset = dataset = with_model_classes(dataset, original.categories, weights)
         self._split = "val" if dataset.splits["val"] else "test"  # as a folder without splits is called
-        require_boxes(dataset.splits[self._split], f"{self._split} split")
+        if needs_boxes(stored):
+            require_boxes(dataset.splits[self._split], f"{self._split} split")
         self._records = [*dataset.splits[self._split], *dataset.good.get(self._split, [])]
         seen = load_checkpoint(weights).seen if is_checkpoint else {}
         self._trained = seen_by(weights, stored, seen, dataset)
@@ -223,16 +225,17 @@ class Trials:
             return replace(lowered.rule, basis=rule.basis)
         basis = f"The float model's rule was carried over, and claims nothing in {backend.precision}."
         renewed = replace(lowered.rule, basis=basis)
-        if not (rule.review_threshold and rule.claims):
+        if not ((rule.review_threshold or rule.review_suspicion) and rule.claims):
             return renewed
         seen = self._trained.among([prediction.record for prediction in lowered.predictions])
         unseen = list(compress(lowered.predictions, ~seen))
         banded = with_review_band(renewed, unseen, f"the {self._split} split, in {backend.precision}")
         if not banded.passes_below:
             return renewed
-        limit = min(banded.review_threshold or 1, renewed.review_threshold or 1)
-        # It may have trained on these images.
-        return replace(banded, review_threshold=limit, basis=basis if self._trained.unsure else banded.basis)
+        if not rule.joined:  # for then the band can only have widened
+            limit = min(banded.review_threshold or 1, renewed.review_threshold or 1)
+            banded = replace(banded, review_threshold=limit)
+        return replace(banded, basis=basis) if self._trained.unsure else banded  # it may have seen them
 
     def _count_shapes(self) -> int:
         pipeline, shapes = self._original.pipeline, set()

@@ -72,7 +72,7 @@ class Scorer:
         """Match and judge one split of a data set whose first classes are the model's, in its order."""
         records, rule, pipeline = dataset.splits[split], self.inspector.rule, self.inspector.pipeline
         predictions = self.predict([*records, *dataset.good.get(split, [])] if rule else records, known)
-        found = [prediction.found for prediction in (*known, *predictions[len(known) : len(records)])]
+        found = [prediction.found for prediction in (*known, *predictions[len(known) :])][: len(records)]
         # AP counts the detections under the cap, as validation does, and those are not just the best of more.
         over = [index for index, own in enumerate(found) if len(own) > pipeline.max_detections]
         for index, capped in self._observe(records, over, None).items():
@@ -149,7 +149,7 @@ def score_dataset(
     Args:
         keys: the config's TEST.
         trained: the parts that the model trained on.
-        on_val: its predictions on val without a rule, if they are at hand.
+        on_val: its predictions on val, and then on its good parts, without a rule, if they are at hand.
     """
     scorer = Scorer(inspector, keys.AMP, keys.PART_RATES)
     scored = {

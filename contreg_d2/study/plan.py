@@ -11,18 +11,20 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from contreg_d2.config.defaults import default_config
-from contreg_d2.config.loading import find_config, load_as_of
+from contreg_d2.config.loading import find_config, load_as_of, own_keys
 from contreg_d2.config.stored import portable_config
 from contreg_d2.errors import UserError
 from contreg_d2.report.comparison import Condition, settings_text
 from contreg_d2.runs.folder import RunFolder
 from contreg_d2.runs.upgrade import scores_of
-from contreg_d2.schema.keys import DATA_FOLDERS
+from contreg_d2.schema.keys import DATA_FOLDERS, needs_boxes
 
 from .jobs import Folders, Job, Request, StudyData, as_request, first_version
 from .spec import ArmSpec, Grid, Study, is_placeholder
 
 _MAX_NAME_BYTES = 120
+
+_SURFACE = "MODEL.SURFACE.ENABLED"
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,11 @@ class Plan:
                 config = config.replace(f"{{{key}}}", str(value))
             else:
                 overrides += [key, value]
-        cfg = load_as_of(self._version, find_config(config, study.path.parent), overrides)
+        path = find_config(config, study.path.parent)
+        cfg = load_as_of(self._version, path, overrides)
+        # A study compares detectors, so the recipes' surface model would only cost it time.
+        if needs_boxes(cfg) and _SURFACE not in [*overrides[::2], *own_keys(path)]:
+            cfg.MODEL.SURFACE.ENABLED = False
         _require_network(cfg)
         return cfg
 

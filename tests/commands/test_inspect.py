@@ -12,7 +12,7 @@ from PIL import Image
 
 from contreg_d2.commands import main
 from contreg_d2.data.dataset.folder import load_dataset
-from contreg_d2.runtime.imaging.drawing import class_colour
+from contreg_d2.runtime.drawing import class_colour
 from tests.data.exports import SAMPLES, Sample, coco, contents, export, write, write_images
 
 

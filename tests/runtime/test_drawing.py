@@ -4,7 +4,7 @@ from PIL import Image
 
 from contreg_d2.runtime.acceptance import AcceptanceRule, Observation
 from contreg_d2.runtime.detections import Category, Detections
-from contreg_d2.runtime.imaging.drawing import Preview, class_colour, contact_sheet, draw_boxes
+from contreg_d2.runtime.drawing import Preview, class_colour, contact_sheet, draw_boxes
 
 RED = (255, 0, 0)
 

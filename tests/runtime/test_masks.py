@@ -12,8 +12,8 @@ from contreg_d2.data.options import ReadOptions
 from contreg_d2.evaluation.matching import label_masks
 from contreg_d2.runtime import AcceptanceRule, Observation, outlines
 from contreg_d2.runtime.detections import Cap, Category, Detections, merge_tiles
+from contreg_d2.runtime.drawing import Preview, class_colour
 from contreg_d2.runtime.folders import OutputFolder
-from contreg_d2.runtime.imaging.drawing import Preview, class_colour
 from contreg_d2.runtime.outlines import Mask
 from contreg_d2.runtime.pipeline import CandidateNetwork, Pipeline
 from contreg_d2.runtime.prelabels import LabelWriter

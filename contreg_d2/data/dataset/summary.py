@@ -12,7 +12,7 @@ from tabulate import tabulate
 from contreg_d2.data.dataset.advice import Advice
 from contreg_d2.data.dataset.sorting import SORTED, SURFACE_CONFIG
 from contreg_d2.data.records import Dataset, ImageRecord
-from contreg_d2.runtime.imaging.drawing import class_colour, contact_sheet, draw_boxes
+from contreg_d2.runtime.drawing import class_colour, contact_sheet, draw_boxes
 from contreg_d2.runtime.imaging.images import read_image
 from contreg_d2.runtime.outlines import Mask
 

@@ -27,7 +27,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.files import printable
 from contreg_d2.runtime.acceptance import Verdict
 from contreg_d2.runtime.detections import Detections
-from contreg_d2.runtime.imaging.drawing import Preview
+from contreg_d2.runtime.drawing import Preview
 
 from .models import Loader, Model, brightness, stamp
 from .record import Gallery, Record, kept_stem

@@ -11,11 +11,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from contreg_d2.runtime.acceptance import Outcome, Verdict
-from contreg_d2.runtime.detections import box_overlaps
-from contreg_d2.runtime.limits import Limits
-
-from .images import resize
+from .acceptance import Outcome, Verdict
+from .detections import box_overlaps
+from .imaging.images import resize
+from .limits import Limits
 
 Colour = tuple[int, int, int]
 
@@ -30,6 +29,7 @@ _SYSTEM_FONTS = ("NotoSansCJK-Regular.ttc", "NanumGothic.ttf", "Arial Unicode.tt
 _SAME_PLACE = 0.3  # an IoU
 _SIDES = (512, 2048)  # a picture's longer side, at least and at most
 _MOST_DOUBTS = 3  # a low review band holds dozens, which would hide the image
+_HOT, _TINT = (255, 60, 0), ((0.5, 1, 3), (0, 60, 100))  # heats, and how opaque each is, of 255
 _COLOURS = {
     Outcome.PASS: (0, 130, 60),
     Outcome.REVIEW: (255, 190, 0),
@@ -65,7 +65,8 @@ class Preview:
             shapes[:0] = zip(limits.zone_masks, shades, strict=True)
         rings = [(ring * self._zoom[:2], colour) for mask, colour in shapes for ring in mask.polygons()]
         longer = max(self._pixels.shape[:2])
-        picture = draw_boxes(self._pixels, boxes, tags, colours, max(_SIDES[0], longer), rings)
+        pixels = self._pixels if verdict.heat is None else with_heat(self._pixels, verdict.heat)
+        picture = draw_boxes(pixels, boxes, tags, colours, max(_SIDES[0], longer), rings)
         reason = verdict.reason
         if verdict.outcome is Outcome.REVIEW and len(doubts) < len(verdict.doubts):
             reason = f"the best {len(doubts)} of {len(verdict.doubts)} doubts"
@@ -74,6 +75,17 @@ class Preview:
         text = verdict.outcome.upper() + (f": {reason}" if reason else "")
         _stamp(picture, text, _COLOURS[verdict.outcome], boxes * max(picture.size) / longer)
         return picture
+
+
+def with_heat(pixels: np.ndarray, heat: np.ndarray, part: Sequence[float] = (0, 0, 1, 1)) -> np.ndarray:
+    """An H×W×C uint8 image, tinted where `Verdict.heat` is high. It is `part` of the whole, in shares."""
+    height, width = pixels.shape[:2]
+    x0, y0, x1, y1 = np.multiply(part, heat.shape[::-1] * 2).tolist()
+    strengths = Image.fromarray(np.interp(heat, *_TINT).astype(np.uint8))
+    strengths = strengths.resize((width, height), Image.Resampling.BILINEAR, (x0, y0, x1, y1))
+    picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[:, :, 0]).convert("RGB")
+    picture.paste(_HOT, mask=strengths)
+    return np.asarray(picture)
 
 
 def font_folder() -> Path:
