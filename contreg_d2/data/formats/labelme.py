@@ -80,6 +80,8 @@ def _image(content: dict[str, Any], file: str, tree: Tree, findings: Findings) -
 
 def _box(shape: dict[str, Any], name: str, max_pixels: int) -> Box:
     points = parsing.points(shape.get("points"))
+    if shape.get("mask"):
+        return _painted(shape["mask"], extent(points), name, max_pixels)
     match shape.get("shape_type"):
         case "circle":
             if len(points) != 4:
@@ -88,8 +90,6 @@ def _box(shape: dict[str, Any], name: str, max_pixels: int) -> Box:
             return shapes.ellipse(points[0], points[1], radius, radius, name)
         case "line" | "linestrip":
             return shapes.line(points, name)
-        case "mask" if shape.get("mask"):
-            return _painted(shape["mask"], extent(points), name, max_pixels)
         case "rectangle" | "mask":
             return Box(extent(points), name)
     return shapes.polygon(points, name)
