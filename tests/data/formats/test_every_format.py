@@ -27,7 +27,7 @@ def samples(draw):
             x, y = CELL * (cell % columns) + draw(st.integers(0, 2)), CELL * (cell // columns)
             name = draw(st.sampled_from(["<b>x</b>", "=1+1", "oil spot", "긁힘"]))
             boxes.append((name, x, y, x + draw(st.integers(3, 7)), y + draw(st.integers(3, 9))))
-        stem = draw(st.sampled_from(["a", "part 7.v2", "불량", "é&"]))
+        stem = draw(st.sampled_from(["a", "part 7.v2", "부품", "é&"]))
         suffix = draw(st.sampled_from([".png", ".JPG", ".bmp"]))
         result.append(Sample(f"{stem}{index}{suffix}", boxes, (CELL * columns, CELL * rows)))
     return result
