@@ -281,7 +281,9 @@ class Station:
             part = self._joined(job, _View(found["verdict"], printable(found["reason"]), job.file))
             state = part.state()
             row: Answer = (
-                dict.fromkeys(("top_score", "brightness", "page")) | {"defects": [], "doubts": []} | found
+                dict.fromkeys(("top_score", "suspicion", "brightness", "page"))
+                | {"defects": [], "doubts": []}
+                | found
             )
             row |= {
                 "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -399,6 +401,7 @@ def _findings(verdict: Verdict, pixels: np.ndarray) -> Answer:
         "verdict": verdict.outcome.value,
         "reason": verdict.reason,
         "top_score": None if verdict.reason else round(verdict.top_score, 4),
+        "suspicion": verdict.suspicion and round(verdict.suspicion, 4),
         "brightness": brightness(pixels) if pixels.size else None,
         "page": verdict.page + 1,
         "defects": _described(verdict.defects),

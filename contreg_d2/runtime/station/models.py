@@ -88,7 +88,7 @@ class Model:
     def drift(self, record: Record, camera: str) -> Iterator[str]:
         """How a camera's latest images differ from training's or, if that is unknown, from its first."""
         query = (
-            "SELECT brightness, top_score, image_sha256 FROM verdicts "
+            "SELECT brightness, top_score, coalesce(suspicion, 0), image_sha256 FROM verdicts "
             "WHERE model_id = ? AND camera = ? AND top_score NOT NULL ORDER BY id {} LIMIT ?"
         )
         recent = record.rows(query.format("DESC"), self.number, camera, _RECENT)
@@ -96,19 +96,20 @@ class Model:
             yield f"The last {_FROZEN} images are identical. The camera may be frozen."
         if len(recent) < _RECENT:
             return
-        level, score = np.median([row[:2] for row in recent], 0)
-        first = np.array([row[:2] for row in record.rows(query.format("ASC"), self.number, camera, _FIRST)])
+        level, *scores = np.median([row[:3] for row in recent], 0)
+        first = np.array([row[:3] for row in record.rows(query.format("ASC"), self.number, camera, _FIRST)])
         frames = self.inspector.frames
         stored = frames and frames.level
         usual, source = (stored, "in training") if stored else (np.median(first[:, 0]), "at first")
         if max(level, usual) > _BRIGHTNESS_FACTOR * min(level, usual) + _LEVEL_NOISE:
             yield f"Brightness has drifted: {level:.0f} of 255 now, {usual:.0f} {source}."
-        scores = frames and frames.good_scores
-        low, high = scores or np.percentile(first[:, 1], (10, 90))
-        # Near 0, scores differ many times over without any meaning.
-        if not low - _SCORE_MARGIN <= score <= high + _SCORE_MARGIN:
-            source = "for good parts in training" if scores else "at first"
-            yield f"Scores have drifted: {score:.2f} now, {low:.2f} to {high:.2f} {source}."
+        kinds = {"Scores have": frames and frames.good_scores, "Suspicion has": None}
+        for (kind, known), score, own in zip(kinds.items(), scores, first.T[1:], strict=True):
+            low, high = known or np.percentile(own, (10, 90))
+            # Near 0, scores differ many times over without any meaning.
+            if not low - _SCORE_MARGIN <= score <= high + _SCORE_MARGIN:
+                source = "for good parts in training" if known else "at first"
+                yield f"{kind} drifted: {score:.2f} now, {low:.2f} to {high:.2f} {source}."
 
 
 def brightness(pixels: np.ndarray) -> float:

@@ -24,7 +24,8 @@ CREATE TABLE models (id INTEGER PRIMARY KEY, model_sha256, rule, UNIQUE (model_s
 CREATE TABLE parts (id INTEGER PRIMARY KEY, time, name, outcome, reason);
 CREATE TABLE verdicts (
     id INTEGER PRIMARY KEY, time, part_id INTEGER REFERENCES parts, camera, file, verdict, outcome, reason,
-    top_score, brightness, page, defects, doubts, image_sha256, model_id INTEGER REFERENCES models, latency_ms
+    top_score, suspicion, brightness, page, defects, doubts, image_sha256,
+    model_id INTEGER REFERENCES models, latency_ms
 );
 CREATE TABLE files (name BLOB PRIMARY KEY, stamp, sha256) WITHOUT ROWID;
 CREATE TABLE counts (hour, outcome, parts, PRIMARY KEY (hour, outcome)) WITHOUT ROWID;
@@ -44,7 +45,7 @@ END;
 CREATE VIEW history AS SELECT
     verdicts.id, verdicts.time, name AS part, camera, file, verdict, verdicts.outcome,
     parts.outcome AS final_outcome, coalesce(nullif(verdicts.reason, ''), parts.reason) AS reason,
-    top_score, brightness, page, defects, doubts, image_sha256, model_sha256, rule, latency_ms
+    top_score, suspicion, brightness, page, defects, doubts, image_sha256, model_sha256, rule, latency_ms
     FROM verdicts JOIN parts ON parts.id = part_id LEFT JOIN models ON models.id = model_id;
 PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT_VERSION};

@@ -47,6 +47,7 @@ _FIELDS = {  # of an answer: JSON type and meaning
     "defects": ("array", "Each has a `name`, and a `score`, `bbox` and any mask and sizes as in `predict`."),
     "doubts": ("array", "The ten best detections in the review band."),
     "top_score": (["number", "null"], "The best score of any detection that counts."),
+    "suspicion": (["number", "null"], "The joined score, if the rule uses a surface model."),
     "brightness": (["number", "null"], "The upper quartile of the levels, from 0 to 255."),
     "page": (["integer", "null"], "The page of the file that decided, from 1."),
     "id": ("integer", "Of the verdict in the record."),

@@ -18,8 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from contreg_d2.commands import main
 from contreg_d2.errors import UserError
 from contreg_d2.files import file_digest, read_json, write_json
-from contreg_d2.runtime import Inspector
+from contreg_d2.runtime import AcceptanceRule, Inspector
 from contreg_d2.runtime.station import judging, models
+from contreg_d2.runtime.surface import PATCH, Surface
 from tests.runtime.station.line import BAD, BUNDLE, DOUBTFUL, GOOD, OTHER_MODEL, saved, until
 
 TWO_CAMERAS = ("--camera", "top", "--camera", "side")
@@ -378,6 +379,22 @@ def test_drift_and_a_frozen_camera_are_warned_of(start, stored, monkeypatch):
         station.judge(saved("PNG", BAD, gain=1 + number / 100))
     until(lambda: station.notices().startswith("Scores have drifted"))
     assert ("in training" in station.notices()) == stored
+
+
+def test_what_only_a_surface_model_sees_comes_through(start, monkeypatch):
+    def darkness(planes):
+        return -planes[0].reshape(-1, PATCH, planes.shape[2] // PATCH, PATCH).mean((1, 3)).reshape(1, -1)
+
+    monkeypatch.setattr(models, "_RECENT", 2)
+    monkeypatch.setattr(models, "_FIRST", 2)
+    model, dim = Inspector(BUNDLE, check_frames=False), saved("PNG", GOOD, gain=0.5)
+    model.surface = Surface(darkness, ["Memory"], 1, {"Memory": (-120, -110)})
+    model.rule = AcceptanceRule(1, fail_suspicion=2)
+    station, expected = start(load=lambda _: model), model.judge(Image.open(BytesIO(dim)))
+    *_, good, _, answer = (station.judge(image) for image in (GOOD, GOOD, dim, dim))
+    assert (good["outcome"], answer["outcome"], answer["defects"][0]["name"]) == ("pass", "fail", "unknown")
+    assert answer["suspicion"] == station.rows()[-1]["suspicion"] == round(expected.suspicion, 4)
+    until(lambda: "Suspicion has drifted" in station.notices())
 
 
 def test_training_stores_the_scores_of_its_good_validation_images(surfaces, tmp_path, monkeypatch):
