@@ -145,6 +145,8 @@ def trained_model(weights: Path, scratch: Path, timed: int) -> str:
     inspectors = [Inspector(path, check_frames=False) for path in paths]
     for inspector in inspectors:
         inspector.pipeline = replace(inspector.pipeline, mm_per_pixel=1)
+        inspector.surface = None  # its time would hide that of the masks
+        inspector.rule = replace(inspector.rule_at(None), fail_suspicion=None, review_suspicion=None)
 
     found = [seen.found for seen in inspector.observe_all([record.path for record in records], None)]
     matched, folder = MatchedSplit(records, found, inspector.categories), RunFolder(scratch)
