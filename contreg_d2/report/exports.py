@@ -83,11 +83,11 @@ def _alignment(table: Table) -> list[str]:
 def _summary_rows(comparison: Comparison) -> list[dict[str, Any]]:
     """A row for each arm in each condition, then one for each average over conditions."""
     shared: dict[str, Any] = {"split": comparison.split, "metric": comparison.metric}
-    rows = {}
+    rows, masks = {}, mask_metrics(run for arm in comparison.arms for run in arm.runs.values())
     for arm in comparison.arms:
         row = {**dict(arm.condition), "arm": arm.name, "settings": _chosen(arm), **shared}
         row |= {"seeds": len(arm.runs), "missing": len(arm.missing)}
-        for metric in METRICS:
+        for metric in (*METRICS, *masks):
             row[f"{metric}_mean"], row[f"{metric}_sd"] = mean_and_spread(arm.scores(comparison.split, metric))
         row |= dict.fromkeys(_GAIN_COLUMNS.split()) | {"collapsed_runs": arm.collapsed}
         rows[arm.name, arm.condition, False] = row | {figure: arm.weakest(figure) for figure in (RANK, RATIO)}

@@ -150,5 +150,7 @@ def test_a_study_shows_the_scores_of_masks_and_can_go_by_them(tmp_path):
         encoding="utf-8"
     )
     assert "better: helps. +10.0 segm.mIoU" in page and "42.0 ± 2.0" in page
+    with (tmp_path / "out/summary.csv").open(encoding="utf-8") as stream:
+        assert [row["segm.mIoU_mean"] for row in csv.DictReader(stream)] == ["42", "52"]
     assert "test_segm.AP50" in (tmp_path / "out/runs.csv").read_text(encoding="utf-8")
     assert "segm.mIoU" in write_run_report(runs["base"][0]).read_text(encoding="utf-8")
