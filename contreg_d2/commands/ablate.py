@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--config-file", required=True, metavar="FILE", help="a study file")
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--dry-run", action="store_true", help="check the configs and list the runs")
+    mode.add_argument(
+        "--dry-run", action="store_true", help="check the configs, list the runs and estimate their time"
+    )
     mode.add_argument("--report-only", action="store_true", help="report on the runs that have finished")
     place = parser.add_mutually_exclusive_group()
     place.add_argument(
@@ -45,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
     from contreg_d2.report.exports import report_output
     from contreg_d2.report.findings import cautions, findings
     from contreg_d2.report.pages import write_report
+    from contreg_d2.study.estimate import time_estimate
     from contreg_d2.study.executors import LocalExecutor, SlurmExecutor, parse_slurm_options
     from contreg_d2.study.plan import Plan
     from contreg_d2.study.running import gather, list_runs, train_all
@@ -57,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
         report_output(folder).clear()
     plan = Plan(study)
     if args.dry_run:
-        print("\n".join(list_runs(plan)))
+        print("\n".join(list_runs(plan)), flush=True)
+        print(time_estimate(plan))
         return 0
     if not args.report_only:
         # Being told to stop should stop the runs too, as Ctrl-C does.
