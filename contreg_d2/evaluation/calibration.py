@@ -18,7 +18,7 @@ from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.detections import MIN_SCORE, box_overlaps
 from contreg_d2.runtime.limits import Limits
 
-from .joining import by_suspicion, is_alone, with_surface_limit
+from .joining import by_suspicion, is_alone, normal_suspicions, with_surface_limit
 from .parts import Prediction, part_scores
 from .precision import Matches, just_below
 
@@ -125,6 +125,10 @@ def with_review_band(rule: AcceptanceRule, predictions: Sequence[Prediction], pl
             f"{sum(on_labels)} of the {len(on_labels)} defective images of {place}. {REMEDIES}",
         )
     limit = aimed_score(scores, AIM)
+    if rule.joined and len(scores) < parts_needed(2 * AIM):
+        # Unlike a detection's score, a good part's suspicion is far from 0, so the margin reaches down to it.
+        usual = min(float(np.median(normal_suspicions(predictions, rule, place))), scores.min())
+        limit = usual + (scores.min() - usual) * min(1, (len(scores) - 1) / (1 / AIM - 2))
     if limit <= MIN_SCORE:
         return without_pass(
             rule, f"no threshold gives an escape rate near {100 * AIM:g} %: {_unseen(scores, rule, place)}"

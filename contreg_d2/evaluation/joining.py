@@ -55,7 +55,7 @@ def with_surface_limit(
     """
     if not any(each.seen.surface for each in predictions):
         return rule
-    scores = np.sort([by_suspicion(rule).score(seen) for seen in _normal(predictions, rule, place)])
+    scores = normal_suspicions(predictions, rule, place)
     rank = min(math.ceil((1 - stops) * (len(scores) + 1)), len(scores))
     basis = (
         f"The limit on suspicion was set on {len(scores)} images of normal surface in {place}, and should "
@@ -66,6 +66,11 @@ def with_surface_limit(
     if is_alone(predictions):
         return replace(rule, fail_suspicion=limit, review_suspicion=None, basis=basis)
     return replace(rule, fail_suspicion=None, review_suspicion=limit, basis=basis)
+
+
+def normal_suspicions(predictions: Sequence[Prediction], rule: AcceptanceRule, place: str) -> np.ndarray:
+    """Those of the normal surface in the images of `place`, in rising order."""
+    return np.sort([by_suspicion(rule).score(seen) for seen in _normal(predictions, rule, place)])
 
 
 def _normal(predictions: Sequence[Prediction], rule: AcceptanceRule, place: str) -> list[Observation]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import chain, compress
+from itertools import chain, compress, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -84,17 +84,18 @@ def calibrate(
     if train_folds and (data or split or not settings.escape_rate):
         raise UserError("--folds needs TEST.RULE.ESCAPE_RATE, and takes neither --data nor --split")
     rule = choose_rule(settings, checkpoint.threshold, None, names)
+    known: list[Prediction] = []
     if refitted := any(str(key).startswith(_SURFACE) for key in overrides[::2]):
         if data or train_folds:
             raise UserError("a surface model is fitted to the model's own data: leave out --data and --folds")
-        checkpoint = _with_new_surface(replace(checkpoint, rule=rule), cfg, weights)
+        checkpoint, known = _with_new_surface(replace(checkpoint, rule=rule), cfg, weights)
     needs_data = settings.per_class or settings.escape_rate or data or refitted
     if checkpoint.surface and _has_data(cfg):
         needs_data = True
     elif checkpoint.surface:
         rule = replace(rule, fail_suspicion=earlier.fail_suspicion, review_suspicion=earlier.review_suspicion)
     if needs_data or (_has_data(cfg) and not settings.review_threshold):
-        rule = _fit(rule, settings, weights, checkpoint, cfg, split, train_folds)
+        rule = _fit(rule, settings, weights, checkpoint, cfg, split, train_folds, known)
     elif not settings.review_threshold:
         rule = _stopping_like(rule, earlier)
     logger.info(f"\n{rule_text(rule)}")
@@ -104,8 +105,10 @@ def calibrate(
     return rule
 
 
-def _with_new_surface(checkpoint: Checkpoint, cfg: CfgNode, weights: Path) -> Checkpoint:
-    """`checkpoint` with the surface model that `cfg` describes, if any, fitted to the data that it names."""
+def _with_new_surface(
+    checkpoint: Checkpoint, cfg: CfgNode, weights: Path
+) -> tuple[Checkpoint, list[Prediction]]:
+    """`checkpoint` with the surface model that `cfg` describes, if any, and its predictions on val."""
     if not _has_data(cfg):
         raise UserError(
             f"the data of {weights} is needed, but {cfg.DATASETS.PATH} was not found: set DATASETS.PATH"
@@ -117,7 +120,7 @@ def _with_new_surface(checkpoint: Checkpoint, cfg: CfgNode, weights: Path) -> Ch
     stored = with_values(checkpoint.cfg, changes).clone()
     checkpoint = replace(checkpoint, cfg=stored, surface={}, tails={})
     if not cfg.MODEL.SURFACE.ENABLED:
-        return checkpoint
+        return checkpoint, []
     dataset = with_model_classes(
         load_splits(cfg, stored, weights, quiet=True), checkpoint.categories, weights
     )
@@ -137,7 +140,7 @@ def _with_new_surface(checkpoint: Checkpoint, cfg: CfgNode, weights: Path) -> Ch
     detector = restore_for_prediction(checkpoint, weights, "auto")
     return with_surface(
         checkpoint, detector, SurfaceModel.unfitted(stored), dataset, records, trained, "auto"
-    )[0]
+    )
 
 
 def _has_data(cfg: CfgNode) -> bool:
@@ -168,8 +171,12 @@ def _fit(
     cfg: CfgNode,
     wanted: str | None,
     train_folds: Callable[[CfgNode], list[Path]] | None,
+    known: Sequence[Prediction],
 ) -> AcceptanceRule:
-    """Choose the thresholds of single classes, on val if there is one, and fit the rule to the parts."""
+    """Choose the thresholds of single classes, on val if there is one, and fit the rule to the parts.
+
+    `known` are predictions of this model that need not be made again.
+    """
     dataset = load_splits(cfg, checkpoint.cfg, weights, pool=wanted == ALL)
     dataset = with_model_classes(dataset, checkpoint.categories, weights)
     present = choose_splits(dataset, [wanted] if wanted else None, ["val", "test"])
@@ -190,7 +197,9 @@ def _fit(
         )
         rule = choose_rule(settings, rule.threshold, matched.matches, matched.class_names)
         uses += ["chose the thresholds of the classes"] * (source == split)
-    predictions = _scorer(checkpoint, weights, rule).predict([*unseen, *dataset.good.get(split, [])])
+    judged, by_path = [*unseen, *dataset.good.get(split, [])], {each.record.path: each for each in known}
+    at_hand = [by_path[record.path] for record in takewhile(lambda record: record.path in by_path, judged)]
+    predictions = _scorer(checkpoint, weights, rule).predict(judged, at_hand)
     folds = [_held_out(fold, rule) for fold in train_folds(cfg)] if train_folds else []
     rule = fit_rule(rule, settings, predictions, place, " and ".join(uses), folds)
     parts = JudgedSplit(predictions, rule, [category.name for category in dataset.categories]).parts

@@ -18,7 +18,7 @@ _AT_ONCE = 4096  # patches
 _CANDIDATES, _ROUNDS = 60_000, 16
 _HIDDEN, _STEPS = 128, 300
 _BATCH = 128  # of defective patches; each step has as many hard normal ones, and twice as many at random
-_FROM_A_BAG = 4
+_FROM_A_BAG = 8
 
 
 @SURFACE_REGISTRY.register()
