@@ -1,7 +1,7 @@
 """What the surface model adds: joined with detectors, on classes that it never saw, and from few good images.
 
 examples:
-  python -m benchmarks.surface MagneticTile --joined run0/model_best.pth run1/model_best.pth --left-out --good 16
+  python -m benchmarks.surface MagneticTile --joined run*/model_best.pth --left-out --good 16
   python -m benchmarks.surface SolarCells --alone
 """
 

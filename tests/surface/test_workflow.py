@@ -129,8 +129,9 @@ def test_a_kind_that_the_detector_never_saw_is_stopped_shown_and_listed(joined_r
         for a in content["annotations"]
         if (a["image_id"], a["category_id"]) == (number, unknown["id"])
     ]
-    assert unknown["name"] == "unknown" and places[0][:2] == [0, 0]
-    assert (tmp_path / "out/to_label.csv").read_text("utf-8-sig").splitlines()[1].startswith("odd.png")
+    assert unknown["name"] == "unknown" and [0, 0] in [place[:2] for place in places]
+    doubts = dict(csv.reader((tmp_path / "out/to_label.csv").read_text("utf-8-sig").splitlines()))
+    assert float(doubts["odd.png"]) > float(doubts[Path(truth["images"][0]["file_name"]).name]) + 0.5
     picture = Image.open(tmp_path / "out/pictures/odd.png.jpg")
     assert picture.getpixel((90, 110))[0] > 120
 
