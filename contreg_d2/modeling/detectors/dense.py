@@ -1,6 +1,6 @@
 """A one-stage detector of a backbone, a light pyramid and YOLOv8's head. Its keys are under MODEL.DENSE."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -124,41 +124,53 @@ class DenseDetector(Detector):
         return losses
 
     def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
-        levels = self._levels(maps := self.backbone(images))
-        output = self.head(levels)
-        if self.flip_averaging:
-            found = average_flips(output, self._predict, images, sizes, self.head.strides, self._views)
+        views, strides = self._views if self.flip_averaging else (), self.head.strides
+        # Only the cells that hold the image are flipped: training shows padding below and to the right alone.
+        spans = (sizes + max(strides) - 1) // max(strides) * max(strides)
+        flipped = [
+            _flipped(images, spans, axes).contiguous(memory_format=torch.channels_last) for axes in views
+        ]
+        # An ONNX graph that uses its weights in several passes is four times as slow in INT8.
+        at_once = views and torch.onnx.is_in_onnx_export()
+        first, *later = [torch.cat([images, *flipped])] if at_once else [images, *flipped]
+        levels = self._levels(maps := self.backbone(first))
+        outputs = [self.head(levels), *(self.head(self._levels(self.backbone(own))) for own in later)]
+        if at_once:
+            count = images.shape[0]
+            maps, levels = {name: own[:count] for name, own in maps.items()}, [own[:count] for own in levels]
+        if views:
+            found = average_flips(outputs, images, spans, strides, views)
         else:
-            found = output.boxes, output.logits.sigmoid()
+            found = outputs[0].boxes, outputs[0].logits.sigmoid()
         return found if self.mask_head is None else (*found, self.mask_head(maps, levels))
 
     def _levels(self, maps: dict[str, Tensor]) -> list[Tensor]:
         return list(self.pyramid(list(maps.values())[-len(self.head.strides) :]).values())
 
-    def _predict(self, images: Tensor) -> DenseOutput:
-        return self.head(self._levels(self.backbone(images)))
-
 
 def average_flips(
-    plain: DenseOutput,
-    predict: Callable[[Tensor], DenseOutput],
+    outputs: Sequence[DenseOutput],
     images: Tensor,
-    sizes: Tensor,
+    spans: Tensor,
     strides: Sequence[int],
     views: Sequence[Sequence[int]],
 ) -> tuple[Tensor, Tensor]:
-    """The corners and scores of `Detector.candidates`, averaged cell by cell over `plain` and the `views`."""
-    # Only the cells that hold the image are flipped: training shows padding below and to the right alone.
-    spans = (sizes + max(strides) - 1) // max(strides) * max(strides)
-    boxes, logits = [plain.boxes], [plain.logits]
-    for axes in views:
-        output = predict(_flipped(images, spans, axes).contiguous(memory_format=torch.channels_last))
-        corners = list(output.boxes.unbind(2))
+    """The corners and scores of `Detector.candidates`, averaged cell by cell.
+
+    `outputs` are for the `images`, and then for each of their `views`, flipped within the B×2 `spans`.
+    """
+    all_boxes, all_logits = (
+        torch.cat(own).reshape(1 + len(views), -1, own[0].shape[1], own[0].shape[2])
+        for own in ([output.boxes for output in outputs], [output.logits for output in outputs])
+    )
+    boxes, logits = [all_boxes[0]], [all_logits[0]]
+    for view, axes in enumerate(views, 1):
+        corners = list(all_boxes[view].unbind(2))
         for axis in axes:
             span, start, end = spans[:, axis, None], 1 - axis, 3 - axis
             corners[start], corners[end] = span - corners[end], span - corners[start]
         cells = _flipped_cells(images, spans, strides, axes)
-        for found, values in ((boxes, torch.stack(corners, 2)), (logits, output.logits)):
+        for found, values in ((boxes, torch.stack(corners, 2)), (logits, all_logits[view])):
             found.append(values.gather(1, cells[..., None].expand_as(values)))
     # A view that sees nothing in a cell has no box worth counting there.
     # onnxruntime's own sigmoid is too coarse near 0 to weigh by, and a sure model would fail to export.
