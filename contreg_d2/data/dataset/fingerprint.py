@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from contreg_d2.data.formats.shapes import outer_edges
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
 
@@ -22,7 +23,7 @@ class Fingerprint:
 
     Attributes:
         images: of the bytes of each split's image files, in order.
-        labels: of the classes, and of each image's boxes and outlines to a thousandth of a pixel.
+        labels: of the classes, and of each image's boxes and outer edges to a thousandth of a pixel.
         good: of `sample_digest` of each file of DATASETS.GOOD, by split.
         unlabelled: likewise, of DATASETS.UNLABELLED.
     """
@@ -42,7 +43,7 @@ def fingerprint(dataset: Dataset) -> Fingerprint:
     labels = hashlib.sha256(json.dumps([(each.id, each.name) for each in dataset.categories]).encode())
     for split, records in sorted(dataset.splits.items()):
         for record in records:
-            outlines = [list(map(_rounded, polygons)) for polygons in record.outlines or []]
+            outlines = [list(map(_rounded, outer_edges(polygons))) for polygons in record.outlines or []]
             marks = [split, _rounded(record.boxes), record.classes.tolist(), record.crowd.tolist(), outlines]
             labels.update(json.dumps(marks).encode())
     good, unlabelled = samples_digest(dataset.good), samples_digest({"train": dataset.unlabelled})

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import ndimage
 
 from contreg_d2.data.findings import Malformed
+from contreg_d2.runtime.outlines import Mask
 
 Corners = tuple[float, float, float, float]
 _ELLIPSE_POINTS = 32
@@ -194,7 +195,20 @@ def above_half(strength: np.ndarray) -> np.ndarray:
     return inside
 
 
-def _trace(marked: np.ndarray, left: float, top: float) -> list[np.ndarray]:
+def outer_edges(outline: list[np.ndarray]) -> list[np.ndarray]:
+    """An outline that was traced in strips, as a polygon around each piece. Any other stays as it is."""
+    if len(outline) < 2 or not all(
+        ((own == np.roll(own, 1, 0)).any(1) & (own % 1 == 0).all(1)).all() for own in outline
+    ):
+        return outline
+    points = np.concatenate(outline).astype(int)
+    (left, top), (width, height) = points.min(0), np.ptp(points, 0)
+    marked = Mask.of_outline([own - (left, top) for own in outline], height, width).pixels(height, width)
+    outer = _trace(marked, left, top, holes=False)
+    return outer if len(outer) < len(outline) else outline
+
+
+def _trace(marked: np.ndarray, left: float, top: float, holes: bool = True) -> list[np.ndarray]:
     """K×2 polygons whose union is the true pixels of an H×W array that lies at `left`, `top`."""
     marked = np.ascontiguousarray(marked, np.uint8)
     x, y, width, height = cv2.boundingRect(marked)
@@ -207,7 +221,7 @@ def _trace(marked: np.ndarray, left: float, top: float) -> list[np.ndarray]:
     cuts = {contour[:, 0, 1].min() + 1 for contour, link in zip(contours, links, strict=True) if link[3] >= 0}
     polygons = [
         (contour[:, 0] + 1) // 2 + np.array([left + x, top + y + start // 2], np.float64)
-        for start, end in pairwise([0, *sorted(cuts), len(doubled)])
+        for start, end in pairwise([0, *sorted(cuts) * holes, len(doubled)])
         for contour in cv2.findContours(doubled[start:end], cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
     ]
     return [points[(points != np.roll(points, 1, 0)).any(1)] for points in polygons]
