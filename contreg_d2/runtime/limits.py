@@ -100,7 +100,7 @@ class Limits(_Area):
     """
 
     mm_per_pixel: float = 0.0
-    margin: float = 0.1
+    margin: float = 0.15
     image_width: int = 0
     image_height: int = 0
     zones: Sequence[Zone] = field(default_factory=list)

@@ -12,6 +12,9 @@ from .outlines import Mask, signed_area
 _LEAST_SPAN = 0.5  # a mask that spans less of its box's longer side is no outline of what the box holds
 _ROUNDING = 1 - math.pi / 4  # what round ends take from a strip's area, in squares of its width
 _STEPS = 1.5  # pixels by which the steps of a slanted edge may stray from a straight line
+# Shares of its convex hull that a shape fills: up to the first it bends, and from the second it is a patch,
+# whose ragged edge says nothing of its length.
+_SOLIDITIES = (0.55, 0.75)
 _MOST_BRIDGED = 32
 
 
@@ -42,15 +45,17 @@ def measure(box: Sequence[float], mask: Mask | None) -> Size:
 def _measure_outline(mask: Mask) -> tuple[float, float, float]:
     """The length, the width and the area.
 
-    The length is that of a strip with the mask's area and perimeter, which follows a curve, plus the gaps
-    between its pieces. It is at least the distance between the two farthest points. The width is that of a
-    round-ended strip with this length and area, so both are a round pit's diameter.
+    The length is the distance between the two farthest points. For a shape that bends, it is that of a strip
+    with the mask's area and perimeter, plus the gaps between its pieces. The width is that of a round-ended
+    strip with this length and area, so both are a round pit's diameter.
     """
     import shapely  # only a bundle with masks has it
 
     rings, area = mask.polygons(), mask.area
     edges = np.array([shapely.linestrings(np.vstack([ring, ring[:1]])) for ring in rings])
-    hull = shapely.get_coordinates(shapely.convex_hull(shapely.multilinestrings(edges))) @ [1, 1j]
+    hull = shapely.convex_hull(shapely.multilinestrings(edges))
+    corners = shapely.get_coordinates(hull) @ [1, 1j]
+    across = float(abs(corners[:, None] - corners).max())
     # A rough edge adds to the perimeter, but not to the length.
     roughness = max(_STEPS, area / shapely.length(edges).sum() / 2)
     half = shapely.length(shapely.simplify(edges, roughness, preserve_topology=False)).sum() / 2
@@ -59,7 +64,7 @@ def _measure_outline(mask: Mask) -> tuple[float, float, float]:
         areas = np.array([signed_area(ring) for ring in rings])
         pieces = edges[np.argsort(-areas)[: min(_MOST_BRIDGED, (areas > 0).sum())]]
         along += _shortest_links(shapely.distance(pieces[:, None], pieces))
-    length = max(along, float(abs(hull[:, None] - hull).max()))
+    length = across + max(0, along - across) * float(np.interp(area / hull.area, _SOLIDITIES, (1, 0)))
     return length, (length - math.sqrt(length**2 - 4 * _ROUNDING * area)) / (2 * _ROUNDING), area
 
 

@@ -71,12 +71,19 @@ def test_a_scratch_is_measured_along_its_curve_even_with_gaps(points):
     assert (*found.width_mm, *found.area_mm2) == pytest.approx((0.4, 0.4 * length), rel=0.03)
     gaps = Mask.union(Mask.of_box((x, 0, x + 12, HEIGHT)) for x in (110, 150))
     [broken] = replace(found, shapes=np.array([found.masks[0] - gaps])).length_mm
-    assert length <= broken < 1.05 * length
+    assert 0.99 * length <= broken < 1.05 * length
 
 
 def test_a_round_pit_has_its_diameter():
     found = scratches(np.array(shapely.Point(90, 90).buffer(30).exterior.coords))
     assert (*found.length_mm, *found.width_mm) == pytest.approx((6, 6), rel=0.04)
+
+
+def test_a_ragged_edge_does_not_lengthen_a_pit():
+    angles = np.linspace(0, 2 * np.pi, 400)
+    radii = 45 + 5 * np.cos(14 * angles)
+    found = scratches(90 + radii[:, None] * np.column_stack([np.cos(angles), np.sin(angles)]))
+    assert found.length_mm == pytest.approx([10], rel=0.02)
 
 
 @pytest.mark.parametrize("mask", [None, Mask.union([]), Mask.of_box((20, 49, 24, 51))])
@@ -112,7 +119,7 @@ def test_what_counts(lines, expected):
 def test_a_class_without_a_limit_always_counts_and_either_limit_suffices():
     short = scratches(stroke((20, 50), (60, 50)))
     assert outcome(replace(short, labels=np.array([0]))) == "fail"
-    limits = [replace(RULE.limits, min_area_mm2=area) for area in (1.6, 2.1)]
+    limits = [replace(RULE.limits, min_area_mm2=area) for area in (1.6, 2.4)]
     assert [outcome(short, replace(RULE, limits=own)) for own in limits] == ["fail", "pass"]
 
 
