@@ -1,4 +1,4 @@
-"""A model's bundles in float and INT8, installed in a new venv and run on the test images of its own data.
+"""A model's plain and quickest bundles, installed in a new venv and run on the test images of its own data.
 
 It compares their verdicts with those of `contreg predict` on the checkpoint, and gives size, times and AP.
 pip needs a package index.
@@ -83,16 +83,16 @@ def measure(weights: Path, scratch: Path) -> list[list[object]]:
     contreg(["predict", "--weights", str(weights), "--input", str(images), "--output", str(scratch / "own")])
     bundles = [
         scratch / name
-        for name, flags in {"float": [], "INT8": ["--int8"]}.items()
+        for name, flags in {"plain": [], "fastest": ["--fastest"]}.items()
         if contreg(["export", "--weights", str(weights), "--bundle", str(scratch / name), *flags]) == 0
     ]
     python = scratch / "venv/bin/python"
     subprocess.run([sys.executable, "-m", "venv", scratch / "venv"], check=True)
-    subprocess.run([python, "-Em", "pip", "install", "-qr", bundles[0] / "requirements.txt"], check=True)
     rows: list[list[object]] = [
         ["checkpoint", *[None] * 5, *scores(scratch / "own", records, dataset.categories)]
     ]
     for bundle, latency in zip(bundles, latencies(bundles, records[::4]), strict=True):
+        subprocess.run([python, "-Em", "pip", "install", "-qr", bundle / "requirements.txt"], check=True)
         run_bundle(python, bundle, images, scratch / "out")
         same = np.array(verdicts(scratch / "out")) == verdicts(scratch / "own")
         figures = scores(scratch / "out", records, dataset.categories)

@@ -1,8 +1,9 @@
-"""From an image file to the result: each export of our default recipe against each of Ultralytics' YOLO11n.
+"""From an image file to the result: each export of dense/r18 against each of Ultralytics' YOLO11n.
 
 Ours takes the scale, levels and window that it chooses for the data, and YOLO11n sees the image whole at that
 scale. They take turns, on the test images of the commonest size. Without --data or --weights, the images are
 generated, with defects of 29 to 46 px. Untrained networks time the same, but have nothing to suppress.
+Only a checkpoint can bring a surface model.
 YOLO11n's INT8 export needs nncf. It uses every core, so limit both sides with taskset and OMP_NUM_THREADS.
 
 examples:

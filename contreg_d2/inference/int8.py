@@ -1,7 +1,9 @@
-"""Turning the convolutions of an ONNX graph to 8-bit integers, by onnxruntime's static quantisation."""
+"""Turning an ONNX graph to 8-bit integers: a detector's convolutions, or a surface model's products."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +14,7 @@ from contreg_d2.errors import UserError
 from contreg_d2.runtime.backends import import_extra
 
 _QUANTISED = ["Conv", "Relu", "Clip", "Sigmoid", "Mul", "Add", "MaxPool", "Resize", "Concat", "Split"]
+_LARGE = 100_000  # weights; a smaller matrix takes little time
 _LEVELS = 64  # of a weight, on each side of 0, with onnxruntime's `reduce_range`
 
 
@@ -32,8 +35,7 @@ def quantise(source: Path, inputs: Iterable[tuple[np.ndarray, np.ndarray]], scra
     if not (body := _convolutional_body(floats.node)):
         raise UserError("the model has no convolutions to turn to INT8")
     feeds = ({"images": images, "sizes": sizes} for images, sizes in inputs)
-    logging.disable(logging.WARNING)  # its advice is for those who call it
-    try:
+    with _without_advice():
         quantization.quantize_static(
             source,
             scratch / "quantised.onnx",
@@ -45,8 +47,6 @@ def quantise(source: Path, inputs: Iterable[tuple[np.ndarray, np.ndarray]], scra
             # Full 8-bit weights overflow on processors without VNNI, which would void the check.
             reduce_range=True,
         )
-    finally:
-        logging.disable(logging.NOTSET)
     model = onnx.load(scratch / "quantised.onnx")
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     for kernels in floats.initializer:
@@ -60,6 +60,31 @@ def quantise(source: Path, inputs: Iterable[tuple[np.ndarray, np.ndarray]], scra
         if node.op_type == "Constant" and node.output[0] not in used:
             del model.graph.node[index]
     return model
+
+
+def quantise_products(model: Any, scratch: Path) -> Any:
+    """A ModelProto with its large weight matrices in INT8. Their inputs' ranges are measured as it runs."""
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
+    large = [n.name for n in model.graph.node if n.op_type == "MatMul" and sizes.get(n.input[1], 0) > _LARGE]
+    with _without_advice():
+        import_extra("onnxruntime.quantization").quantize_dynamic(
+            model,
+            scratch / "products.onnx",
+            op_types_to_quantize=["MatMul"],
+            nodes_to_quantize=large,
+            per_channel=True,
+            reduce_range=True,
+        )
+    return import_extra("onnx").load(scratch / "products.onnx")
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    logging.disable(logging.WARNING)  # the quantiser's is for those who call it
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def round_keeping_sums(weights: np.ndarray) -> np.ndarray:

@@ -19,13 +19,14 @@ from contreg_d2.errors import UserError
 from contreg_d2.evaluation.calibration import with_review_band
 from contreg_d2.evaluation.parts import JudgedSplit
 from contreg_d2.inference.export import save_onnx
-from contreg_d2.inference.int8 import is_quantised, quantise
+from contreg_d2.inference.int8 import is_quantised, quantise, quantise_products
 from contreg_d2.inference.predictor import is_onnx
 from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.backends import BACKENDS, COMPILED_SHAPES, Backend, import_extra
 from contreg_d2.runtime.detections import box_overlaps
 from contreg_d2.runtime.inspector import Inspector
+from contreg_d2.runtime.model_file import embed_surface_graph, surface_graph
 from contreg_d2.runtime.pipeline import STRIDE, Pipeline, stack_views
 from contreg_d2.schema.keys import needs_boxes
 
@@ -38,6 +39,7 @@ _HEADROOM = 1.5
 _FACTORS = [percent / 100 for percent in range(100, 49, -1)]
 _TIMED_IMAGES, _ROUNDS = 5, 3
 _WORTHWHILE = 0.9  # of the float model's time
+_MOST_MOVED = 0.1
 _MOST_CHANGED = 0.05  # of all verdicts
 _MOST_NEWLY_STOPPED = 0.01  # of the good images
 
@@ -48,41 +50,50 @@ class Check:
 
     Attributes:
         split, images, good: the split that both ran on, the count of its images, and of the good ones.
-        float_ap, ap: from 0 to 100.
+        float_ap, ap: from 0 to 100, or None without a detector.
         rule, factor: the back end's own rule, and by how much its thresholds were lowered, or 1.
         escapes, rejects: the defective images that pass and the good ones that do not, in float32 and here.
         new_escapes: the defective images that pass only here.
         changed: the images whose verdict differs.
+        moved: how far an image's suspicion moves on average, as a share of that which stops a part.
     """
 
     backend: Backend
     split: str
     images: int
     good: int
-    float_ap: float
-    ap: float
+    float_ap: float | None
+    ap: float | None
     rule: AcceptanceRule
     factor: float
     escapes: tuple[int, int]
     rejects: tuple[int, int]
     new_escapes: int
     changed: int
+    moved: float = 0.0
 
     def __str__(self) -> str:
         lowered = f"With its thresholds lowered to {self.factor:.0%}, it" if self.factor < 1 else "It"
+        figure = f"AP is {self.ap:.1f} (float: {self.float_ap:.1f})" if self.float_ap is not None else ""
+        figure += " and " * bool(figure and self.moved) + f"suspicion moves by {self.moved:.1%}" * bool(
+            self.moved
+        )
         return (
-            f"On {self.images} {self.split} images, AP is {self.ap:.1f} with {self.backend} "
-            f"(float: {self.float_ap:.1f}). {lowered} passes {self.escapes[1]} defective parts "
+            f"On {self.images} {self.split} images, {figure or 'nothing moves'} with {self.backend}. "
+            f"{lowered} passes {self.escapes[1]} defective parts "
             f"(float: {self.escapes[0]}) and stops {self.rejects[1]} good ones (float: {self.rejects[0]}). "
             f"Verdicts that differ: {self.changed}."
         )
 
     def loss(self, max_ap_loss: float) -> str:
         """Why the back end finds too little to be used, or ""."""
-        if not self.float_ap > max_ap_loss:
-            return "the AP is too low to show a loss"
-        if self.float_ap - self.ap > max_ap_loss:
-            return f"it loses more than --max-ap-loss {max_ap_loss:g}, {self.float_ap - self.ap:.1f} points"
+        if self.float_ap is not None and self.ap is not None:
+            if not self.float_ap > max_ap_loss:
+                return "the AP is too low to show a loss"
+            if (lost := self.float_ap - self.ap) > max_ap_loss:
+                return f"it loses more than --max-ap-loss {max_ap_loss:g}, {lost:.1f} points"
+        if not self.moved <= _MOST_MOVED:  # a surface model is for defects that validation does not hold
+            return f"it moves the suspicion by {self.moved:.0%} of its limit"
         return "it passes defective parts that float stops" if self.new_escapes else ""
 
     def drift(self) -> str:
@@ -111,6 +122,7 @@ class Trials:
         self._original = original = Inspector(source)
         original.path = weights
         original.rule_at(None)  # which refuses a model without one
+        self._alone = bool(original.surface and original.surface.alone)
         self._model = import_extra("onnx").load(source)
         self._metadata = {entry.key: entry.value for entry in self._model.metadata_props}
         if "backend" in self._metadata or is_quantised(self._model):
@@ -161,6 +173,8 @@ class Trials:
         """The model on this back end, with float's rule. Raises `UserError` if it cannot run here."""
         if obstacle := backend.obstacle():
             raise UserError(obstacle)
+        if self._alone and _for_surface(backend) != backend:
+            raise UserError("it is only for a detector")
         if backend.compiles_each_shape and self._count_shapes() > COMPILED_SHAPES:
             raise UserError("the images have too many sizes, for each of which it would compile anew")
         trial = self._scratch / f"{backend}.onnx"
@@ -200,14 +214,15 @@ class Trials:
             split=self._split,
             images=len(good),
             good=int(good.sum()),
-            float_ap=float_boxes.average_precision.AP or 0.0,
-            ap=boxes.average_precision.AP or 0.0,
+            float_ap=None if self._alone else float_boxes.average_precision.AP or 0.0,
+            ap=None if self._alone else boxes.average_precision.AP or 0.0,
             rule=after.rule,
             factor=factor,
             escapes=(int(_escaped(before).sum()), int(_escaped(after).sum())),
             rejects=(rejects[0], rejects[1]),
             new_escapes=int((_escaped(after) & ~_escaped(before)).sum()),
             changed=sum(a.outcome != b.outcome for a, b in zip(before.verdicts, after.verdicts, strict=True)),
+            moved=_suspicion_moved(before, after),
         )
 
     @cached_property
@@ -256,8 +271,22 @@ class Trials:
         return path, f"{check} {check.rule.basis}".strip()
 
     def _save(self, backend: Backend, changes: dict[str, str], path: Path) -> None:
-        model = self._int8_model if backend.precision == "INT8" else self._model
-        save_onnx(model, self._metadata | backend.to_metadata() | changes, path)
+        onnx, metadata = import_extra("onnx"), self._metadata | backend.to_metadata() | changes
+        if self._original.surface:
+            surface, own = onnx.load_from_string(surface_graph(metadata)), _for_surface(backend)
+            surface = quantise_products(surface, self._scratch) if own.precision == "INT8" else surface
+            onnx.helper.set_model_props(surface, own.to_metadata())
+            metadata |= embed_surface_graph(surface.SerializeToString())
+        int8 = backend.precision == "INT8" and not self._alone
+        save_onnx(self._int8_model if int8 else self._model, metadata, path)
+
+
+def _for_surface(backend: Backend) -> Backend:
+    """OpenVINO runs a transformer no quicker in INT8 than in bfloat16, and less exactly."""
+    if backend != ("OpenVINO", "INT8"):
+        return backend
+    half = backend._replace(precision="bfloat16")
+    return backend._replace(precision="float32") if half.obstacle() else half
 
 
 def _network_inputs(
@@ -272,6 +301,15 @@ def _network_inputs(
         view = pipeline.view(pixels, windows[fullest])
         stretched = _HEADROOM * view.planes - (_HEADROOM - 1) * view.planes.mean()
         yield stack_views([view._replace(planes=stretched.clip(0, 255))], pipeline.size)
+
+
+def _suspicion_moved(before: JudgedSplit, after: JudgedSplit) -> float:
+    """Beyond twice the limit, it no longer matters how high it is."""
+    limit = before.rule.review_suspicion or before.rule.fail_suspicion
+    if not limit:
+        return 0.0
+    first, second = ([min(2, (v.suspicion or 0) / limit) for v in own.verdicts] for own in (before, after))
+    return float(np.abs(np.subtract(first, second)).mean())
 
 
 def _escaped(judged: JudgedSplit) -> np.ndarray:
