@@ -59,7 +59,10 @@ class Encoder(nn.Module):
         mean, std = (self.cls_token.new_tensor(own).view(3, 1, 1) for own in (IMAGENET_MEAN, IMAGENET_STD))
         grid = self.patches((images.float() - mean) / std)
         places = self.position_embeddings[:, 1:].transpose(1, 2).reshape(1, -1, self._side, self._side)
-        grid = grid + F.interpolate(places, grid.shape[2:], mode="bicubic")
+        # Bicubic resizing as two products: onnxruntime's own would take a fifth of the whole time.
+        eye = torch.eye(self._side, device=grid.device)[None, None]
+        down, across = (F.interpolate(eye, (n, self._side), mode="bicubic")[0, 0] for n in grid.shape[2:])
+        grid = grid + down @ (places @ across.T)
         first = (self.cls_token + self.position_embeddings[:, :1]).expand(grid.shape[0], -1, -1)
         tokens, tapped = torch.cat([first, grid.flatten(2).transpose(1, 2)], 1), []
         for number, block in enumerate(self.blocks, 1):
