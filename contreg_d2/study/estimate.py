@@ -22,6 +22,7 @@ from contreg_d2.engine.schedule import Clock
 from contreg_d2.errors import UserError
 from contreg_d2.inference.pipeline import Pipeline
 from contreg_d2.modeling.devices import mixed_precision_pays, resolve_device
+from contreg_d2.schema.keys import needs_boxes
 from contreg_d2.schema.values import with_values
 
 from .jobs import Request, as_config
@@ -98,8 +99,10 @@ class Timer:
         self.paces: dict[str, Clock] = {}
 
     def seconds(self, request: Request) -> float:
-        """About how long a whole run takes, scoring included."""
+        """About how long a run takes with its scoring, but without fitting any surface model."""
         cfg = as_config(request)
+        if not needs_boxes(cfg):
+            raise UserError("the surface model alone has no steps to time")
         budget = 60 * cfg.SOLVER.MAX_MINUTES
         if budget and not cfg.SOLVER.MAX_ITER:
             return _FIXED_SECONDS + budget

@@ -34,3 +34,8 @@ def test_a_time_budget_needs_no_data_and_finished_runs_do_not_count(tmp_path):
 
 def test_without_data_it_says_what_is_missing(tmp_path):
     assert "cannot be estimated: set DATASETS.PATH" in estimate.time_estimate(plan_of(tmp_path, ""))
+
+
+def test_the_surface_model_alone_gets_no_estimate(surfaces, tmp_path):
+    study = load_study(write_study(tmp_path, surfaces, {"surface": {"CONFIG": "surface/baseline.yaml"}}))
+    assert "has no steps to time" in estimate.time_estimate(Plan(study))
