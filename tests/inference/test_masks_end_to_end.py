@@ -1,11 +1,13 @@
 """A model with masks, a scale and limits, from training to its bundle."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 from pycocotools import mask as coco
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -76,3 +78,24 @@ def test_calibrate_stores_a_scale_and_limits_and_evaluate_applies_them_to_the_la
     )
     parts = read_json(tmp_path / "scores/results.json")["test"]["parts"]
     assert (parts["defective"]["images"], parts["good"]["verdicts"]["pass"]) == (0, 7)
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_bundle_takes_limits_from_a_file_or_from_its_rule(root, tmp_path, edited):
+    bundle, zone = shutil.copytree(root / "bundle", tmp_path / "bundle"), np.full((64, 64), 255, np.uint8)
+    zone[0, 0] = 0
+    Image.fromarray(zone).save(bundle / "zone.png")
+    limits = {"mm_per_pixel": 2, "zones": [{"mask": "zone.png", "min_area_mm2": 9}]}
+    (bundle / "limits.json").write_text(json.dumps(limits))
+    if edited:
+        (bundle / "rule.json").write_text(json.dumps(read_json(bundle / "rule.json") | {"limits": limits}))
+    flags = ["--input", root / "data/images/test/test_0001.png", "--output", tmp_path / "out"]
+    assert (
+        contreg("predict", "--weights", bundle, *flags, *["--limits", bundle / "limits.json"] * (not edited))
+        == 0
+    )
+    written = read_json(tmp_path / "out/predictions.json")
+    assert written["info"]["rule"]["limits"]["image_width"] == 64
+    own = written["annotations"][0]
+    pixels = own["area"] if own["measured_on"] == "mask" else np.prod(own["bbox"][2:])
+    assert own["area_mm2"] == pytest.approx(4 * pixels)
