@@ -174,7 +174,7 @@ def http(line: Line, images: int) -> Figures:
     return figures | _latency(np.concatenate(times))
 
 
-def folder(line: Line, images: int, rate: float = 125) -> Figures:
+def folder(line: Line, images: int, rate: float) -> Figures:
     """Files that come at `rate` a second. Latency runs from a file's last write to its record."""
     written = {}
 
@@ -277,7 +277,7 @@ def main() -> None:
     parser.add_argument("source", type=Path, metavar="IMAGES", help="a folder of images for it")
     parser.add_argument("--only", nargs="+", choices=trials, default=[*trials])
     parser.add_argument("--images", type=int, help="how many to send (default 20,000, and 300 for added)")
-    parser.add_argument("--rate", type=float, default=125, help="files a second (default 125)")
+    parser.add_argument("--rate", type=float, default=80, help="files a second (default 80)")
     args = parser.parse_args()
 
     from contreg_d2.inference.bundle import write_bundle
