@@ -103,7 +103,7 @@ class Model:
         usual, source = (stored, "in training") if stored else (np.median(first[:, 0]), "at first")
         if max(level, usual) > _BRIGHTNESS_FACTOR * min(level, usual) + _LEVEL_NOISE:
             yield f"Brightness has drifted: {level:.0f} of 255 now, {usual:.0f} {source}."
-        kinds = {"Scores have": frames and frames.good_scores, "Suspicion has": None}
+        kinds = {"Scores have": frames.good_scores if frames else (), "Suspicion has": ()}
         for (kind, known), score, own in zip(kinds.items(), scores, first.T[1:], strict=True):
             low, high = known or np.percentile(own, (10, 90))
             # Near 0, scores differ many times over without any meaning.
