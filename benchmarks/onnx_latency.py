@@ -67,7 +67,7 @@ def untrained(data: Path, overrides: list[str], path: Path) -> Path:
 
 def enlarged(record: ImageRecord, side: int, folder: Path) -> ImageRecord:
     """The image, mirrored on to a square JPEG of this side."""
-    pixels = np.pad(Image.open(record.path), (0, side - record.width), "symmetric")
+    pixels = np.pad(np.asarray(Image.open(record.path)), (0, side - record.width), "symmetric")
     Image.fromarray(pixels).save(path := folder / f"{record.id}.jpg", quality=90)
     return replace(record, path=path, width=side, height=side)
 
