@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -48,7 +48,7 @@ class Backend(NamedTuple):
         if self.library == "onnxruntime":
             return ""
         try:
-            offered = import_extra("openvino").Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+            offered = _openvino().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         except (UserError, RuntimeError) as error:
             return str(error)
         return "" if _CAPABILITIES[self.precision] in offered else f"this CPU has no {self.precision}"
@@ -153,8 +153,14 @@ def _start_session(model: Path | bytes, providers: Sequence[Provider], threads: 
     return session
 
 
+@cache
+def _openvino() -> Any:
+    """One for good. Each sets the signal stack and frees it when it goes, after which Ctrl-C could crash."""
+    return import_extra("openvino").Core()
+
+
 def _start_openvino(model: Path | bytes, backend: Backend, threads: int) -> _Run:
-    core = import_extra("openvino").Core()
+    core = _openvino()
     # From bytes: it would map a file into memory, which an export may then replace.
     graph = core.read_model(model if isinstance(model, bytes) else model.read_bytes())
     settings = {

@@ -63,6 +63,7 @@ def test_threads_that_share_a_graph_get_their_own_results(backend):
 def test_where_its_back_end_is_lacking_float_falls_back_and_int8_is_refused(monkeypatch, caplog, cause):
     if "pip" in cause:
         monkeypatch.setitem(sys.modules, "openvino", None)
+        monkeypatch.setattr(backends, "_openvino", backends._openvino.__wrapped__)  # as in a new process
     else:
         monkeypatch.setattr(backends, "_CAPABILITIES", {"bfloat16": "NONE", "INT8": "NONE"})
     monkeypatch.setattr(backends.logger, "handlers", [caplog.handler])
@@ -131,3 +132,20 @@ import_extra("onnxruntime")
 """
     env = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip() == "1"
+
+
+def test_ctrl_c_still_works_after_two_openvino_graphs_are_dropped(tmp_path):
+    (tmp_path / "graph.onnx").write_bytes(convolution(Backend("OpenVINO")))
+    code = f"""
+import ctypes, pathlib, signal
+from contreg_d2.runtime.backends import Graph
+first, second = (Graph(pathlib.Path({str(tmp_path / "graph.onnx")!r})) for _ in range(2))
+stacks = [ctypes.create_string_buffer(24) for _ in range(2)]
+ctypes.CDLL(None).sigaltstack(None, stacks[0])
+del first, second
+ctypes.CDLL(None).sigaltstack(None, stacks[1])
+assert stacks[0].raw == stacks[1].raw, "the signal stack is now one that was freed"
+signal.signal(signal.SIGINT, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGINT)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "handled\n"
