@@ -66,7 +66,7 @@ def ours() -> Fit:
         keys = ["DATASETS.PATH", str(scratch / "good"), "OUTPUT_DIR", str(scratch / "run")]
         train(load_config("surface/baseline.yaml", [*keys, "MODEL.DEVICE", "cpu", "SEED", "0"]))
         predictor = Predictor(scratch / "run" / "model_best.pth", device="cpu")
-        return lambda file: float(predictor.rule.score(predictor.observe(file)))
+        return lambda file: float(predictor.rule_at(None).score(predictor.observe(file)))
 
     return fit
 

@@ -138,7 +138,7 @@ def test_studies(run_page):
 
 
 def test_extending(run_page):
-    *_, trained, predicted = run_page("extending")
+    *_, trained, _, predicted = run_page("extending")
     assert len(re.findall(r"^\d+\.\d+$", trained, re.M)) == 2  # the hook's line for each step
     assert any(line.get("loss_continuity_mirror", 0) > 0 for line in logged(OUTPUT / "mine"))
     assert any("embedding_scale/lateral" in line for line in logged(OUTPUT / "mine"))

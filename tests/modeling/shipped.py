@@ -12,7 +12,9 @@ from contreg_d2.modeling import build_model
 from contreg_d2.modeling.detectors.mamba_yolo.network import SIZES, Size
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-FAMILIES = sorted({path.parent.name for path in CONFIGS.glob("*/*baseline.yaml")} - {"base", "studies"})
+FAMILIES = sorted(
+    {path.parent.name for path in CONFIGS.glob("*/*baseline.yaml")} - {"base", "studies", "surface"}
+)
 # Detectors that a key selects, with no configs of their own.
 RELATIVES = {
     "conditional_detr": ["MODEL.CONTINUITY.SOURCES", ["res4", "encoder5"]],

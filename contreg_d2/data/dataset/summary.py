@@ -106,7 +106,8 @@ def _by_class(dataset: Dataset) -> str:
 
 def _by_verdict(dataset: Dataset) -> str:
     kinds = [Counter(tuple(record.classes.tolist()) for record in own) for own in dataset.splits.values()]
-    names = {(): "good", **{(label,): category.name for label, category in enumerate(dataset.categories)}}
+    names: dict[tuple[int, ...], str] = {(): "good"}
+    names |= {(label,): category.name for label, category in enumerate(dataset.categories)}
     rows = [[_printable(name), *(f"{counts[kind]:,}" for counts in kinds)] for kind, name in names.items()]
     return _table(["images", *dataset.splits], rows)
 
