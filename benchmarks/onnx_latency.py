@@ -158,6 +158,8 @@ def main() -> None:
     ]
     header = ["", "ms", "× YOLO11n's best", "CPU ms", "× YOLO11n's best"]
     print(tabulate(rows, header, "github", ".2f"))
+    if not find_spec("nncf"):
+        print("YOLO11n's INT8 export, usually its quickest, is missing: it needs nncf.")
 
 
 if __name__ == "__main__":
