@@ -7,6 +7,7 @@ from itertools import chain, cycle, islice, zip_longest
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.stats import median_abs_deviation
 from torch import Tensor
 from tqdm import tqdm
 
@@ -24,7 +25,8 @@ _GOOD_PATCHES = _DEFECTIVE_PATCHES = 120_000
 _MOST_IMAGES = 300  # of either kind
 _SPOILT_PATCHES, _MOST_SPOILT = 40_000, 100
 _WITNESSES, _WITNESSES_NEEDED = 4096, 4  # patches: those that each is compared with, and the rank that counts
-_ODD_PATCHES, _ODD_SHARE = 4, 0.05  # the patches that make an image odd, and the share of images left out
+_ODD_PATCHES, _ODD_SHARE = 4, 0.05  # the patches that make an image odd, and the most that are left out
+_ODD_FROM = 3.5  # standard deviations
 _FROM_AN_IMAGE = 32  # defective patches, so that a speck weighs as much as a stain
 _LEAST_COVERED = 0.3  # of a patch, for it to be defective; less if the whole defect is smaller
 
@@ -103,7 +105,7 @@ def without_odd_parts(
     sources: Sequence[Sequence[ImageRecord]],
     rng: np.random.Generator,
 ) -> list[tuple[ImageRecord, Tensor]]:
-    """Good images with their features, less the few of each source that are least like other parts.
+    """Good images with their features, less the few of each source that are far from all other parts.
 
     A defective part among the good is likely to be one of those, and would make its defect look normal.
     """
@@ -120,10 +122,11 @@ def without_odd_parts(
         likeness.append(
             float(nearness.topk(_WITNESSES_NEEDED).values[:, -1].sort().values[:_ODD_PATCHES].float().mean())
         )
-    odd = set()
+    # Only clear outliers: the rarer looks of sound parts are what the memory needs most.
+    odd, limit = set(), np.median(likeness) - _ODD_FROM * median_abs_deviation(likeness, scale="normal")
     for source in map(set, sources):
         ranked = [index for index in np.argsort(likeness) if images[index][0] in source]
-        odd.update(ranked[: int(_ODD_SHARE * len(ranked))])
+        odd.update(index for index in ranked[: int(_ODD_SHARE * len(ranked))] if likeness[index] < limit)
     return [image for index, image in enumerate(images) if index not in odd]
 
 

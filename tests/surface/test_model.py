@@ -58,7 +58,7 @@ def test_the_sample_is_bounded_and_a_short_list_has_its_share(tmp_path):
     rare = record_of(tmp_path / "b.png", part(0, tint=(-100, 0, 0), side=56))
     sources = [[usual] * 100_000, [rare] * 10]
     patches = sample_patches(darkest, sources, PIPELINE, 1.0, np.random.default_rng(0))
-    assert len(patches.normal) == (300 - 14) * 16 and (patches.normal < 100).sum() == 10 * 16
+    assert len(patches.normal) == 300 * 16 and (patches.normal < 100).sum() == 10 * 16
 
 
 def around(centre, count, spread=0.05):
@@ -92,6 +92,7 @@ def test_a_few_defective_parts_among_the_good_do_not_blind_the_memory(tmp_path):
     for _, features in images[:3]:  # with the same kind of defect
         features[:6] = around(1, 6)
     kept = without_odd_parts(images, [[own for own, _ in images]], np.random.default_rng(0))
+    assert len(kept) == 97
     memories = (fitted(Memory, torch.cat([features for _, features in own])) for own in (images, kept))
     assert next(memories)(around(1, 20)).max() < 0.2 < 0.5 < next(memories)(around(1, 20)).min()
 
