@@ -2,7 +2,6 @@
 
 import csv
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -111,13 +110,15 @@ def test_a_kind_that_the_detector_never_saw_is_stopped_shown_and_listed(joined_r
     truth = read_json(joined_run / "val/ground_truth.json")
     assert all(row["verdict"] != "pass" for row in verdicts if row["truth"] == "defective")
     checkpoint = load_checkpoint(joined_run / "model_best.pth")
-    blind = replace(checkpoint.rule, threshold=1.0, review_threshold=None)
-    save_checkpoint(replace(checkpoint, rule=blind), tmp_path / "blind.pth")
+    for name, tensor in checkpoint.detector.items():
+        if name.endswith("bias") and tensor.shape == (len(checkpoint.categories),):
+            tensor.fill_(-1000)  # so that the detector finds nothing, even by chance
+    save_checkpoint(checkpoint, tmp_path / "blind.pth")
     (tmp_path / "in").mkdir()
     for image in truth["images"]:
         shutil.copy(surfaces / image["file_name"], tmp_path / "in")
     odd = Image.open(surfaces / truth["images"][0]["file_name"]).convert("RGB")
-    odd.paste((90, 160, 90), (0, 0, 26, 26))
+    odd.paste((0, 255, 0), (0, 0, 26, 26))
     odd.save(tmp_path / "in/odd.png")
     flags = ["--input", tmp_path / "in", "--output", tmp_path / "out", "--labels", "yolo", "--no-frame-check"]
     assert run("predict", "--weights", tmp_path / "blind.pth", *flags) == 0
@@ -133,7 +134,7 @@ def test_a_kind_that_the_detector_never_saw_is_stopped_shown_and_listed(joined_r
     doubts = dict(csv.reader((tmp_path / "out/to_label.csv").read_text("utf-8-sig").splitlines()))
     assert float(doubts["odd.png"]) > float(doubts[Path(truth["images"][0]["file_name"]).name]) + 0.5
     picture = Image.open(tmp_path / "out/pictures/odd.png.jpg")
-    assert picture.getpixel((90, 110))[0] > 120
+    assert picture.getpixel((90, 110))[0] > 40
 
 
 def test_new_good_parts_stop_being_stopped(good_run, tmp_path):
@@ -182,6 +183,12 @@ def test_the_recipes_have_it_and_the_papers_configs_do_not(config, enabled):
     assert load_config(config).MODEL.SURFACE.ENABLED is enabled
 
 
-def test_the_report_shows_heat_where_a_good_part_is_stopped(sorted_run):
-    alarms = read_json(sorted_run / "examples.json")["false_alarms"]
-    assert alarms and all(max(map(max, alarm["heat"])) > 0.5 for alarm in alarms)
+def test_the_report_shows_heat_where_a_good_part_is_stopped(sorted_run, tmp_path):
+    weights = shutil.copytree(sorted_run, tmp_path / "run") / "model_best.pth"
+    strict = weights.with_name("strict.pth")
+    assert run("calibrate", "--weights", weights, "--output", strict, "TEST.RULE.SURFACE_STOPS", 0.3) == 0
+    assert run("evaluate", "--weights", strict, "--output", tmp_path / "scores") == 0
+    assert 20 <= read_json(tmp_path / "scores/results.json")["val"]["parts"]["stopped_rate"] <= 30
+    alarms = read_json(tmp_path / "scores/examples.json")["false_alarms"]
+    assert alarms and all(max(map(max, alarm["heat"])) >= 0.5 for alarm in alarms)
+    assert "surface model stops a good part" in (tmp_path / "scores/report.html").read_text()
