@@ -66,7 +66,7 @@ def contreg(
     run = RunFolder(folder / "run")
     settings = ["DATASETS.PATH", copy, "OUTPUT_DIR", run.path, "MODEL.DEVICE", device]
     settings += ["MODEL.TIMM.NAME", backbone, "SOLVER.MAX_MINUTES", seconds / 60]
-    train(load_config(_CONFIG, settings))
+    train(load_config(_CONFIG, [*settings, "MODEL.SURFACE.ENABLED", False]))
     scores = evaluate(run.final, folder / "scores", ["DATASETS.PATH", data, "MODEL.DEVICE", device])
     return _figures("dense/r18", "ImageNet", scores["test"])
 

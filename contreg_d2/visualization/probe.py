@@ -28,6 +28,7 @@ from contreg_d2.runs.checkpoint import load_checkpoint
 from contreg_d2.runtime.acceptance import AcceptanceRule
 from contreg_d2.runtime.inspector import Inspector
 from contreg_d2.runtime.pipeline import Window, network_pixels
+from contreg_d2.schema.keys import needs_boxes
 from contreg_d2.scoring.labelled import config_for
 
 KINDS = ("features", "roughness", "weights", "discrepancy")
@@ -70,9 +71,11 @@ class Probe:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoint = path, load_checkpoint(path)
         cfg = config_for(self.checkpoint.cfg, None, ["MODEL.DEVICE", "auto"])
+        if not needs_boxes(cfg):
+            raise UserError(f"{path} has no detector to look into; `contreg predict` draws its heat maps")
         self.model = restore_model(replace(self.checkpoint, cfg=cfg), path)
         self.rule = self.checkpoint.default_rule or AcceptanceRule(WITHOUT_HITS)
-        self._inspector = Inspector.around(self.model, description_of(self.checkpoint), path)
+        self._inspector = Inspector.around(self.model, description_of(self.checkpoint, path, "auto"), path)
         self.pipeline = self._inspector.pipeline
         self.offered = offered_maps(self.model.detector)
         self.sources = self.model.regularizer.sources if self.model.regularizer is not None else []
@@ -104,7 +107,7 @@ class Probe:
             preview=rescale(pixels, min(1, _PREVIEW_SIDE / max(pixels.shape[:2]))),
             extent=(record.width, record.height),
             window=window,
-            marks=mark_outcomes(labelled.record, categories, first_page.defects),
+            marks=mark_outcomes(labelled.record, categories, first_page.defects.among(seen.found.categories)),
             outlines=[ring for mask in first_page.defects.masks or () for ring in mask.polygons()],
             maps=self._maps(crop, (record.boxes - np.tile(window[:2], 2)) * zoom, maps),
             crop=crop,

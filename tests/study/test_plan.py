@@ -131,3 +131,17 @@ def test_a_missing_file_is_refused_by_a_dry_run_and_before_any_run(tmp_path, key
     for start in (list_runs, lambda plan: train_all(plan, None)):
         with pytest.raises(UserError, match=f"{key} .*lost.pth: no such"):
             start(plan)
+
+
+def test_a_study_fits_a_surface_model_only_where_it_is_asked_for(tmp_path):
+    (tmp_path / "own.yaml").write_text("_BASE_: dense/r18_baseline.yaml\nMODEL: {SURFACE: {ENABLED: True}}")
+    arms = """
+SEEDS: [0, 1]
+ARMS:
+  baseline: {CONFIG: dense/r18_baseline.yaml}
+  by_key: {CONFIG: dense/r18_baseline.yaml, SET: {MODEL.SURFACE.ENABLED: True}}
+  by_file: {CONFIG: own.yaml}
+"""
+    plan = plan_of(tmp_path, arms)
+    enabled = [plan.reported_jobs(arm)[0].request["MODEL.SURFACE.ENABLED"] for arm in plan.arms]
+    assert enabled == [False, True, True]

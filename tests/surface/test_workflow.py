@@ -64,6 +64,11 @@ def test_no_rule_makes_a_model_without_a_detector_pass_everything(good_run):
         predictor.judge(part(0), threshold=0.5)
 
 
+def test_visualize_says_where_to_see_a_model_without_a_detector(good_run, tmp_path, capsys):
+    assert run("visualize", "--weights", good_run / "model_best.pth", "--output", tmp_path) == 1
+    assert "`contreg predict` draws its heat maps" in capsys.readouterr().err
+
+
 def test_sorted_folders_give_an_escape_rate_that_evaluate_repeats(sorted_run, tmp_path):
     parts = read_json(sorted_run / "results.json")["test"]["parts"]
     assert parts["auroc"] == 100 and parts["escape_rate"] == 0 and parts["stopped_rate"] <= 25
