@@ -123,7 +123,8 @@ def without_odd_parts(
             float(nearness.topk(_WITNESSES_NEEDED).values[:, -1].sort().values[:_ODD_PATCHES].float().mean())
         )
     # Only clear outliers: the rarer looks of sound parts are what the memory needs most.
-    odd, limit = set(), np.median(likeness) - _ODD_FROM * median_abs_deviation(likeness, scale="normal")
+    limit = np.median(likeness) - _ODD_FROM * median_abs_deviation(likeness, scale="normal")
+    odd: set[int] = set()
     for source in map(set, sources):
         ranked = [index for index in np.argsort(likeness) if images[index][0] in source]
         odd.update(index for index in ranked[: int(_ODD_SHARE * len(ranked))] if likeness[index] < limit)
