@@ -16,7 +16,7 @@ from contreg_d2.inference.export import export
 from contreg_d2.runs.checkpoint import load_checkpoint, save_checkpoint
 from contreg_d2.runtime import AcceptanceRule, Inspector
 from tests.surface.small import fit, part, surface_keys, write_parts
-from tests.tiny import pairs, read_json, tiny_run
+from tests.tiny import pairs, read_json, start_command, tiny_run
 
 
 def run(*arguments):
@@ -197,3 +197,13 @@ def test_the_report_shows_heat_where_a_good_part_is_stopped(sorted_run, tmp_path
     alarms = read_json(tmp_path / "scores/examples.json")["false_alarms"]
     assert alarms and all(max(map(max, alarm["heat"])) >= 0.5 for alarm in alarms)
     assert "surface model stops a good part" in (tmp_path / "scores/report.html").read_text()
+
+
+def test_two_processes_fit_the_surface_model_of_one(sorted_run, tmp_path):
+    config = sorted_run / "config.yaml"
+    process = start_command("train", "--config-file", config, "--num-gpus", 2, "OUTPUT_DIR", tmp_path)
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, output
+    one, two = (load_checkpoint(folder / "model_best.pth").rule for folder in (sorted_run, tmp_path))
+    assert two.passes_below == pytest.approx(one.passes_below, rel=1e-3)
+    assert (tmp_path / "test/verdicts.csv").read_text().count("fail") >= 8
