@@ -128,25 +128,15 @@ def _export_onnx(checkpoint: Checkpoint, weights: Path, output: Path) -> float:
 
 def _surface_graph(checkpoint: Checkpoint, weights: Path) -> bytes:
     """The surface model as an ONNX file of its own, for one tile of any shape."""
-    model, traced = SurfaceModel.restored(checkpoint.cfg, checkpoint.surface, weights), BytesIO()
+    model = SurfaceModel.restored(checkpoint.cfg, checkpoint.surface, weights)
     example, other = (_noise(1, PATCH * rows, PATCH * columns)[0] for rows, columns in ((4, 5), (7, 6)))
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            model,
-            (example,),
-            traced,  # type: ignore[arg-type]
-            input_names=["images"],
-            output_names=["scores"],
-            dynamic_axes={"images": {2: "height", 3: "width"}, "scores": {2: "cells"}},
-            opset_version=_OPSET,
-            dynamo=False,
-        )
-        graph = Graph(traced.getvalue(), threads=torch.get_num_threads())
-        scores = torch.from_numpy(graph.run(["scores"], {"images": other.numpy()})[0])
+    traced = _to_onnx(model, (example,), {"images": {2: "height", 3: "width"}, "scores": {2: "cells"}})
+    graph = Graph(traced, threads=torch.get_num_threads())
+    scores = torch.from_numpy(graph.run(["scores"], {"images": other.numpy()})[0])
+    with torch.no_grad():
         if not torch.allclose(scores, model(other), TOLERANCE, TOLERANCE):
             raise UserError(f"{weights}: its surface model differs in ONNX, so nothing was written")
-    return traced.getvalue()
+    return traced
 
 
 def _noise(count: int, height: int, width: int) -> tuple[Tensor, Tensor]:
@@ -158,21 +148,27 @@ def _noise(count: int, height: int, width: int) -> tuple[Tensor, Tensor]:
 
 def _trace(graph: _Graph, images: Tensor, sizes: Tensor, any_shape: bool) -> bytes:
     with torch.no_grad():
-        traced, names = BytesIO(), ["images", "sizes", *OUTPUTS[: len(graph(images[:1], sizes[:1]))]]
+        names = ["images", "sizes", *OUTPUTS[: len(graph(images[:1], sizes[:1]))]]
     axes = {name: {0: "batch"} for name in names}
     if any_shape:
         axes["images"] |= {2: "height", 3: "width"}
         axes.get("masks", {}).update({2: "rows", 3: "columns"})
         axes["boxes"][1] = axes["scores"][1] = "candidates"
+    return _to_onnx(graph, (images, sizes), axes)
+
+
+def _to_onnx(module: nn.Module, inputs: tuple[Tensor, ...], axes: dict[str, dict[int, str]]) -> bytes:
+    """`axes` names the inputs and then the outputs, each with its axes that may vary."""
+    traced, names = BytesIO(), list(axes)
     with warnings.catch_warnings(), torch.no_grad():
         # The tracer warns of each shape that it fixes. The comparison with PyTorch shows whether any matters.
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            graph,
-            (images, sizes),
+            module,
+            inputs,
             traced,  # type: ignore[arg-type]
-            input_names=names[:2],
-            output_names=names[2:],
+            input_names=names[: len(inputs)],
+            output_names=names[len(inputs) :],
             dynamic_axes=axes,
             opset_version=_OPSET,
             dynamo=False,
