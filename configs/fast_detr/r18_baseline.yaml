@@ -1,20 +1,6 @@
-_BASE_: ../base/small_data.yaml
+_BASE_: [../base/muon.yaml, ../base/fast_detr.yaml]
 MODEL:
   DETR:
-    IN_FEATURES: [res3, res4, res5]
-    QUERIES: proposed
-    CLASS_LOSS: iou_aware
-    NUM_QUERIES: 0
-    HIDDEN_DIM: 64
-    NUM_HEADS: 4
-    FEEDFORWARD_DIM: 256
-    ENCODER_LAYERS: 1
-    DECODER_LAYERS: 2
-    DROPOUT: 0.0
-    CLASS_WEIGHT: 2.0
-    DENSE_WEIGHT: 2.0
-  SURFACE:
-    ENABLED: True
-  CONTINUITY:
-    DETECTOR: Detr
-    SOURCES: [res3, res4, encoder]
+    MATCHER: QualityMatcher
+    VOTE_IOU: 0.6
+    FLIP_AVERAGING: auto

@@ -1,5 +1,5 @@
 # A tiny DETR for the demo. It starts from random weights, so it needs no download.
-_BASE_: ../fast_detr/r18_baseline.yaml
+_BASE_: [../base/small_data.yaml, ../base/fast_detr.yaml]
 MODEL:
   BACKBONE:
     NAME: build_resnet_backbone
@@ -16,8 +16,6 @@ MODEL:
     NUM_QUERIES: 12
     HIDDEN_DIM: 32
     FEEDFORWARD_DIM: 64
-  SURFACE:
-    ENABLED: False
   CONTINUITY:
     DIM: 16
 INPUT:

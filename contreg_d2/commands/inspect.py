@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Print the description, and write the contact sheet and any COCO file."""
-    from contreg_d2.data.dataset.advice import advise, measure_intensity_range
+    from contreg_d2.data.dataset.advice import advise, measure_edge_width, measure_intensity_range
     from contreg_d2.data.dataset.folder import load_dataset
     from contreg_d2.data.dataset.summary import describe, every_image, preview
     from contreg_d2.data.formats.registry import NoLabels
@@ -100,8 +100,9 @@ def run(args: argparse.Namespace) -> None:
             dataset = load(needs_boxes=False)
         except UserError as error:
             raise UserError(f"{no_labels}\nThat config cannot read it yet: {error}") from error
-    advice = advise(dataset.splits["train"], scale=0)
     intensity_range = measure_intensity_range(dataset.splits["train"], max_pixels)
+    edge_width = measure_edge_width(dataset.splits["train"], intensity_range, max_pixels)
+    advice = advise(dataset.splits["train"], scale=0, edge_width=edge_width)
     print(describe(dataset, advice, intensity_range) + "\n")
 
     if args.to_coco:

@@ -10,7 +10,13 @@ from statistics import median
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY
 
-from contreg_d2.data.dataset.advice import Advice, advise, direction_tells_classes, measure_intensity_range
+from contreg_d2.data.dataset.advice import (
+    Advice,
+    advise,
+    direction_tells_classes,
+    measure_edge_width,
+    measure_intensity_range,
+)
 from contreg_d2.data.formats.registry import FORMAT_REGISTRY
 from contreg_d2.data.records import Dataset, ImageRecord
 from contreg_d2.errors import UserError
@@ -83,6 +89,10 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
     if earlier is not None:
         _keep_input_of(earlier, cfg)
     follow_input_keys(cfg, dataset.splits["train"])
+    if not cfg.INPUT.INTENSITY_RANGE:
+        measured = measure_intensity_range(dataset.splits["train"], _max_pixels(cfg))
+        kept = earlier.INPUT.INTENSITY_RANGE if measured and earlier is not None else ()
+        cfg.INPUT.INTENSITY_RANGE = [float(value) for value in kept or measured or ()]
     advice = _choose_input(cfg, dataset.splits["train"])
     if cfg.INPUT.AUGMENT.QUARTER_TURN < 0:
         records = dataset.splits["train"]
@@ -90,12 +100,6 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         cfg.INPUT.AUGMENT.QUARTER_TURN = (
             _QUARTER_TURN if few and not direction_tells_classes(records) else 0.0
         )
-    if not cfg.INPUT.INTENSITY_RANGE:
-        measured = measure_intensity_range(
-            dataset.splits["train"], cfg.DATASETS.MAX_PIXELS or DEFAULT_MAX_PIXELS
-        )
-        kept = earlier.INPUT.INTENSITY_RANGE if measured and earlier is not None else ()
-        cfg.INPUT.INTENSITY_RANGE = [float(value) for value in kept or measured or ()]
     for folder in filter(cfg.DATASETS.get, (key.removeprefix("DATASETS.") for key in DATA_FOLDERS)):
         cfg.DATASETS[folder] = str(Path(cfg.DATASETS[folder]).expanduser().resolve())
     if cfg.MODEL.CONTINUITY.REGIONS == "outline" and not any(r.outlines for r in dataset.splits["train"]):
@@ -117,6 +121,10 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         detector.adapt_config(cfg, advice)
     cfg.MODEL.REVISIONS = with_commits(cfg.MODEL.REVISIONS) if earlier is None else earlier.MODEL.REVISIONS
     cfg.DATASETS.PLUGINS = _plugins_of_data(cfg, dataset)
+
+
+def _max_pixels(cfg: CfgNode) -> int:
+    return cfg.DATASETS.MAX_PIXELS or DEFAULT_MAX_PIXELS
 
 
 def _plugins_of_data(cfg: CfgNode, dataset: Dataset) -> list[str]:
@@ -177,6 +185,9 @@ def _choose_input(cfg: CfgNode, records: list[ImageRecord]) -> Advice:
     tiling, size = cfg.INPUT.TILING, cfg.INPUT.SIZE
     tiled = {"auto": None, "on": True, "off": False}[tiling.MODE]
     advised = partial(advise, records, masks=cfg.MODEL.MASK_ON)
+    if tiling.KEEP_DETAIL and not (tiling.SCALE or size):
+        levels = tuple(cfg.INPUT.INTENSITY_RANGE) or None
+        advised = partial(advised, edge_width=measure_edge_width(records, levels, _max_pixels(cfg)))
     if tiled is None and tiling.SCALE not in (0, 1):
         tiled = True
     elif tiled is None and size:  # a size alone says how large a whole image should be

@@ -18,6 +18,19 @@ from contreg_d2.schema.values import flatten, value_of, with_values
 logger = logging.getLogger(__name__)
 
 DEFAULTS = ""  # in place of a recipe's name
+# What `dense` gained after version 0, and `fast_detr` after version 1.
+_MUON_RECIPE: dict[str, tuple[Any, Any]] = {
+    "MODEL.TIMM.NAME": ("resnet18.a1_in1k", "resnet18.tv_in1k"),
+    "SOLVER.BACKBONE_LR_FACTOR": (0.5, 0.12),
+    "INPUT.AUGMENT.QUARTER_TURN": (0.0, -1.0),
+    "MODEL.TIMM.DROP_PATH": (0.0, 0.15),
+    "INPUT.AUGMENT.STRETCH": (0.0, 0.35),
+    "INPUT.AUGMENT.BRIGHTNESS": (0.2, 0.35),
+    "INPUT.AUGMENT.CONTRAST": (0.2, 0.4),
+    "SOLVER.OPTIMIZER": ("adamw", "muon"),
+    "SOLVER.MUON_LR_FACTOR": (1.0, 2.0),
+    "SOLVER.MIN_ITER": (900, 1500),
+}
 # For each version and shipped recipe, the keys that were set otherwise: (the value then, today's).
 CHANGES: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
     0: {
@@ -31,16 +44,7 @@ CHANGES: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
         "dense/r18_baseline.yaml": {
             "MODEL.DENSE.FLIP_AVERAGING": ("off", "auto"),
             "MODEL.DENSE.VOTE_IOU": (0.0, 0.6),
-            "MODEL.TIMM.NAME": ("resnet18.a1_in1k", "resnet18.tv_in1k"),
-            "SOLVER.BACKBONE_LR_FACTOR": (0.5, 0.12),
-            "INPUT.AUGMENT.QUARTER_TURN": (0.0, -1.0),
-            "MODEL.TIMM.DROP_PATH": (0.0, 0.15),
-            "INPUT.AUGMENT.STRETCH": (0.0, 0.35),
-            "INPUT.AUGMENT.BRIGHTNESS": (0.2, 0.35),
-            "INPUT.AUGMENT.CONTRAST": (0.2, 0.4),
-            "SOLVER.OPTIMIZER": ("adamw", "muon"),
-            "SOLVER.MUON_LR_FACTOR": (1.0, 2.0),
-            "SOLVER.MIN_ITER": (900, 1500),
+            **_MUON_RECIPE,
         },
         "base/yolo.yaml": {"TEST.DETECTIONS_PER_IMAGE": (300, 100)},
         "base/yolo_paper.yaml": {"INPUT.AUGMENT.COPY_PASTE": (0.4, 0.0), "SOLVER.NOMINAL_BATCH": (0, 64)},
@@ -53,6 +57,7 @@ CHANGES: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
             "MODEL.DENSE.FLIP_AVERAGING": ("off", "auto"),
             "MODEL.DENSE.VOTE_IOU": (0.0, 0.6),
             "SOLVER.PATIENCE_MIN_AP": (0.0, 10.0),
+            "INPUT.TILING.KEEP_DETAIL": (False, True),
         },
         # These two set what has since become the default.
         "base/small_data.yaml": {
@@ -63,9 +68,14 @@ CHANGES: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
         "dense/r18_baseline.yaml": {
             "MODEL.DENSE.FLIP_AVERAGING": ("auto", "auto"),
             "MODEL.DENSE.VOTE_IOU": (0.6, 0.6),
-            "MODEL.SURFACE.ENABLED": (False, True),
         },
-        "fast_detr/r18_baseline.yaml": {"MODEL.SURFACE.ENABLED": (False, True)},
+        "base/muon.yaml": {"MODEL.SURFACE.ENABLED": (False, True), "INPUT.AUGMENT.CLOSE_SCALE": (0.0, 0.25)},
+        "fast_detr/r18_baseline.yaml": {
+            **_MUON_RECIPE,
+            "MODEL.DETR.MATCHER": ("HungarianMatcher", "QualityMatcher"),
+            "MODEL.DETR.VOTE_IOU": (0.0, 0.6),
+            "MODEL.DETR.FLIP_AVERAGING": ("off", "auto"),
+        },
     },
 }
 

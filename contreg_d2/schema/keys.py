@@ -331,6 +331,7 @@ def _add_input_keys(cfg: CfgNode) -> None:
     tiling = cfg.INPUT.TILING = CfgNode()
     tiling.MODE = "auto"
     tiling.SCALE = 1.0  # an image is resized by this before it is cut; 0: from the data
+    tiling.KEEP_DETAIL = True  # whether SCALE 0 heeds how sharp the small defects are
     tiling.WINDOW = -1  # the side of the tiles to predict on; 0: INPUT.SIZE, -1: from the data
     tiling.OVERLAP = 0.2
     tiling.EMPTY_SHARE = 0.3
@@ -350,6 +351,7 @@ def _add_input_keys(cfg: CfgNode) -> None:
     augment.MIXUP = 0.0
     augment.COPY_PASTE = 0.0
     augment.CLOSE_MOSAIC = 0.0  # the last share of the run goes without mosaic, mixup and copy-paste
+    augment.CLOSE_SCALE = 0.0  # likewise without SCALE and STRETCH
 
 
 def _check_input_keys(cfg: CfgNode) -> None:
@@ -372,7 +374,7 @@ def _check_input_keys(cfg: CfgNode) -> None:
     require(cfg, "INPUT.TILING", "OVERLAP EMPTY_SHARE", BELOW_ONE)
     require(cfg, "INPUT", "TILING.MIN_VISIBLE AUGMENT.CROP_MIN_SIDE", POSITIVE_SHARE)
     require(cfg, "INPUT.AUGMENT", "HORIZONTAL_FLIP VERTICAL_FLIP CROP BRIGHTNESS CONTRAST", SHARE)
-    require(cfg, "INPUT.AUGMENT", "MOSAIC MIXUP COPY_PASTE CLOSE_MOSAIC", SHARE)
+    require(cfg, "INPUT.AUGMENT", "MOSAIC MIXUP COPY_PASTE CLOSE_MOSAIC CLOSE_SCALE", SHARE)
     require(cfg, "INPUT.AUGMENT", "STRETCH", BELOW_ONE)
     require(cfg, "INPUT.AUGMENT", "SCALE", _ZOOMS)
     turn = Rule("from 0 to 1, or -1 to follow the data", lambda v: v == -1 or 0 <= v <= 1)

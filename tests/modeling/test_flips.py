@@ -34,7 +34,7 @@ def test_flip_averaging_flips_each_image_but_not_its_padding(vertical, views):
     # With the statistics of these images, an untrained network's outputs differ from cell to cell.
     torch.optim.swa_utils.update_bn([images], torch.nn.Sequential(detector.backbone))
     averaged = detector.eval().candidates(images, torch.tensor([[60, 96], [96, 20]]))
-    detector.flip_averaging = False
+    detector.views = ()
     for index, (height, width) in enumerate(spans):
         for actual, expected in zip(
             averaged, by_views(detector, images[index], height, width, views), strict=True
@@ -49,7 +49,7 @@ def test_the_maps_that_a_teacher_or_a_figure_takes_are_of_the_unflipped_image():
     with torch.no_grad(), recording(detector.feature_maps()) as drawn:
         detector(inputs)
     taught = teacher_maps(detector, ["p3", "p4"], inputs)
-    detector.flip_averaging = False
+    detector.views = ()
     with torch.no_grad(), recording(detector.feature_maps()) as plain:
         detector(inputs)
     for name in ("p3", "p4"):

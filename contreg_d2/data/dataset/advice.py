@@ -1,4 +1,4 @@
-"""Settings that follow from the data: from the sizes of images and boxes, and from the depth of pixels."""
+"""Settings that follow from the data: from the sizes of images and boxes, and from their pixels."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ import numpy as np
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.runtime.imaging.decoding import decode, read_header
-from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS, own_range, with_width
+from contreg_d2.runtime.imaging.images import DEFAULT_MAX_PIXELS, Levels, own_range, read_image, with_width
 
 _SHORTER_SIDE = 14  # pixels that nine boxes in ten should keep
 _SHORTER_SIDE_IN_A_CLASS = 4  # likewise within each class, so that a rare thin kind does not vanish
 _THICKNESS = 3  # likewise of shapes, since a slanted scratch is far thinner than its box
+_SHARP_SHORTER_SIDE = 28  # likewise of boxes whose edges the shrinking would blur
+_EDGE_WIDTH = 3  # pixels: an edge that is shrunk to less loses its exact place
 _NEEDS_STRIDE_4 = (12, 6)  # shorter sides below these, overall and within a class
 _NEEDS_STRIDE_32 = 96  # longer sides above this
 _SMALLEST_SIZE = 160
@@ -23,6 +25,8 @@ _SCALE_STEPS = 16
 _ELONGATED = 1.5  # the ratio of sides from which a box has a direction
 _FEWEST_QUERIES = 20
 _MEASURED_IMAGES = 64
+_IMAGES_FOR_EDGES = 16
+_SURROUND = 4  # pixels
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Advice:
             lines = {
                 f"INPUT.SIZE {self.size}": "the side of the crops to train on",
                 "INPUT.TILING.MODE on": "whole images would be slow, or would shrink the small boxes too far",
-                f"INPUT.TILING.SCALE {self.scale:g}": "the least that keeps the small boxes visible",
+                f"INPUT.TILING.SCALE {self.scale:g}": "the least that keeps the small boxes distinct",
             }
         else:
             lines = {
@@ -62,6 +66,7 @@ def advise(
     size: int = 0,
     tiled: bool | None = None,
     masks: bool = False,
+    edge_width: float = math.inf,
 ) -> Advice:
     """The smallest input in which the boxes stay visible. docs/training.md describes the choices.
 
@@ -69,6 +74,7 @@ def advise(
         scale: by how much an image is resized before it is cropped, or 0 to choose that too.
         size, tiled: the user's own choices, which the rest then follows.
         masks: whether the shapes must stay visible too.
+        edge_width: from `measure_edge_width`. Small boxes with sharp edges are shrunk less.
     """
     targets = [record.boxes[~record.crowd] for record in records]
     boxes = np.concatenate([np.zeros((0, 4)), *targets])
@@ -80,12 +86,14 @@ def advise(
     own_image = np.repeat(image_sides, [len(each) for each in targets])
     shorter, longer = np.sort(boxes[:, 2:] - boxes[:, :2]).T
     thickness = np.concatenate(list(map(_thicknesses, records))) if masks else np.inf
+    sharpness = min(1.0, _EDGE_WIDTH / edge_width)
 
     def enough(units: np.ndarray | float) -> float:
         """The least factor, times `units` for each box, that keeps the boxes visible. None is enlarged."""
         overall, within = (
             units * (side / shorter).clip(max=1) for side in (_SHORTER_SIDE, _SHORTER_SIDE_IN_A_CLASS)
         )
+        overall = np.maximum(overall, units * (_SHARP_SHORTER_SIDE / shorter).clip(max=sharpness))
         within = np.maximum(within, units * _THICKNESS / np.maximum(thickness, _THICKNESS))
         return max(_ninetieth(overall), _ninetieth(within, classes))
 
@@ -163,6 +171,25 @@ def _most_in_a_tile(boxes: np.ndarray, side: int) -> int:
             touched = np.arange(1, len(tops) + 1) - np.searchsorted(bottoms, tops, side="right")
             most = max(most, int(touched.max()))
     return most
+
+
+def measure_edge_width(
+    records: list[ImageRecord], intensity_range: Levels = None, max_pixels: int = DEFAULT_MAX_PIXELS
+) -> float:
+    """The pixels that the edges in and around the smaller boxes take to rise. A perfect step takes 2.
+
+    Grain counts as detail, which errs on the side of the larger scale.
+    """
+    boxes = [(record, box) for record in records for box in record.boxes[~record.crowd]]
+    boxes.sort(key=lambda pair: (min(pair[1][2:] - pair[1][:2]), pair[0].name))
+    smaller, widths = boxes[: math.ceil(len(boxes) / 4)], []
+    for record, box in smaller[:: math.ceil(len(smaller) / _IMAGES_FOR_EDGES) or 1]:
+        x0, y0, x1, y1 = (box + np.repeat([-_SURROUND, _SURROUND], 2)).clip(0).astype(int)
+        patch = read_image(record.path, intensity_range, max_pixels)[y0:y1, x0:x1].mean(2)
+        slopes = np.hypot(*(cv2.Sobel(patch, -1, *axes, scale=1 / 8) for axes in ((1, 0), (0, 1))))
+        if steepest := np.percentile(slopes, 98):
+            widths.append(max(2, np.ptp(np.percentile(patch, (2, 98))) / steepest))
+    return float(np.median(widths or [math.inf]))
 
 
 def measure_intensity_range(

@@ -8,7 +8,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +98,7 @@ class Augmentation:
     mixup: float = 0.0
     copy_paste: float = 0.0
     close_mosaic: float = 0.0
+    close_scale: float = 0.0
 
     @property
     def largest_zoom(self) -> float:
@@ -185,12 +186,14 @@ class TrainingStream:
             self._epoch = epoch
             self._order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.subjects))
         rng, chances = np.random.default_rng([self.seed, 1, index]), self.augmentation
-        sample = self._view(self.subjects[self._order[position]], rng)
+        if chances.close_scale and index >= self.length * (1 - chances.close_scale):
+            chances = replace(chances, scale=(1.0, 1.0), stretch=0.0)
+        sample = self._view(self.subjects[self._order[position]], chances, rng)
         if index >= self.length * (1 - chances.close_mosaic):
             return sample
 
         def another() -> Sample:
-            return self._view(self.subjects[int(rng.integers(len(self.subjects)))], rng)
+            return self._view(self.subjects[int(rng.integers(len(self.subjects)))], chances, rng)
 
         if rng.random() < chances.mosaic:
             parts = [sample, another(), another(), another()]
@@ -201,10 +204,9 @@ class TrainingStream:
             sample = augment.mixup(sample, another())
         return sample
 
-    def _view(self, source: SampleSource, rng: np.random.Generator) -> Sample:
+    def _view(self, source: SampleSource, chances: Augmentation, rng: np.random.Generator) -> Sample:
         """One image or tile: scaled, cropped, turned and relit."""
-        chances = self.augmentation
-        sample = self._cut(source, rng)
+        sample = self._cut(source, chances, rng)
         if chances.stretch:
             factor = 1 - rng.uniform(0, chances.stretch)
             sample = augment.squeeze(sample, factor, axis=int(rng.random() >= 0.5))
@@ -219,8 +221,7 @@ class TrainingStream:
             sample = augment.relight(sample, brightness, contrast)
         return sample
 
-    def _cut(self, source: SampleSource, rng: np.random.Generator) -> Sample:
-        chances = self.augmentation
+    def _cut(self, source: SampleSource, chances: Augmentation, rng: np.random.Generator) -> Sample:
         zoom = math.exp(rng.uniform(*np.log(chances.scale)))
         kept = rng.uniform(chances.crop_min_side, 1, 2) if rng.random() < chances.crop else np.ones(2)
         for _ in range(_EMPTY_TILE_TRIES):

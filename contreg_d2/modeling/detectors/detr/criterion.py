@@ -20,6 +20,7 @@ from contreg_d2.modeling.ops.boxes import PaddedTargets, constant, iou
 from contreg_d2.schema.values import Rule, are_numbers, one_of, require
 
 MATCHER_REGISTRY, CRITERION_REGISTRY = Registry("MATCHER"), Registry("CRITERION")
+_TIE_BREAK = 1e-4
 _COSTS = Rule(
     "[class, L1, GIoU], each 0 or more, or [] for the loss's weights",
     lambda v: len(v) in (0, 3) and are_numbers(v) and all(weight >= 0 for weight in v),
@@ -63,13 +64,12 @@ class HungarianMatcher:
 
     def cost(self, scores: Tensor, boxes: Tensor, truth: PaddedTargets) -> Tensor:
         """layers×B×Q×N: the cost of each query for each true box."""
-        classes = truth.classes[None, :, None].expand(*scores.shape[:3], -1)
         true_corners, weights = truth.boxes[:, None], self.weights
         pairs = torch.broadcast_tensors(box_convert(boxes, "cxcywh", "xyxy")[..., None, :], true_corners)
         return (
             weights.l1 * (boxes[..., None, :] - box_convert(true_corners, "xyxy", "cxcywh")).abs().sum(4)
             + weights.giou * (generalized_box_iou_loss(*pairs) - 1)
-            - weights.classes * scores.gather(3, classes)
+            - weights.classes * _of_true_classes(scores, truth)
         )
 
     @torch.no_grad()
@@ -82,6 +82,23 @@ class HungarianMatcher:
             queries, objects = linear_sum_assignment(costs[layer, image, :, : truth.counts[image]])
             matches.append([np.full_like(queries, layer), np.full_like(queries, image), queries, objects])
         return torch.from_numpy(np.concatenate(matches, axis=1)).to(boxes.device, non_blocking=True)
+
+
+@MATCHER_REGISTRY.register()
+class QualityMatcher(HungarianMatcher):
+    """Gives each true box the query with the highest product of score and IoU, one to one.
+
+    DETR's cost prefers the closest of several near copies, whatever its score. Which one that is changes from
+    step to step, so the scores learn noise. Here that cost only decides among queries that miss the box.
+    """
+
+    def cost(self, scores: Tensor, boxes: Tensor, truth: PaddedTargets) -> Tensor:
+        overlaps = iou(box_convert(boxes, "cxcywh", "xyxy")[..., None, :], truth.boxes[:, None])
+        return _TIE_BREAK * super().cost(scores, boxes, truth) - _of_true_classes(scores, truth) * overlaps
+
+
+def _of_true_classes(scores: Tensor, truth: PaddedTargets) -> Tensor:
+    return scores.gather(3, truth.classes[None, :, None].expand(*scores.shape[:3], -1))
 
 
 @CRITERION_REGISTRY.register()

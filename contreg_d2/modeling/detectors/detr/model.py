@@ -19,10 +19,11 @@ from contreg_d2.errors import UserError
 from contreg_d2.modeling.detector import Detector, FeatureMap, InputSpec, named_outputs
 from contreg_d2.modeling.heads.dense import adapt_head, assignment_of, inherit_head
 from contreg_d2.modeling.heads.dense_loss import dense_losses
+from contreg_d2.modeling.heads.flips import DensePass, FlippedBatch, Views, adapt_flips, views_of
 from contreg_d2.modeling.heads.masks import MaskHead, build_backbone_for_masks, build_mask_head, mask_losses
 from contreg_d2.modeling.ops.boxes import PaddedTargets, box_extents
 from contreg_d2.modeling.weights.hub import note_download
-from contreg_d2.schema.values import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule, one_of, require
+from contreg_d2.schema.values import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, one_of, require
 
 from .criterion import CRITERION_REGISTRY, SetCriterion, check_criterion_keys
 from .pretrained import load_transformers_weights
@@ -63,6 +64,8 @@ class Detr(Detector):
         detr.QUERIES = "learned"
         detr.SAMPLING_POINTS = 4
         detr.DENSE_WEIGHT = 1.0
+        detr.VOTE_IOU = 0.0
+        detr.FLIP_AVERAGING = "off"
 
     @staticmethod
     def check_config(cfg: CfgNode) -> None:
@@ -74,12 +77,16 @@ class Detr(Detector):
         require(cfg, group, "DROPOUT", BELOW_ONE)
         require(cfg, group, "CLASS_LOSS", one_of(["softmax", "iou_aware"]))
         require(cfg, group, "QUERIES", one_of(["learned", "proposed"]))
+        require(cfg, group, "VOTE_IOU", SHARE)
+        require(cfg, group, "FLIP_AVERAGING", one_of(["auto", "on", "off"]))
         width = Rule(f"a multiple of 8 and of {group}.NUM_HEADS", lambda v: v % 8 == 0 and v % heads == 0)
         require(cfg, group, "HIDDEN_DIM", width)
         if cfg.MODEL.MASK_ON and cfg.MODEL.DETR.QUERIES != "proposed":
             raise UserError(
                 "MODEL.MASK_ON: learned queries have no fine map for masks; use a fast_detr config"
             )
+        if cfg.MODEL.DETR.FLIP_AVERAGING == "on" and cfg.MODEL.DETR.QUERIES != "proposed":
+            raise UserError("MODEL.DETR.FLIP_AVERAGING averages proposals, which learned queries lack")
         check_criterion_keys(cfg)
 
     @staticmethod
@@ -90,11 +97,13 @@ class Detr(Detector):
 
     @staticmethod
     def adapt_config(cfg: CfgNode, advice: Advice) -> None:
-        """Fill in the levels and the number of queries, and warn if the queries are too few."""
+        """Fill in the levels, the flips and the number of queries, and warn if the queries are too few."""
         with _reading_every_level(cfg):
             adapt_head(cfg, advice)
         note_download(cfg, cfg.MODEL.WEIGHTS)
         keys = cfg.MODEL.DETR
+        if keys.QUERIES == "proposed":
+            adapt_flips(keys, cfg, advice)
         keys.NUM_QUERIES = keys.NUM_QUERIES or advice.queries
         if advice.most_boxes > keys.NUM_QUERIES:
             logger.warning(
@@ -114,10 +123,11 @@ class Detr(Detector):
         dense_weight: float,
         input_spec: InputSpec,
         mask_head: MaskHead | None = None,
+        views: Views = (),
     ) -> None:
         super().__init__(input_spec)
         self.backbone, self.encoder, self.decoder, self.mask_head = backbone, encoder, decoder, mask_head
-        self.in_features = list(in_features)
+        self.in_features, self.views = list(in_features), views
         self.criterion = criterion
         self.auxiliary_losses = auxiliary_losses
         self.dense_weight = dense_weight
@@ -150,6 +160,7 @@ class Detr(Detector):
                 points=keys.SAMPLING_POINTS,
                 num_classes=cfg.MODEL.NUM_CLASSES,
                 assignment=assignment_of(cfg),
+                vote=keys.VOTE_IOU,
                 **common,
             )
             mask_head = build_mask_head(cfg, backbone, decoder.pyramid)
@@ -165,6 +176,7 @@ class Detr(Detector):
             "encoder": Encoder(coarsest, shape, keys.ENCODER_LAYERS),
             "decoder": decoder,
             "mask_head": mask_head,
+            "views": views_of(keys, cfg),
             "criterion": criterion,
             "auxiliary_losses": keys.AUXILIARY_LOSSES,
             "dense_weight": keys.DENSE_WEIGHT,
@@ -177,19 +189,30 @@ class Detr(Detector):
         return maps | (named_outputs(self.decoder.pyramid) if hasattr(self.decoder, "pyramid") else {})
 
     def load_pretrained(self, source: str) -> None:
-        load_transformers_weights(self, source)
+        if isinstance(self.decoder, LearnedQueryDecoder):
+            load_transformers_weights(self, source)
+        else:  # no published DETR has this decoder
+            load_transformers_weights(self, source, ["backbone"])
 
     def load_parts(self, source: str, parts: Sequence[str]) -> None:
         """`load_pretrained` for MODEL.WEIGHTS_PARTS."""
         load_transformers_weights(self, source, parts)
 
-    def decode(self, images: Tensor, sizes: Tensor) -> Decoded:
-        features = self.backbone(images)
-        *finer, coarsest = (features[name] for name in self.in_features)
-        decoded = self.decoder([*finer, self.encoder(coarsest, sizes)], sizes)
-        if self.mask_head is None:
-            return decoded
-        return decoded._replace(masks=self.mask_head(features, decoded.levels))
+    def decode(self, images: Tensor, sizes: Tensor, views: Views = ()) -> Decoded:
+        """With `views`, each proposal and each query is a mean over those flips too."""
+        decoder = self.decoder
+        if isinstance(decoder, LearnedQueryDecoder):
+            return decoder(self.encoder(self.backbone(images)[self.in_features[0]], sizes), sizes)
+
+        def propose(images: Tensor, sizes: Tensor) -> DensePass:
+            maps = self.backbone(images)
+            *finer, coarsest = (maps[name] for name in self.in_features)
+            return DensePass(maps, *decoder.propose([*finer, self.encoder(coarsest, sizes)]))
+
+        flips = FlippedBatch(images, sizes, decoder.proposer.strides, views)
+        maps, levels, proposals = flips.run(propose)
+        masks = None if self.mask_head is None else self.mask_head(maps, flips.plain(levels))
+        return decoder(levels, proposals, flips, sizes)._replace(masks=masks)
 
     def losses(self, images: Tensor, sizes: Tensor, targets: list[Instances]) -> dict[str, Tensor]:
         decoded, truth = self.decode(images, sizes), PaddedTargets.of(targets)
@@ -205,7 +228,7 @@ class Detr(Detector):
         return losses
 
     def candidates(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
-        decoded = self.decode(images, sizes)
+        decoded = self.decode(images, sizes, self.views)
         scores = self.criterion.scores(decoded.logits[-1])
         if not self.criterion.iou_aware:
             # As in the original, a query stands for its best class only.

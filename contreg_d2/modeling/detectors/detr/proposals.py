@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput, Pyramid
+from contreg_d2.modeling.heads.flips import FlippedBatch, take
 from contreg_d2.modeling.ops.boxes import box_extents, constant, duplicate_decay, iou
 
 from .transformer import Decoded, DecoderLayer, LayerShape, mlp, sine_embedding, zeroed
@@ -57,7 +58,11 @@ class LocalAttention(nn.Module):
 
 
 class ProposedQueryDecoder(nn.Module):
-    """A dense head, trained one-to-many, proposes boxes and logits. Each layer corrects both."""
+    """A dense head, trained one-to-many, proposes boxes and logits. Each layer corrects both.
+
+    Args:
+        vote: if above 0, a query starts from the mean, by score, of the proposals that overlap it by more.
+    """
 
     def __init__(
         self,
@@ -70,10 +75,11 @@ class ProposedQueryDecoder(nn.Module):
         num_classes: int,
         outputs: int,
         assignment: str = "centre",
+        vote: float = 0.0,
     ) -> None:
         super().__init__()
         width = shape.width
-        self.query_count = queries
+        self.query_count, self.vote = queries, vote
         self.pyramid = Pyramid(sources, width)
         self.proposer = DenseHead(
             [width] * len(sources), [source.stride for source in sources], num_classes, assignment
@@ -86,20 +92,36 @@ class ProposedQueryDecoder(nn.Module):
         self.classifier = zeroed(nn.Linear(width, outputs))
         self.regressor = nn.Sequential(mlp(width, width), nn.ReLU(), zeroed(nn.Linear(width, 4)))
 
-    def forward(self, maps: Sequence[Tensor], sizes: Tensor) -> Decoded:
+    def propose(self, maps: Sequence[Tensor]) -> tuple[list[Tensor], DenseOutput]:
+        """The pyramid's levels, and what the dense head finds on them."""
         levels = list(self.pyramid(maps).values())
-        proposals = self.proposer(levels)
-        chosen, distinctness = self._choose(proposals, sizes)
-        stride = self.proposer.strides[0]
-        canvas = constant([levels[0].shape[3] * stride, levels[0].shape[2] * stride] * 2, proposals.boxes)
-        boxes = box_convert(_take(proposals.boxes.detach(), chosen), "xyxy", "cxcywh") / canvas
-        scores = _take(proposals.logits.detach(), chosen).sigmoid() * distinctness[..., None]
-        features = _take(torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2), chosen)
+        return levels, self.proposer(levels)
 
+    def forward(
+        self, levels: Sequence[Tensor], proposals: DenseOutput, flips: FlippedBatch, sizes: Tensor
+    ) -> Decoded:
+        """All views of an image get the same queries, so that their answers can be averaged one by one."""
+        chosen, starts, scores = self._choose(proposals, flips, sizes)
+        cells = flips.cells().gather(1, flips.repeated(chosen))
+        refined = self._refine(levels, cells, flips.mirrored(flips.repeated(starts)), flips.repeated(scores))
+        logits, corners = (
+            torch.stack([flips.by_view(layer).mean(0) for layer in layers])
+            for layers in (refined[0], map(flips.mirrored, refined[1]))
+        )
+        return Decoded(logits, box_convert(corners, "xyxy", "cxcywh") / box_extents(sizes), proposals)
+
+    def _refine(
+        self, levels: Sequence[Tensor], cells: Tensor, corners: Tensor, scores: Tensor
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The logits and the corners after each layer."""
+        stride = self.proposer.strides[0]
+        canvas = constant([levels[0].shape[3] * stride, levels[0].shape[2] * stride] * 2, corners)
+        boxes = box_convert(corners, "xyxy", "cxcywh") / canvas
+        features = take(torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2), cells)
         x = self.content(torch.cat([features, scores], 2))
         # A softmax's extra output, for no object, starts from a logit of 0.
         prior = F.pad(scores.logit(1e-6), (0, self.classifier.out_features - scores.shape[2]))
-        all_logits, all_boxes = [], []
+        all_logits, all_corners = [], []
         for layer in self.layers:
             x = layer(x, self.position(sine_embedding(boxes, x.shape[2] // 2)), boxes, levels)
             change = self.regressor(x).float() / 10
@@ -107,29 +129,29 @@ class ProposedQueryDecoder(nn.Module):
                 [boxes[..., :2] + change[..., :2] * boxes[..., 2:], boxes[..., 2:] * change[..., 2:].exp()], 2
             )
             all_logits.append(prior + self.classifier(x))
-            all_boxes.append(refined)
+            all_corners.append(box_convert(refined * canvas, "cxcywh", "xyxy"))
             boxes = refined.detach()
-        image_sides = box_extents(sizes)
-        return Decoded(
-            torch.stack(all_logits), torch.stack(all_boxes) * canvas / image_sides, proposals, levels
-        )
+        return all_logits, all_corners
 
     @torch.no_grad()
-    def _choose(self, proposals: DenseOutput, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        """B×Q cells, and the factor by which each one's score is lowered for overlapping a better one.
+    def _choose(self, proposals: DenseOutput, flips: FlippedBatch, sizes: Tensor) -> tuple[Tensor, ...]:
+        """B×Q cells, their corners, and their scores, which are lowered for overlapping a better one.
 
         Matching one-to-one gives near copies opposite targets. A decoder that had to tell them apart unaided
         would need far more steps than a small data set gets.
         """
+        corners, scores = flips.mean(proposals)
         cell_starts = proposals.anchors - proposals.strides / 2
         valid = (cell_starts[:, 0] < sizes[:, 1:]) & (cell_starts[:, 1] < sizes[:, :1])
-        scores = proposals.logits.amax(2).sigmoid() * valid
-        best, pool = scores.topk(min(_POOL_PER_QUERY * self.query_count, scores.shape[1]))
-        boxes = _take(proposals.boxes, pool)
-        distinctness = duplicate_decay(iou(boxes[:, :, None], boxes[:, None]), _DUPLICATE_SIGMA)
+        best, pool = (scores.amax(2) * valid).topk(min(_POOL_PER_QUERY * self.query_count, scores.shape[1]))
+        boxes = take(corners, pool)
+        overlaps = iou(boxes[:, :, None], boxes[:, None])
+        distinctness = duplicate_decay(overlaps, _DUPLICATE_SIGMA)
         ranks = (best * distinctness).topk(min(self.query_count, pool.shape[1])).indices
-        return pool.gather(1, ranks), distinctness.gather(1, ranks)
-
-
-def _take(values: Tensor, cells: Tensor) -> Tensor:
-    return values.gather(1, cells[..., None].expand(-1, -1, values.shape[2]))
+        chosen, starts = pool.gather(1, ranks), take(boxes, ranks)
+        if self.vote:
+            weights = ((take(overlaps, ranks) > self.vote) * best[:, None])[..., None]
+            # No matrix product, which mixed precision would round to whole pixels.
+            moves = (weights * (boxes[:, None] - starts[:, :, None])).sum(2)
+            starts = starts + moves / weights.sum(2).clamp(min=1e-12)
+        return chosen, starts, take(scores, chosen) * distinctness.gather(1, ranks)[..., None]

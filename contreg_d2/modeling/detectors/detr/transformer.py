@@ -1,7 +1,6 @@
 """The original DETR's transformer: its layers, its encoder, and the decoder of learned queries."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -151,7 +150,6 @@ class Decoded(NamedTuple):
     logits: Tensor  # layers×B×Q×outputs
     boxes: Tensor  # layers×B×Q×4: centre x, centre y, width and height, as shares of each image
     proposals: DenseOutput | None = None
-    levels: Sequence[Tensor] = ()  # of the pyramid that the proposals come from
     masks: Tensor | None = None  # the logits of a `MaskHead`
 
 
@@ -167,8 +165,7 @@ class LearnedQueryDecoder(nn.Module):
         self.classifier = nn.Linear(shape.width, outputs)
         self.regressor = mlp(shape.width, shape.width, shape.width, 4)
 
-    def forward(self, maps: Sequence[Tensor], sizes: Tensor) -> Decoded:
-        encoded = maps[-1]
+    def forward(self, encoded: Tensor, sizes: Tensor) -> Decoded:
         valid = padding_mask(sizes, encoded.shape[2], encoded.shape[3], self.stride)
         memory = encoded.flatten(2).transpose(1, 2)
         keys = memory + sine_positions(valid, self.queries.shape[1])

@@ -1,0 +1,1 @@
+_BASE_: [r50_baseline.yaml, ../base/mc.yaml]
