@@ -16,6 +16,7 @@ from contreg_d2.data.dataset.advice import (
     direction_tells_classes,
     measure_edge_width,
     measure_intensity_range,
+    sizes_are_alike,
 )
 from contreg_d2.data.formats.registry import FORMAT_REGISTRY
 from contreg_d2.data.records import Dataset, ImageRecord
@@ -44,6 +45,7 @@ _WINDOW = 1024
 _SURFACE_SIDES = (224, 672)  # of a square with the image's area: at least, and at most without boxes
 _LEAST_SURFACE_SCALE = 0.25
 _QUARTER_TURN = 0.25
+_CLOSE_SCALE = 0.35
 _FEW_BOXES = 1000  # with more, a turn costs more than it teaches, since direction is a clue too
 
 
@@ -94,12 +96,7 @@ def fill_from_data(cfg: CfgNode, dataset: Dataset, earlier: CfgNode | None = Non
         kept = earlier.INPUT.INTENSITY_RANGE if measured and earlier is not None else ()
         cfg.INPUT.INTENSITY_RANGE = [float(value) for value in kept or measured or ()]
     advice = _choose_input(cfg, dataset.splits["train"])
-    if cfg.INPUT.AUGMENT.QUARTER_TURN < 0:
-        records = dataset.splits["train"]
-        few = cfg.DATASETS.TRAIN_FRACTION * sum(len(record.boxes) for record in records) < _FEW_BOXES
-        cfg.INPUT.AUGMENT.QUARTER_TURN = (
-            _QUARTER_TURN if few and not direction_tells_classes(records) else 0.0
-        )
+    _choose_augmentation(cfg, dataset.splits["train"])
     for folder in filter(cfg.DATASETS.get, (key.removeprefix("DATASETS.") for key in DATA_FOLDERS)):
         cfg.DATASETS[folder] = str(Path(cfg.DATASETS[folder]).expanduser().resolve())
     if cfg.MODEL.CONTINUITY.REGIONS == "outline" and not any(r.outlines for r in dataset.splits["train"]):
@@ -216,6 +213,15 @@ def _choose_input(cfg: CfgNode, records: list[ImageRecord]) -> Advice:
         raise UserError("INPUT.TILING.WINDOW must be 0 for this detector, which predicts at one size only")
     # A size of the user's own may be small for the sake of speed, and says nothing against a level.
     return replace(advice, strides=tuple(sorted({*advice.strides, 32}))) if size else advice
+
+
+def _choose_augmentation(cfg: CfgNode, records: list[ImageRecord]) -> None:
+    keys = cfg.INPUT.AUGMENT
+    if keys.QUARTER_TURN < 0:
+        few = cfg.DATASETS.TRAIN_FRACTION * sum(len(record.boxes) for record in records) < _FEW_BOXES
+        keys.QUARTER_TURN = _QUARTER_TURN if few and not direction_tells_classes(records) else 0.0
+    if keys.CLOSE_SCALE < 0:  # a zoom changes the margin that a labeller left, which loosens the boxes
+        keys.CLOSE_SCALE = _CLOSE_SCALE if sizes_are_alike(records) else 0.0
 
 
 def allow_for_crowded_images(cfg: CfgNode, dataset: Dataset) -> None:

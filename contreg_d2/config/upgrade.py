@@ -69,7 +69,7 @@ CHANGES: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
             "MODEL.DENSE.FLIP_AVERAGING": ("auto", "auto"),
             "MODEL.DENSE.VOTE_IOU": (0.6, 0.6),
         },
-        "base/muon.yaml": {"MODEL.SURFACE.ENABLED": (False, True), "INPUT.AUGMENT.CLOSE_SCALE": (0.0, 0.25)},
+        "base/muon.yaml": {"MODEL.SURFACE.ENABLED": (False, True), "INPUT.AUGMENT.CLOSE_SCALE": (0.0, -1.0)},
         "fast_detr/r18_baseline.yaml": {
             **_MUON_RECIPE,
             "MODEL.DETR.MATCHER": ("HungarianMatcher", "QualityMatcher"),

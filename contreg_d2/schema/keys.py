@@ -351,7 +351,7 @@ def _add_input_keys(cfg: CfgNode) -> None:
     augment.MIXUP = 0.0
     augment.COPY_PASTE = 0.0
     augment.CLOSE_MOSAIC = 0.0  # the last share of the run goes without mosaic, mixup and copy-paste
-    augment.CLOSE_SCALE = 0.0  # likewise without SCALE and STRETCH
+    augment.CLOSE_SCALE = 0.0  # likewise without SCALE and STRETCH; -1: from the data
 
 
 def _check_input_keys(cfg: CfgNode) -> None:
@@ -374,11 +374,11 @@ def _check_input_keys(cfg: CfgNode) -> None:
     require(cfg, "INPUT.TILING", "OVERLAP EMPTY_SHARE", BELOW_ONE)
     require(cfg, "INPUT", "TILING.MIN_VISIBLE AUGMENT.CROP_MIN_SIDE", POSITIVE_SHARE)
     require(cfg, "INPUT.AUGMENT", "HORIZONTAL_FLIP VERTICAL_FLIP CROP BRIGHTNESS CONTRAST", SHARE)
-    require(cfg, "INPUT.AUGMENT", "MOSAIC MIXUP COPY_PASTE CLOSE_MOSAIC CLOSE_SCALE", SHARE)
+    require(cfg, "INPUT.AUGMENT", "MOSAIC MIXUP COPY_PASTE CLOSE_MOSAIC", SHARE)
     require(cfg, "INPUT.AUGMENT", "STRETCH", BELOW_ONE)
     require(cfg, "INPUT.AUGMENT", "SCALE", _ZOOMS)
-    turn = Rule("from 0 to 1, or -1 to follow the data", lambda v: v == -1 or 0 <= v <= 1)
-    require(cfg, "INPUT.AUGMENT", "QUARTER_TURN", turn)
+    share = Rule("from 0 to 1, or -1 to follow the data", lambda v: v == -1 or 0 <= v <= 1)
+    require(cfg, "INPUT.AUGMENT", "QUARTER_TURN CLOSE_SCALE", share)
 
 
 def _add_test_keys(cfg: CfgNode) -> None:

@@ -23,6 +23,7 @@ _NATIVE_TILES = (192, 640)
 _LARGEST_WHOLE = 512  # where the other choice is tiles at a given scale
 _SCALE_STEPS = 16
 _ELONGATED = 1.5  # the ratio of sides from which a box has a direction
+_ALIKE = 2.5  # the ratio of the ninth to the first decile of sizes
 _FEWEST_QUERIES = 20
 _MEASURED_IMAGES = 64
 _IMAGES_FOR_EDGES = 16
@@ -147,6 +148,13 @@ def direction_tells_classes(records: list[ImageRecord]) -> bool:
         any(np.mean(directed[classes == label]) >= 0.75 for label in np.unique(classes))
         for directed in (widths >= _ELONGATED * heights, heights >= _ELONGATED * widths)
     )
+
+
+def sizes_are_alike(records: list[ImageRecord]) -> bool:
+    """Whether the boxes are all of about one size, as under a fixed camera and a fixed labelling margin."""
+    boxes = np.concatenate([np.zeros((0, 4)), *(record.boxes[~record.crowd] for record in records)])
+    sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
+    return bool(len(sides)) and _ninetieth(sides) <= _ALIKE * -_ninetieth(-sides)
 
 
 def _ninetieth(values: np.ndarray, classes: np.ndarray | None = None) -> float:

@@ -186,7 +186,7 @@ class TrainingStream:
             self._epoch = epoch
             self._order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.subjects))
         rng, chances = np.random.default_rng([self.seed, 1, index]), self.augmentation
-        if chances.close_scale and index >= self.length * (1 - chances.close_scale):
+        if chances.close_scale > 0 and index >= self.length * (1 - chances.close_scale):
             chances = replace(chances, scale=(1.0, 1.0), stretch=0.0)
         sample = self._view(self.subjects[self._order[position]], chances, rng)
         if index >= self.length * (1 - chances.close_mosaic):
