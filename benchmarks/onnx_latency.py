@@ -1,4 +1,4 @@
-"""From an image file to the result: each export of dense/r18 against each of Ultralytics' YOLO11n.
+"""From an image file to the result: each export of a recipe against each of Ultralytics' YOLO11n.
 
 Ours takes the scale, levels and window that it chooses for the data, and YOLO11n sees the image whole at that
 scale. They take turns, on the test images of the commonest size. Without --data or --weights, the images are
@@ -50,11 +50,9 @@ _SETTLING_SECONDS = 0.1  # the idle threads of the last contestant spin for a wh
 Contestants = dict[str, Callable[[Path], Any]]
 
 
-def untrained(data: Path, overrides: list[str], path: Path) -> Path:
-    """A checkpoint of the default recipe, resolved against the data."""
-    cfg = load_config(
-        "dense/r18_baseline.yaml", ["MODEL.DEVICE", "cpu", "DATASETS.PATH", str(data), *overrides]
-    )
+def untrained(recipe: str, data: Path, overrides: list[str], path: Path) -> Path:
+    """A checkpoint of the recipe, resolved against the data."""
+    cfg = load_config(recipe, ["MODEL.DEVICE", "cpu", "DATASETS.PATH", str(data), *overrides])
     dataset = load_splits(cfg, cfg, path)
     cfg = resolve(cfg, dataset)
     weights = build_model(cfg, pretrained=False).detector.state_dict()
@@ -129,6 +127,7 @@ def main() -> None:
     source("--weights", type=Path, help="a checkpoint, to time on its own data")
     source("--data", type=Path, help="a labelled folder")
     source("--side", type=int, default=_SIDE, help="of the generated images, from 640")
+    parser.add_argument("--config-file", default="dense/r18_baseline.yaml", help="without --weights")
     parser.add_argument("--images", type=int, default=8, help="how many to time")
     parser.add_argument("--peer-scale", type=float, help="in place of ours")
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="for an untrained model of ours")
@@ -137,7 +136,8 @@ def main() -> None:
         scratch = Path(name)
         if not (args.weights or args.data):
             write_surface_dataset(scratch / "data", (24, 4, args.images), _SIDE, defect_sides=(29, 46))
-        weights = args.weights or untrained(args.data or scratch / "data", args.overrides, scratch / "a.pth")
+        data = args.data or scratch / "data"
+        weights = args.weights or untrained(args.config_file, data, args.overrides, scratch / "a.pth")
         cfg = load_checkpoint(weights).cfg
         records = load_splits(config_for(cfg, None, ()), cfg, weights).splits["test"]
         [(size, _)] = Counter((record.height, record.width) for record in records).most_common(1)

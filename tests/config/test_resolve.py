@@ -1,6 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -58,6 +59,27 @@ def test_what_the_user_leaves_open_follows_the_data(data, family, overrides, exp
         "r",
         *(name[-1] for name in expected[4]),
     }
+
+
+@pytest.mark.parametrize(
+    ("box", "blur", "overrides", "scale"),
+    [(30, 0, "", 0.9375), (30, 3, "", 0.5), (30, 0, "INPUT.TILING.KEEP_DETAIL False", 0.5), (60, 0, "", 0.5)],
+)
+def test_small_defects_are_shrunk_less_if_their_edges_are_sharp(data, box, blur, overrides, scale):
+    dataset, pixels = data(640, box), np.zeros((640, 640), np.uint8)
+    pixels[:box, :box] = 200
+    cv2.imwrite("a.png", cv2.GaussianBlur(pixels, (0, 0), blur) if blur else pixels)
+    cfg = resolve(load_config("dense/r18_baseline.yaml", overrides.split()), dataset)
+    assert ("on", scale) == (cfg.INPUT.TILING.MODE, cfg.INPUT.TILING.SCALE)
+
+
+@pytest.mark.parametrize(("sides", "closed"), [([25, 30, 35, 45], True), ([12, 30, 35, 90], False)])
+def test_the_zoom_closes_only_where_boxes_are_of_one_size(data, sides, closed):
+    dataset = data(640, 30, count=4)
+    boxes = np.array([[0.0, 0, side, side] for side in sides])
+    dataset.splits["train"][0] = replace(dataset.splits["train"][0], boxes=boxes)
+    cfg = resolve(load_config("fast_detr/r18_baseline.yaml"), dataset)
+    assert closed == (cfg.INPUT.AUGMENT.CLOSE_SCALE > 0)
 
 
 def test_a_window_needs_a_convolutional_detector(data):

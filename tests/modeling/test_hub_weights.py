@@ -25,13 +25,15 @@ def initial_detector(config, *overrides):
     return build_initial_model(cfg, [Category(1, "pit")]).detector.eval()
 
 
-def test_its_maps_are_those_of_detrs_own_backbone():
+@pytest.mark.parametrize("family", ["dense", "fast_detr"])
+def test_its_maps_are_those_of_detrs_own_backbone(family):
     images = torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    dense = initial_detector("dense/r50_baseline.yaml", "MODEL.TIMM.OUT_FEATURES", ["res3", "res4"])
+    levels = ["MODEL.TIMM.OUT_FEATURES", ["res3", "res4"], "MODEL.DETR.IN_FEATURES", ["res3", "res4"]]
+    ours = initial_detector(f"{family}/r50_baseline.yaml", *levels, "MODEL.DETR.NUM_QUERIES", 10)
     detr = initial_detector("detr/r50_baseline.yaml", "MODEL.DETR.NUM_QUERIES", 10)
     with torch.no_grad():
         torch.testing.assert_close(
-            dense.backbone(images)["res4"], detr.backbone(images)["res4"], atol=1e-3, rtol=0
+            ours.backbone(images)["res4"], detr.backbone(images)["res4"], atol=1e-3, rtol=0
         )
 
 

@@ -129,6 +129,12 @@ def test_mosaic_closes_for_the_last_share_of_the_run(stream):
     assert [samples[index]["image"].shape[1] for index in (78, 79, 80, 81)] == [64, 64, 48, 48]
 
 
+def test_zoom_and_stretch_close_for_the_last_share_of_the_run(stream):
+    samples = stream(LAYOUTS[1:2], scale=(0.5, 0.9), stretch=0.3, close_scale=0.2)
+    whole = [samples[index]["region_boxes"].tolist() == [[30, 10, 54, 30]] for index in range(76, 84)]
+    assert whole == [False] * 4 + [True] * 4
+
+
 def test_tiles_are_native_a_set_share_is_empty_and_each_image_is_decoded_once(stream):
     reads, layouts = [], [[(100, 60, 110, 70, 0)], [(0, 0, 10, 10, 1), (290, 190, 300, 200, 0)]]
     samples = stream(layouts, extent=(300, 200), tiled=True, reads=reads)
