@@ -46,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cpu", help="CUDA_VISIBLE_DEVICES chooses among GPUs"
     )
+    parser.add_argument(
+        "--amp", action="store_true", help="time in mixed precision, which Ultralytics lacks on a CPU"
+    )
     parser.add_argument("--size", type=int, default=160, help="the input's side in pixels (default 160)")
     parser.add_argument("--batch", type=int, default=8, help="default 8")
     parser.add_argument("--images", type=int, default=160, help="the most images in an epoch (default 160)")
@@ -85,16 +88,18 @@ def run(args: argparse.Namespace) -> None:
             "batch": args.batch,
             "images": count,
             "threads": threads,
+            "amp": args.amp,
             "minutes": max(args.minutes),
         },
     }
     print(f"{device_name}, {threads} threads.")
     if set(args.only) != {"accuracy"}:
-        print(f"Times at {args.size} px, batch {args.batch} and float32: medians, with their quartiles.")
+        precision = "mixed precision" if args.amp else "float32"
+        print(f"Times at {args.size} px, batch {args.batch} and {precision}: medians, with their quartiles.")
     for name in dict.fromkeys(args.only):
         with tempfile.TemporaryDirectory() as scratch:
             conditions = Conditions(
-                dataset, records, args.size, args.batch, threads, Path(scratch), args.device
+                dataset, records, args.size, args.batch, threads, Path(scratch), args.device, args.amp
             )
             if name == "accuracy":
                 budgets = [60 * minutes for minutes in args.minutes]

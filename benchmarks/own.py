@@ -37,6 +37,7 @@ class Conditions:
     threads: int
     scratch: Path
     device: str = "cpu"  # or "cuda"
+    amp: bool = False  # mixed precision, for each tool that offers it on this device
 
     def config(self, name: str, overrides: Sequence[Any] = ()) -> CfgNode:
         """A shipped config under these conditions, resolved."""
@@ -46,6 +47,7 @@ class Conditions:
             "INPUT.TILING.MODE": "off",
             "SOLVER.IMS_PER_BATCH": self.batch,
             "SOLVER.MAX_ITER": ENDLESS,
+            "SOLVER.AMP.ENABLED": self.amp,
             "OUTPUT_DIR": self.scratch,
         }
         cfg = load_config(name, [*(part for pair in shared.items() for part in pair), *overrides])

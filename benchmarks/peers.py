@@ -63,7 +63,9 @@ def transformers_steps(
         mask = padding_mask(sizes, images.shape[2], images.shape[3], stride=1)
         stopwatch.start()
         optimizer.zero_grad()
-        model(images, pixel_mask=mask, labels=labels).loss.backward()
+        with torch.autocast(device, torch.bfloat16, enabled=conditions.amp):
+            loss = model(images, pixel_mask=mask, labels=labels).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(trainable, cfg.SOLVER.CLIP_GRADIENTS.CLIP_VALUE)
         optimizer.step()
         stopwatch.stop()
@@ -112,7 +114,8 @@ def ultralytics_epochs(conditions: Conditions, cfg: CfgNode, stopwatch: Stopwatc
         hsv_s=0.0,
         hsv_v=augment.BRIGHTNESS,
         cache="ram",
-        **dict.fromkeys(("amp", "deterministic", "val", "save", "plots"), False),
+        amp=conditions.amp,  # which it ignores on a CPU
+        **dict.fromkeys(("deterministic", "val", "save", "plots"), False),
     )
 
 

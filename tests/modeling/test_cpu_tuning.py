@@ -54,3 +54,16 @@ def test_attention_with_dropout_averages_to_the_fused_kernel():
     draws = attention(*(part.expand(5000, *part.shape[1:]) for part in inputs))
     assert draws.std(0).min() > 0.02
     torch.testing.assert_close(draws.mean(0, keepdim=True), attention.eval()(*inputs), rtol=0, atol=0.02)
+
+
+def test_attention_in_bfloat16_trains_as_the_fused_kernel_does():
+    torch.manual_seed(0)
+    plain = Attention(LayerShape(width=8, heads=2, feedforward=8, dropout=0.0))
+    tune_for_cpu(tuned := copy.deepcopy(plain))
+    x, valid = torch.randn(2, 5, 8, requires_grad=True), torch.tensor([[True] * 5, [True] * 3 + [False] * 2])
+    with torch.autocast("cpu", torch.bfloat16):
+        halved = tuned(x, x, x, valid).float()
+    found, expected = (
+        (y, *torch.autograd.grad(y.square().sum(), x)) for y in (halved, plain(x, x, x, valid))
+    )
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0.03)

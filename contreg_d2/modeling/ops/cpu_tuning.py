@@ -88,10 +88,13 @@ class Dropout(nn.Dropout):
 
 
 class _Attention(DotProductAttention):
-    """PyTorch's fused kernel for CPUs has no dropout, and its fallback draws the slow masks."""
+    """PyTorch's fused kernel for CPUs has no dropout, and its fallback draws the slow masks.
+
+    In bfloat16, that kernel also trains two to five times as slowly as plain products.
+    """
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        if not (self.training and self.dropout and q.is_cpu):
+        if not (self.training and q.is_cpu and (self.dropout or q.dtype == torch.bfloat16)):
             return super().forward(q, k, v, mask)
         logits = (q * q.shape[3] ** -0.5) @ k.mT
         logits = logits if mask is None else logits.masked_fill_(~mask, -math.inf)
