@@ -3,4 +3,6 @@ MODEL:
   DETR:
     MATCHER: QualityMatcher
     VOTE_IOU: 0.6
+    DUPLICATE_POWER: 4.0
+    PROPOSAL_SHARE: 0.5
     FLIP_AVERAGING: auto

@@ -74,6 +74,8 @@ CHANGES: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
             **_MUON_RECIPE,
             "MODEL.DETR.MATCHER": ("HungarianMatcher", "QualityMatcher"),
             "MODEL.DETR.VOTE_IOU": (0.0, 0.6),
+            "MODEL.DETR.DUPLICATE_POWER": (2.0, 4.0),
+            "MODEL.DETR.PROPOSAL_SHARE": (0.0, 0.5),
             "MODEL.DETR.FLIP_AVERAGING": ("off", "auto"),
         },
     },

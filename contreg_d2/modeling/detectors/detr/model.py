@@ -65,19 +65,21 @@ class Detr(Detector):
         detr.SAMPLING_POINTS = 4
         detr.DENSE_WEIGHT = 1.0
         detr.VOTE_IOU = 0.0
+        detr.DUPLICATE_POWER = 2.0
+        detr.PROPOSAL_SHARE = 0.0
         detr.FLIP_AVERAGING = "off"
 
     @staticmethod
     def check_config(cfg: CfgNode) -> None:
         group, heads = "MODEL.DETR", cfg.MODEL.DETR.NUM_HEADS
         require(cfg, group, "HIDDEN_DIM NUM_HEADS FEEDFORWARD_DIM DECODER_LAYERS", POSITIVE)
-        require(cfg, group, "SAMPLING_POINTS NO_OBJECT_WEIGHT", POSITIVE)
+        require(cfg, group, "SAMPLING_POINTS NO_OBJECT_WEIGHT DUPLICATE_POWER", POSITIVE)
         require(cfg, group, "NUM_QUERIES ENCODER_LAYERS", NOT_NEGATIVE)
         require(cfg, group, "CLASS_WEIGHT L1_WEIGHT GIOU_WEIGHT DENSE_WEIGHT", NOT_NEGATIVE)
         require(cfg, group, "DROPOUT", BELOW_ONE)
         require(cfg, group, "CLASS_LOSS", one_of(["softmax", "iou_aware"]))
         require(cfg, group, "QUERIES", one_of(["learned", "proposed"]))
-        require(cfg, group, "VOTE_IOU", SHARE)
+        require(cfg, group, "VOTE_IOU PROPOSAL_SHARE", SHARE)
         require(cfg, group, "FLIP_AVERAGING", one_of(["auto", "on", "off"]))
         width = Rule(f"a multiple of 8 and of {group}.NUM_HEADS", lambda v: v % 8 == 0 and v % heads == 0)
         require(cfg, group, "HIDDEN_DIM", width)
@@ -161,6 +163,8 @@ class Detr(Detector):
                 num_classes=cfg.MODEL.NUM_CLASSES,
                 assignment=assignment_of(cfg),
                 vote=keys.VOTE_IOU,
+                duplicate_power=keys.DUPLICATE_POWER,
+                proposal_share=keys.PROPOSAL_SHARE,
                 **common,
             )
             mask_head = build_mask_head(cfg, backbone, decoder.pyramid)

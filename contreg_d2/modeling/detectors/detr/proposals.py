@@ -15,7 +15,7 @@ from contreg_d2.modeling.ops.boxes import box_extents, constant, duplicate_decay
 
 from .transformer import Decoded, DecoderLayer, LayerShape, mlp, sine_embedding, zeroed
 
-_DUPLICATE_SIGMA = 0.2
+_SIGMA = 0.8  # an IoU of 0.5 leaves 29 % of a score, whatever the power
 _POOL_PER_QUERY = 5
 
 
@@ -62,6 +62,8 @@ class ProposedQueryDecoder(nn.Module):
 
     Args:
         vote: if above 0, a query starts from the mean, by score, of the proposals that overlap it by more.
+        duplicate_power: that of the IoU by which a proposal's score falls for overlapping a better one.
+        proposal_share: the share of a predicted logit that is the proposal's own, and not the last layer's.
     """
 
     def __init__(
@@ -76,10 +78,13 @@ class ProposedQueryDecoder(nn.Module):
         outputs: int,
         assignment: str = "centre",
         vote: float = 0.0,
+        duplicate_power: float = 2.0,
+        proposal_share: float = 0.0,
     ) -> None:
         super().__init__()
         width = shape.width
         self.query_count, self.vote = queries, vote
+        self.duplicate_power, self.proposal_share = duplicate_power, proposal_share
         self.pyramid = Pyramid(sources, width)
         self.proposer = DenseHead(
             [width] * len(sources), [source.stride for source in sources], num_classes, assignment
@@ -121,6 +126,8 @@ class ProposedQueryDecoder(nn.Module):
         x = self.content(torch.cat([features, scores], 2))
         # A softmax's extra output, for no object, starts from a logit of 0.
         prior = F.pad(scores.logit(1e-6), (0, self.classifier.out_features - scores.shape[2]))
+        # The layers learn from images that the proposer knows by heart, so on new ones they are too sure.
+        trust = 1.0 if self.training else 1 - self.proposal_share
         all_logits, all_corners = [], []
         for layer in self.layers:
             x = layer(x, self.position(sine_embedding(boxes, x.shape[2] // 2)), boxes, levels)
@@ -128,7 +135,7 @@ class ProposedQueryDecoder(nn.Module):
             refined = torch.cat(
                 [boxes[..., :2] + change[..., :2] * boxes[..., 2:], boxes[..., 2:] * change[..., 2:].exp()], 2
             )
-            all_logits.append(prior + self.classifier(x))
+            all_logits.append(prior + trust * self.classifier(x))
             all_corners.append(box_convert(refined * canvas, "cxcywh", "xyxy"))
             boxes = refined.detach()
         return all_logits, all_corners
@@ -146,7 +153,7 @@ class ProposedQueryDecoder(nn.Module):
         best, pool = (scores.amax(2) * valid).topk(min(_POOL_PER_QUERY * self.query_count, scores.shape[1]))
         boxes = take(corners, pool)
         overlaps = iou(boxes[:, :, None], boxes[:, None])
-        distinctness = duplicate_decay(overlaps, _DUPLICATE_SIGMA)
+        distinctness = duplicate_decay((2 * overlaps) ** (self.duplicate_power / 2), _SIGMA)
         ranks = (best * distinctness).topk(min(self.query_count, pool.shape[1])).indices
         chosen, starts = pool.gather(1, ranks), take(boxes, ranks)
         if self.vote:
