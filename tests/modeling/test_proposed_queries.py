@@ -57,6 +57,34 @@ def test_a_query_starts_from_the_vote_of_the_proposals_that_overlap_it():
     )
 
 
+@pytest.mark.parametrize("power", [2.0, 4.0])
+@torch.no_grad()
+def test_a_proposal_loses_score_by_a_power_of_its_overlap_with_a_better_one(power):
+    detector, images = lively("MODEL.DETR.NUM_QUERIES", 200, "MODEL.DETR.DUPLICATE_POWER", power)
+    cells = detector.decode(images, SIZES).proposals
+    inside = cells.anchors[:, 1] < 64
+    scores, order = cells.logits[0, inside].sigmoid().amax(1).sort(descending=True)
+    costs = (1.25 * (2 * box_iou(*[cells.boxes[0, inside][order]] * 2)) ** power).tolist()
+    # A better box counts less by as much as it is a duplicate itself.
+    own = [max(costs[i][:i], default=0) for i in range(len(costs))]
+    decays = torch.tensor(
+        [min([0, *(own[j] - costs[j][i] for j in range(i))]) for i in range(len(costs))]
+    ).exp()
+    assert decays.min() < 0.3
+    found = detector.candidates(images, SIZES)[1][0, :20].amax(1)
+    torch.testing.assert_close(found, (scores * decays).topk(20).values, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(("training", "expected"), [(True, 2.0), (False, 1.5)])
+@torch.no_grad()
+def test_the_proposals_share_in_a_logit_applies_only_in_prediction(training, expected):
+    detector, images = lively("MODEL.DETR.PROPOSAL_SHARE", 0.25)
+    detector.decoder.training = training
+    before = detector.decode(images, SIZES).logits
+    detector.decoder.classifier.bias += 2
+    torch.testing.assert_close(detector.decode(images, SIZES).logits, before + expected)
+
+
 def test_learned_queries_refuse_flip_averaging():
     with pytest.raises(UserError, match=r"MODEL\.DETR\.FLIP_AVERAGING"):
         small_config("detr", overrides=["MODEL.DETR.FLIP_AVERAGING", "on"])
