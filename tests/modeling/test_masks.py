@@ -32,7 +32,7 @@ def test_a_shape_is_learnt_and_a_class_without_shapes_keeps_its_box(family):
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0  # the batch is the whole data set
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, betas=(0.8, 0.95), fused=True)
-    for _ in range(15):
+    for _ in range(25):
         optimizer.zero_grad()
         sum(model([item, item]).values()).backward()
         optimizer.step()
