@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from detectron2.layers import DeformConv
+from detectron2.modeling.backbone.fpn import LastLevelP6P7
 from detectron2.modeling.meta_arch.fcos import FCOS
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
@@ -18,6 +20,8 @@ def repair(detector: nn.Module) -> None:
         elif isinstance(module, FCOS):
             module.head.register_forward_hook(_in_32_bits)
             module.register_forward_pre_hook(_with_a_box_each)
+        elif isinstance(module, LastLevelP6P7):
+            module.p7.register_forward_pre_hook(_with_two_cells)
 
 
 class _DeformConv(DeformConv):
@@ -30,6 +34,15 @@ class _DeformConv(DeformConv):
         for layer in filter(None, (self.norm, self.activation)):
             y = layer(y)
         return y
+
+
+def _with_two_cells(convolution: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """In bfloat16 on a CPU, PyTorch gives a strided convolution of a single cell a gradient of stale memory.
+
+    The zeros stand where its own padding would, so the output is the same.
+    """
+    [x] = inputs
+    return F.pad(x, (0, int(x.shape[3] == 1), 0, int(x.shape[2] == 1))) if convolution.training else x
 
 
 def _in_32_bits(head: nn.Module, inputs: Any, outputs: tuple[list[Tensor], ...]) -> tuple[list[Tensor], ...]:

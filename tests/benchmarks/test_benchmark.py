@@ -48,7 +48,7 @@ def test_each_tool_is_scored_at_our_input_size(tmp_path):
 
 def test_a_peer_gets_whole_images_at_the_scale_of_our_crops(tmp_path):
     write_surface_dataset(tmp_path, (8, 2, 2), size=640, defect_sides=(28, 28))
-    assert whole_image_size(load_dataset(tmp_path)) == 320  # which leaves each defect 14 px
+    assert whole_image_size(load_dataset(tmp_path)) == 576  # these defects are sharp, so they keep 25 px
 
 
 def test_a_contestant_that_fails_is_named():
