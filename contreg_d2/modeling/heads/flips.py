@@ -1,6 +1,7 @@
 """Flip averaging: a dense head sees an image and its mirror images, and each cell takes their mean."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from detectron2.config import CfgNode
 from torch import Tensor
 
 from contreg_d2.data.dataset.advice import Advice
+from contreg_d2.modeling.ops.boxes import take
 
 from .dense import DenseOutput
 
@@ -64,10 +66,11 @@ class FlippedBatch:
             # An ONNX graph that uses its weights in several passes is four times as slow in INT8.
             joint = network(torch.cat(inputs), self.repeated(self._sizes))
             return joint._replace(maps=dict(zip(joint.maps, self.plain(joint.maps.values()), strict=True)))
-        maps, levels, outputs = zip(*(network(own, self._sizes) for own in inputs), strict=True)
+        plain = network(inputs[0], self._sizes)
+        levels, outputs = zip(plain[1:], *(network(own, self._sizes)[1:] for own in inputs[1:]), strict=True)
         joined = {name: torch.cat([getattr(own, name) for own in outputs]) for name in ("boxes", "logits")}
         return DensePass(
-            maps[0], list(map(torch.cat, zip(*levels, strict=True))), outputs[0]._replace(**joined)
+            plain.maps, list(map(torch.cat, zip(*levels, strict=True))), plain.output._replace(**joined)
         )
 
     def plain(self, tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -93,6 +96,7 @@ class FlippedBatch:
             boxes.append(torch.stack(sides, 2))
         return torch.cat(boxes)
 
+    @cached_property
     def cells(self) -> Tensor:
         """(V·B)×K: for each cell of the head, the one that covers the same pixels in the view."""
         return torch.cat([_flipped_cells(self._images, self._spans, self._strides, a) for a in self._views])
@@ -101,19 +105,13 @@ class FlippedBatch:
         """The B×K×4 corners and B×K×classes scores of each cell, as means over the views."""
         if len(self._views) == 1:
             return output.boxes, output.logits.sigmoid()
-        cells = self.cells()
         boxes, logits = (
-            self.by_view(take(own, cells)) for own in (self.mirrored(output.boxes), output.logits)
+            self.by_view(take(own, self.cells)) for own in (self.mirrored(output.boxes), output.logits)
         )
         # A view that sees nothing in a cell has no box worth counting there.
         # onnxruntime's own sigmoid is too coarse near 0 to weigh by, and a sure model would fail to export.
         weights = 1 / (1 + (-logits.amax(3, keepdim=True)).exp()) + 1e-12
         return (weights / weights.sum(0) * boxes).sum(0), logits.sigmoid().mean(0)
-
-
-def take(values: Tensor, cells: Tensor) -> Tensor:
-    """The rows of B×K×n `values` that the B×Q `cells` name."""
-    return values.gather(1, cells[..., None].expand(-1, -1, values.shape[2]))
 
 
 def _flipped_cells(images: Tensor, spans: Tensor, strides: Sequence[int], axes: Sequence[int]) -> Tensor:

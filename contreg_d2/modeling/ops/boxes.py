@@ -32,6 +32,11 @@ def box_extents(sizes: Tensor) -> Tensor:
     return sizes.flip(1).repeat(1, 2)[:, None]
 
 
+def take(values: Tensor, cells: Tensor) -> Tensor:
+    """The rows of B×K×n `values` that the B×Q `cells` name."""
+    return values.gather(1, cells[..., None].expand(-1, -1, values.shape[2]))
+
+
 def constant(values: object, like: Tensor) -> Tensor:
     """`like.new_tensor(values)`, without the wait for a GPU that this causes."""
     return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)

@@ -193,10 +193,8 @@ class Detr(Detector):
         return maps | (named_outputs(self.decoder.pyramid) if hasattr(self.decoder, "pyramid") else {})
 
     def load_pretrained(self, source: str) -> None:
-        if isinstance(self.decoder, LearnedQueryDecoder):
-            load_transformers_weights(self, source)
-        else:  # no published DETR has this decoder
-            load_transformers_weights(self, source, ["backbone"])
+        # No published DETR has the decoder of proposed queries.
+        self.load_parts(source, [] if isinstance(self.decoder, LearnedQueryDecoder) else ["backbone"])
 
     def load_parts(self, source: str, parts: Sequence[str]) -> None:
         """`load_pretrained` for MODEL.WEIGHTS_PARTS."""

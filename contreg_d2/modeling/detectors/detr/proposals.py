@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from contreg_d2.modeling.heads.dense import DenseHead, DenseOutput, Pyramid
-from contreg_d2.modeling.heads.flips import FlippedBatch, take
-from contreg_d2.modeling.ops.boxes import box_extents, constant, duplicate_decay, iou
+from contreg_d2.modeling.heads.flips import FlippedBatch
+from contreg_d2.modeling.ops.boxes import box_extents, constant, duplicate_decay, iou, take
 
 from .transformer import Decoded, DecoderLayer, LayerShape, mlp, sine_embedding, zeroed
 
@@ -107,7 +107,7 @@ class ProposedQueryDecoder(nn.Module):
     ) -> Decoded:
         """All views of an image get the same queries, so that their answers can be averaged one by one."""
         chosen, starts, scores = self._choose(proposals, flips, sizes)
-        cells = flips.cells().gather(1, flips.repeated(chosen))
+        cells = flips.cells.gather(1, flips.repeated(chosen))
         refined = self._refine(levels, cells, flips.mirrored(flips.repeated(starts)), flips.repeated(scores))
         logits, corners = (
             torch.stack([flips.by_view(layer).mean(0) for layer in layers])
