@@ -343,6 +343,7 @@ def _add_input_keys(cfg: CfgNode) -> None:
     augment.QUARTER_TURN = 0.0
     augment.SCALE = [1.0, 1.0]
     augment.STRETCH = 0.0  # one side is shrunk by up to this share
+    augment.WARP = 0.0
     augment.CROP = 0.0
     augment.CROP_MIN_SIDE = 0.6
     augment.BRIGHTNESS = 0.0
@@ -373,7 +374,7 @@ def _check_input_keys(cfg: CfgNode) -> None:
     require(cfg, "INPUT.TILING", "MODE", one_of(["auto", "on", "off"]))
     require(cfg, "INPUT.TILING", "OVERLAP EMPTY_SHARE", BELOW_ONE)
     require(cfg, "INPUT", "TILING.MIN_VISIBLE AUGMENT.CROP_MIN_SIDE", POSITIVE_SHARE)
-    require(cfg, "INPUT.AUGMENT", "HORIZONTAL_FLIP VERTICAL_FLIP CROP BRIGHTNESS CONTRAST", SHARE)
+    require(cfg, "INPUT.AUGMENT", "HORIZONTAL_FLIP VERTICAL_FLIP WARP CROP BRIGHTNESS CONTRAST", SHARE)
     require(cfg, "INPUT.AUGMENT", "MOSAIC MIXUP COPY_PASTE CLOSE_MOSAIC", SHARE)
     require(cfg, "INPUT.AUGMENT", "STRETCH", BELOW_ONE)
     require(cfg, "INPUT.AUGMENT", "SCALE", _ZOOMS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
+from scipy.ndimage import map_coordinates
 
 from contreg_d2.data.records import clip_polygon
 from contreg_d2.runtime.pipeline import Window
@@ -12,6 +13,10 @@ from contreg_d2.runtime.pipeline import Window
 FILL = 114
 NOT_A_TARGET = -1
 _PASTE_TRIES = 10
+_WARP_CELL, _WARP_SHIFT = 48, 4.8  # pixels: between the random shifts, and their standard deviation
+_WARP_STEP = 6  # pixels between the points of an outline, so that its sides can bend
+_WARP_SLOPE = 0.7  # the most that a shift changes from pixel to pixel; at 1 the picture would fold
+_WARP_ROUNDS = 12
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,56 @@ def squeeze(sample: Sample, factor: float, axis: int) -> Sample:
     )
     moved = _moved(sample, pixels, valid > 0, lambda points: points * (after / before))
     return replace(moved, uncut_areas=sample.uncut_areas * (after / before).prod())
+
+
+def warp(sample: Sample, rng: np.random.Generator) -> Sample:
+    """The sample bent smoothly, which gives its defects new shapes. What lies at an edge stays at it."""
+    height, width = sample.valid.shape
+    shifts = np.stack([_shifts_across(height, width, rng), _shifts_across(width, height, rng).T], 2)
+    shifts /= max(1, *(abs(np.diff(shifts, axis=axis)).max(initial=0) / _WARP_SLOPE for axis in (0, 1)))
+    sources = np.stack(np.meshgrid(np.arange(width), np.arange(height)), 2).astype(np.float32) + shifts
+    pixels, valid = (
+        cv2.remap(each, sources[..., 0], sources[..., 1], cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+        for each in (sample.pixels, sample.valid.view(np.uint8))
+    )
+
+    def move(polygon: np.ndarray) -> np.ndarray:
+        points = moved = _subdivided(polygon)
+        for _ in range(_WARP_ROUNDS):  # the shifts say where a pixel comes from, and not where it goes
+            at = moved.T[::-1] - 0.5
+            moved = points - np.transpose(
+                [map_coordinates(own, at, order=1, mode="nearest") for own in shifts.transpose(2, 0, 1)]
+            )
+        return moved
+
+    outlines, boxes = [list(map(move, polygons)) for polygons in sample.outlines], sample.boxes.astype(float)
+    for box, before, after in zip(boxes, sample.outlines, outlines, strict=True):
+        if before:  # the box keeps the margin that it had around the outline
+            box += _bounds(after) - _bounds(before)
+        else:
+            box[:] = _bounds([move(box[[[0, 1], [2, 1], [2, 3], [0, 3]]])])
+    growth = (boxes[:, 2:] - boxes[:, :2]).prod(1) / (sample.boxes[:, 2:] - sample.boxes[:, :2]).prod(1)
+    bent = replace(sample, pixels=pixels, valid=valid > 0, boxes=boxes, outlines=outlines)
+    return clip_boxes(replace(bent, uncut_areas=sample.uncut_areas * growth))
+
+
+def _shifts_across(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
+    """H×W smooth random shifts along x, which fade out towards the left and the right edge."""
+    coarse = rng.normal(0, _WARP_SHIFT, (height // _WARP_CELL + 2, width // _WARP_CELL + 2))
+    coarse[:, [0, -1]] = 0
+    fade = (np.minimum(np.arange(width), np.arange(width)[::-1]) / (_WARP_CELL / 2)).clip(max=1)
+    return (cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC) * fade).astype(np.float32)
+
+
+def _subdivided(polygon: np.ndarray) -> np.ndarray:
+    ring = np.vstack([polygon, polygon[:1]])
+    ends = np.append(0, np.ceil(np.hypot(*np.diff(ring, axis=0).T) / _WARP_STEP).clip(1).cumsum())
+    return np.stack([np.interp(np.arange(ends[-1]), ends, along) for along in ring.T], 1)
+
+
+def _bounds(polygons: Sequence[np.ndarray]) -> np.ndarray:
+    points = np.concatenate(polygons)
+    return np.append(points.min(0), points.max(0))
 
 
 def relight(sample: Sample, brightness: float, contrast: float) -> Sample:

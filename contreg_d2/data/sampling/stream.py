@@ -90,6 +90,7 @@ class Augmentation:
     quarter_turn: float = 0.0
     scale: Sequence[float] = (1.0, 1.0)
     stretch: float = 0.0
+    warp: float = 0.0
     crop: float = 0.0
     crop_min_side: float = 0.6
     brightness: float = 0.0
@@ -216,6 +217,8 @@ class TrainingStream:
             sample = augment.flip_vertically(sample)
         if rng.random() < chances.quarter_turn:
             sample = augment.quarter_turn(sample, clockwise=rng.random() < 0.5)
+        if chances.warp and rng.random() < chances.warp:
+            sample = augment.warp(sample, rng)
         if chances.brightness or chances.contrast:
             brightness, contrast = 1 + rng.uniform(-1, 1, 2) * [chances.brightness, chances.contrast]
             sample = augment.relight(sample, brightness, contrast)
@@ -244,7 +247,7 @@ class TrainingStream:
         colour = view if view.shape[2] == 3 else cv2.cvtColor(view, cv2.COLOR_GRAY2RGB)
         valid = np.ones((height, width), bool)
         outlines: list[list[np.ndarray]] = [[]] * len(boxes)
-        if record.outlines and (self.outlines or self.masks):
+        if record.outlines and (self.outlines or self.masks or chances.warp):
             to_cached, to_view = extent / [record.width, record.height], [width, height] / sides
             for index in np.flatnonzero(augment.touches(boxes, Window(0, 0, width, height))):
                 outlines[index] = [

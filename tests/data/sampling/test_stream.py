@@ -124,6 +124,45 @@ def test_an_epoch_shows_each_image_once_in_an_order_that_follows_the_seed(stream
     assert epochs(stream()) != epochs(stream(seed=1))
 
 
+def bent_bar(stream):
+    """A red bar that starts at the left edge and has an outline, and a green box that has none."""
+    bar = np.array([[0, 10], [36, 10], [36, 18], [0, 18]], float)
+    samples = stream(
+        [[(0, 10, 36, 18, 0), (42, 24, 58, 40, 1)]], outlines=[[bar], []], warp=1.0, vertical_flip=0.5
+    )
+    return replace(samples, masks=True, outlines=False)
+
+
+def test_a_warp_bends_outlines_with_their_pixels_and_keeps_every_defect_in_its_box(stream):
+    samples, heights = bent_bar(stream), []
+    for index in range(30):
+        item = samples[index]
+        targets, (red, green, _) = item["instances"], item["image"].numpy() > (250 + SURFACE) / 2
+        (outline,), (bar, bare) = targets.gt_masks.polygons[0], targets.gt_boxes.tensor
+        mask = Mask.of_outline([outline.reshape(-1, 2)], *red.shape).pixels(*red.shape)
+        assert (mask & red).sum() / (mask | red).sum() > 0.9
+        for box, pixels in ((bar, red), (bare, green)):
+            assert box.tolist() == pytest.approx(Mask.of_pixels(pixels).box, abs=2)
+        assert bar[0] == 0 and item["valid"].all()
+        heights.append(float(bar[3] - bar[1]))
+    assert np.ptp(heights) > 4, "the bar did not change its shape"
+
+
+def test_a_warp_follows_outlines_for_its_boxes_without_masks_too(stream):
+    samples = bent_bar(stream)
+    wedge = np.array([[0, 10], [36, 18], [0, 18]], float)
+    samples.records = [replace(samples.records[0], outlines=[[wedge], []])]
+    for index in range(10):
+        assert torch.equal(
+            replace(samples, masks=False)[index]["region_boxes"], samples[index]["region_boxes"]
+        )
+
+
+def test_a_warp_takes_a_picture_of_one_row(stream):
+    item = stream([[(10, 0, 30, 1, 0)]], (64, 1), warp=1.0)[0]
+    assert item["instances"].gt_boxes.tensor[0, 1::2].tolist() == [0, 1]
+
+
 def test_mosaic_closes_for_the_last_share_of_the_run(stream):
     samples = stream(mosaic=1.0, close_mosaic=0.2)
     assert [samples[index]["image"].shape[1] for index in (78, 79, 80, 81)] == [64, 64, 48, 48]
