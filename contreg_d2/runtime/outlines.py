@@ -233,6 +233,11 @@ def pixel_box(box: Sequence[float] | np.ndarray) -> list[int]:
     return [max(0, math.ceil(value - 0.5)) for value in box]
 
 
+def box_polygon(box: np.ndarray) -> np.ndarray:
+    """The 4×2 points around the corners (x0, y0, x1, y1)."""
+    return box[[[0, 1], [2, 1], [2, 3], [0, 3]]]
+
+
 def signed_area(ring: np.ndarray) -> float:
     """The area within K×2 points: above 0 for a piece in `Mask.polygons`, and below 0 for a hole."""
     x, y = (ring - ring[0]).T

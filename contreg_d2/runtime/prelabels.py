@@ -13,7 +13,7 @@ from contreg_d2.errors import UserError
 from .acceptance import AcceptanceRule, Observation, Verdict
 from .detections import Category, Detections
 from .folders import LABELS, OutputFolder
-from .outlines import Mask, signed_area
+from .outlines import Mask, box_polygon, signed_area
 
 SUFFIXES = {"yolo": ".txt", "voc": ".xml", "labelme": ".json"}
 # LabelImg needs the first beside each YOLO label, and rewrites it. The second shows what it was.
@@ -126,7 +126,7 @@ def _yolo(shape: tuple[int, ...], defects: Detections) -> bytes:
             loops = [np.vstack([piece, piece[:1]]) for piece in pieces]
             points = np.vstack([*loops, *(piece[:1] for piece in pieces[-2::-1])])[:-1]
         elif defects.masks:  # Ultralytics misreads a file that mixes boxes and polygons
-            points = box[[[0, 1], [2, 1], [2, 3], [0, 3]]]
+            points = box_polygon(box)
         else:
             points = np.array([(box[:2] + box[2:]) / 2, box[2:] - box[:2]])
         lines.append(f"{label} {' '.join(f'{value:.8f}' for value in (points / shape[1::-1]).ravel())}\n")

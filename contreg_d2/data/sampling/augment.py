@@ -8,6 +8,7 @@ import numpy as np
 from scipy.ndimage import map_coordinates
 
 from contreg_d2.data.records import clip_polygon
+from contreg_d2.runtime.outlines import box_polygon
 from contreg_d2.runtime.pipeline import Window
 
 FILL = 114
@@ -129,7 +130,7 @@ def warp(sample: Sample, rng: np.random.Generator) -> Sample:
         if before:  # the box keeps the margin that it had around the outline
             box += _bounds(after) - _bounds(before)
         else:
-            box[:] = _bounds([move(box[[[0, 1], [2, 1], [2, 3], [0, 3]]])])
+            box[:] = _bounds([move(box_polygon(box))])
     growth = (boxes[:, 2:] - boxes[:, :2]).prod(1) / (sample.boxes[:, 2:] - sample.boxes[:, :2]).prod(1)
     bent = replace(sample, pixels=pixels, valid=valid > 0, boxes=boxes, outlines=outlines)
     return clip_boxes(replace(bent, uncut_areas=sample.uncut_areas * growth))

@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 from contreg_d2.data.records import ImageRecord
 from contreg_d2.errors import UserError
+from contreg_d2.runtime.outlines import box_polygon
 from contreg_d2.runtime.pipeline import Window, network_pixels
 
 from . import augment
@@ -217,6 +218,7 @@ class TrainingStream:
             sample = augment.flip_vertically(sample)
         if rng.random() < chances.quarter_turn:
             sample = augment.quarter_turn(sample, clockwise=rng.random() < 0.5)
+        # No draw when it is off, so that a stopped run of an earlier release resumes on the same samples.
         if chances.warp and rng.random() < chances.warp:
             sample = augment.warp(sample, rng)
         if chances.brightness or chances.contrast:
@@ -284,7 +286,7 @@ def _draw_regions(sample: Sample) -> np.ndarray:
     """H×W bool: the pixels that a defect touches. A box without an outline counts whole."""
     mask = np.zeros(sample.valid.shape, np.uint8)
     for box, outline in zip(sample.boxes, sample.outlines, strict=True):
-        for polygon in outline or [box[[[0, 1], [2, 1], [2, 3], [0, 3]]]]:
+        for polygon in outline or [box_polygon(box)]:
             # OpenCV counts from the centres of pixels. One at a time, since it leaves overlaps empty.
             points = ((polygon - 0.5) * 2**_FRACTION_BITS).round().astype(np.int32)
             cv2.fillPoly(mask, [points], 1, shift=_FRACTION_BITS)
